@@ -1,0 +1,1 @@
+"""First-order update rules, and optimizers that hold their state."""

@@ -1,0 +1,1 @@
+"""Curvature updates, and the methods that stand on them."""

@@ -1,0 +1,1 @@
+"""Gradient statistics, random streams, samplers and the stochastic Adam loop."""

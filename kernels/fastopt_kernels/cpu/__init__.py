@@ -1,0 +1,1 @@
+"""Fused Numba loops for contiguous host arrays, vectorised and threaded."""

@@ -1,0 +1,1 @@
+"""Fused Numba-CUDA kernels for contiguous CuPy arrays."""

@@ -1,0 +1,1 @@
+"""Plain array expressions for NumPy and CuPy: the readable statement of each operation."""

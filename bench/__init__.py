@@ -1,0 +1,1 @@
+"""The benchmark: `python -m bench --help` runs it, and `bench.registry` shows how to add to it."""

@@ -1,1 +1,16 @@
-"""Fused Numba-CUDA kernels for contiguous CuPy arrays."""
+"""Fused Numba-CUDA kernels for CuPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+
+@functools.cache
+def unavailable_reason() -> str | None:
+    """Why these kernels cannot be compiled here, or None if they can."""
+    try:
+        importlib.import_module("fastopt_kernels.cuda.runtime")
+    except ImportError as error:
+        return str(error)
+    return None

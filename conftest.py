@@ -1,0 +1,14 @@
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["tests.support.backends"]
+
+# The same examples on every run. There is no deadline, since a first call compiles.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")

@@ -1,0 +1,7 @@
+"""Array intake: the one place where callers' arrays are checked, viewed and converted."""
+
+from fastopt._intake.call import FLOATS, Call
+from fastopt._intake.overlap import Footprint
+from fastopt._intake.views import is_array, is_tensor, on_host
+
+__all__ = ["FLOATS", "Call", "Footprint", "is_array", "is_tensor", "on_host"]

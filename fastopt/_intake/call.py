@@ -1,0 +1,229 @@
+"""The arrays of one public call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastopt._backend import backend_for
+from fastopt._intake import views
+from fastopt._intake.overlap import Footprint, overlaps_itself
+from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
+from fastopt_kernels.interface import Backend, Family, Kernels
+
+FLOATS = (np.dtype("float32"), np.dtype("float64"))
+
+
+class Call:
+    """Takes in a call's arrays, picks its kernels, and hands back results of the caller's kind.
+
+    The first keyword that is an array, not a list or None, leads: it sets the device, the stream
+    and the kind of the results. Everything is checked by the time that `kernels` returns::
+
+        with Call(H=H) as call:
+            H = call.written("H", H)
+            s = call.read("s", s, dtype=H.dtype, shape=H.shape[:1])
+            call.kernels(FAMILY, H).update(H, s)
+
+    Attributes:
+        xp: NumPy or CuPy.
+        device: The CUDA device's index, or None for the host.
+    """
+
+    __slots__ = (
+        "_entered",
+        "_leader",
+        "_leader_name",
+        "_read",
+        "_tensors",
+        "_written",
+        "device",
+        "xp",
+    )
+
+    def __init__(self, /, **candidates: object) -> None:
+        self.xp: Any = np
+        self.device: int | None = None
+        self._leader: object = None
+        self._leader_name = "the first array"
+        self._entered: ExitStack | None = None
+        self._written: list[tuple[str, Array]] = []
+        self._read: list[tuple[str, Array]] = []
+        self._tensors: list[object] = []
+        for name, value in candidates.items():
+            if type(value) is np.ndarray or views.is_array(value):
+                self._leader_name, self._leader = name, value
+                self.device = views.device_of(name, value)
+                break
+        if self.device is not None:
+            self.xp = views.cupy()
+
+    def __enter__(self) -> Self:
+        if self.device is not None:
+            self._entered = views.enter_device(self.device, self._leader)
+        return self
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        if self._entered is not None:
+            self._entered.close()
+        if self._tensors and error_type is None:
+            # Autograd can then tell that a tensor which it saved has changed.
+            sys.modules["torch"].autograd.graph.increment_version(self._tensors)
+
+    def written(self, name: str, value: Any, like: Array | None = None) -> Array:
+        """A view of an array that the call will write, with the shape and dtype of `like`."""
+        if type(value) is np.ndarray and self.device is None:
+            array = value
+        elif views.is_array(value):
+            array = self._view(name, value, written=True)
+            self.will_write((value,))
+        else:
+            raise TypeError(
+                f"{name} is written in place, so it must be an array; got {type(value).__name__}"
+            )
+        if array.dtype not in FLOATS:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be float32 or float64")
+        flags = array.flags
+        if not flags.c_contiguous and overlaps_itself(array):
+            raise ValueError(f"{name} is a broadcast or overlapping view; copy it to write to it")
+        if self.device is None and not flags.writeable:
+            raise ValueError(f"{name} is read-only; it must be writable")
+        if like is not None:
+            if array.shape != like.shape:
+                raise self._mismatch(name, "shape", array.shape, like.shape, like)
+            if array.dtype != like.dtype:
+                raise self._mismatch(name, "dtype", array.dtype, like.dtype, like)
+        self._written.append((name, array))
+        return array
+
+    def read(
+        self,
+        name: str,
+        value: Any,
+        like: Array | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        shape: tuple[int, ...] | None = None,
+        any_layout: bool = False,
+    ) -> Array:
+        """An input as a float array on the call's device. It is copied only if it must be.
+
+        Args:
+            name: The argument's name, for errors.
+            value: An array, a list or a number.
+            like: Gives the shape needed, the dtype, and the layout if it is dense.
+            dtype: The dtype wanted. By default float32 stays, and all else becomes float64.
+            shape: The shape needed.
+            any_layout: Keep the strides. Otherwise the result is in C order, or that of `like`.
+        """
+        if type(value) is np.ndarray and self.device is None:
+            array = value
+        elif views.is_array(value):
+            array = self._view(name, value, written=False)
+        else:
+            array = self.xp.asarray(_from_numbers(name, value))
+        self._read.append((name, array))
+        if like is not None:
+            shape, dtype = like.shape, like.dtype
+        elif dtype is None:
+            dtype = FLOATS[array.dtype != FLOATS[0]]
+        if array.dtype != dtype and array.dtype.kind not in "fiub":
+            raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers")
+        if shape is not None and array.shape != shape:
+            raise self._mismatch(name, "shape", array.shape, shape, like)
+        follows_like = like is not None and not like.flags.c_contiguous and is_dense(like)
+        if array.dtype == dtype and is_aligned(array):
+            suits = same_layout(array, like) if follows_like else array.flags.c_contiguous
+            if suits or any_layout:
+                return array
+        with np.errstate(over="ignore"):
+            if not follows_like:
+                return array.astype(dtype, order="K" if any_layout else "C")
+            converted = self.xp.empty_like(like)
+            converted[...] = array
+            return converted
+
+    def kernels(self, family: Family[Kernels], *arrays: Array) -> Kernels:
+        """Refuse overlaps, then pick the back end: `generic` unless `arrays` are all in C order."""
+        self.refuse_overlaps()
+        for array in arrays:
+            if not (array.flags.c_contiguous and is_aligned(array)):
+                return family.on("generic")
+        return family.on(self.backend)
+
+    @property
+    def backend(self) -> Backend:
+        """The back end for arrays whose layout suits the fused kernels."""
+        return backend_for(on_device=self.device is not None)
+
+    def refuse_overlaps(self, earlier: Footprint | None = None) -> None:
+        """Raise if an output overlaps another or an input. `earlier` holds outputs checked once."""
+        if earlier is not None:
+            for name, array in self._read:
+                earlier.refuse_overlap(name, array)
+        if self._written and not self._all_own_their_memory():
+            self.footprint()
+
+    def footprint(self) -> Footprint:
+        """The outputs' memory, proved apart from the inputs, to keep for checking later calls."""
+        footprint = Footprint(self._written)
+        for name, array in self._read:
+            footprint.refuse_overlap(name, array)
+        return footprint
+
+    def will_write(self, originals: Iterable[object]) -> None:
+        """Have any PyTorch tensors among these marked as changed when the call succeeds."""
+        self._tensors += filter(views.is_tensor, originals)
+
+    def nothing_written(self) -> None:
+        """Say that the call was skipped, so that no tensor is marked as changed."""
+        self._tensors.clear()
+
+    def result(self, array: Array) -> Any:
+        """A new array as the kind that went in: NumPy, CuPy or PyTorch."""
+        if self._leader is None or not views.is_tensor(self._leader):
+            return array
+        torch = sys.modules["torch"]
+        if self.device is None:
+            return torch.from_numpy(np.asarray(array))
+        return torch.from_dlpack(array)
+
+    def _view(self, name: str, value: object, *, written: bool) -> Array:
+        device = views.device_of(name, value)
+        if device != self.device:
+            raise ValueError(
+                f"{name} is on {views.describe_device(device)}, but {self._leader_name} is on "
+                f"{views.describe_device(self.device)}; they must be on one device"
+            )
+        return views.view(name, value, written=written)
+
+    def _all_own_their_memory(self) -> bool:
+        """Distinct NumPy arrays that each own their memory cannot overlap: the quick, usual case."""
+        if self.device is not None:
+            return False
+        arrays = self._written + self._read
+        return len({id(array) for _, array in arrays if array.flags.owndata}) == len(arrays)
+
+    def _mismatch(
+        self, name: str, what: str, found: object, needed: object, like: Array | None
+    ) -> Exception:
+        models = [other for other, array in self._written + self._read if array is like]
+        source = f", as {models[0]} has" if models else ""
+        error = TypeError if what == "dtype" else ValueError
+        return error(f"{name} has {what} {found}; it must have {what} {needed}{source}")
+
+
+def _from_numbers(name: str, value: object) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array of real numbers: {error}") from error
+    if array.dtype.kind not in "fiub":
+        found = "complex numbers" if array.dtype.kind == "c" else type(value).__name__
+        raise TypeError(f"{name} must be an array of real numbers, got {found}")
+    return array

@@ -1,0 +1,111 @@
+"""NumPy or CuPy views of other libraries' arrays, without a copy."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from fastopt._extras import import_extra
+from fastopt_kernels import arrays
+from fastopt_kernels.arrays import Array
+
+_DLPACK_HOST = (1, 3)  # Ordinary and page-locked memory.
+_DLPACK_CUDA = (2, 13)  # Device and managed memory.
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a PyTorch tensor. Asking never imports PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    """Whether this has memory of its own to share, unlike a list or a number."""
+    return hasattr(value, "__dlpack_device__")
+
+
+def device_of(name: str, value: Any) -> int | None:
+    """The index of the CUDA device that holds an array, or None for the host."""
+    if isinstance(value, np.ndarray):
+        return None
+    if is_tensor(value):
+        if value.is_cpu or value.is_cuda:
+            return None if value.is_cpu else int(value.device.index)
+        place = value.device
+    else:
+        place, index = value.__dlpack_device__()
+        if place in _DLPACK_HOST or place in _DLPACK_CUDA:
+            return None if place in _DLPACK_HOST else int(index)
+    raise TypeError(f"{name} is on device {place}; it must be on the host or on a CUDA device")
+
+
+def describe_device(device: int | None) -> str:
+    return "the host" if device is None else f"cuda:{device}"
+
+
+def cupy() -> Any:
+    """CuPy, or an error that says how to get it."""
+    return import_extra(arrays.DEVICE_MODULE, extra="cuda13", purpose="An array on a CUDA device")
+
+
+def enter_device(device: int, owner: object) -> ExitStack:
+    """Make this device, and the current stream of the library that owns an array, CuPy's."""
+    cuda = cupy().cuda
+    with ExitStack() as stack:
+        stack.enter_context(cuda.Device(device))
+        if is_tensor(owner):
+            stream = sys.modules["torch"].cuda.current_stream(device)
+            stack.enter_context(cuda.ExternalStream(stream.cuda_stream, device))
+        return stack.pop_all()
+
+
+def view(name: str, value: Any, *, written: bool) -> Array:
+    """The memory of an array, for which `is_array` holds, as a plain NumPy or CuPy array."""
+    if isinstance(value, np.ndarray):
+        # Only subclasses are asked, since asking imports `numpy.ma`.
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+        return np.asarray(value)
+    if arrays.is_device_array(value):
+        return value
+    if is_tensor(value):
+        return _tensor_view(name, value, written=written)
+    if written and type(value).__module__.startswith("jax"):
+        raise TypeError(f"{name} is a JAX array, which is immutable; it must be writable")
+    module = np if device_of(name, value) is None else cupy()
+    try:
+        return module.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot share its memory through DLPack: {error}") from error
+
+
+def on_host(name: str, value: Any) -> Array:
+    """An array from any library and device as NumPy's, sharing its memory if it is on the host."""
+    if is_tensor(value):
+        value = value.detach().cpu()
+    return arrays.to_host(view(name, value, written=False))
+
+
+def _tensor_view(name: str, tensor: Any, *, written: bool) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is a sparse tensor ({tensor.layout}); it must be dense")
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype is not torch.float32 and tensor.dtype is not torch.float64:
+        if written or tensor.is_complex():
+            needed = "float32 or float64" if written else "real"
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {needed}")
+        if tensor.is_floating_point():
+            tensor = tensor.float()  # NumPy has no bfloat16.
+    if tensor.is_neg():
+        if written:
+            raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
+        tensor = tensor.resolve_neg()
+    try:
+        return tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot share its memory: {error}") from error

@@ -1,0 +1,85 @@
+"""What every back end needs to know about an array: its module, its address and its layout."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array. The two share no typed base."""
+
+DEVICE_MODULE = "cupy"
+"""The one seam to CuPy: tests name a stand-in here, to run device code without a card."""
+
+# NumPy's C struct keeps the data pointer straight after the object header, as part of its ABI.
+_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def device_module() -> Any:
+    """CuPy, imported on first use."""
+    return sys.modules.get(DEVICE_MODULE) or importlib.import_module(DEVICE_MODULE)
+
+
+def is_device_array(value: object) -> bool:
+    """Whether this is a CuPy array. Asking never imports CuPy."""
+    module = sys.modules.get(DEVICE_MODULE)
+    return module is not None and isinstance(value, module.ndarray)
+
+
+def namespace(array: Array) -> Any:
+    """The module whose functions apply to this array."""
+    return np if isinstance(array, (np.ndarray, np.generic)) else device_module()
+
+
+def to_host(array: Array) -> Any:
+    """The array itself if it is on the host. Otherwise a copy, which waits for the device."""
+    return array.get() if is_device_array(array) else array
+
+
+def address(array: Array) -> int:
+    """Where the first element lies."""
+    if isinstance(array, np.ndarray):
+        # `array.ctypes.data` costs more than stepping a small tensor does.
+        return _word_at(id(array) + _DATA_OFFSET).value
+    pointer: int = array.data.ptr
+    return pointer
+
+
+def is_aligned(array: Array) -> bool:
+    """Whether the first element lies on a multiple of its size, as compiled loops assume."""
+    return not address(array) % array.itemsize
+
+
+def is_dense(array: Array) -> bool:
+    """Whether the elements fill one aligned stretch of memory forwards, in any order of axes."""
+    if not is_aligned(array):
+        return False
+    if array.flags.c_contiguous:
+        return True
+    expected = array.itemsize
+    for stride, length in sorted(zip(array.strides, array.shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
+def same_layout(first: Array, second: Array) -> bool:
+    """Whether two arrays of one shape and dtype place their elements alike."""
+    return (
+        first.strides == second.strides
+        or first.size == 0
+        or all(
+            length == 1 or one == other
+            for length, one, other in zip(first.shape, first.strides, second.strides, strict=True)
+        )
+    )
+
+
+ieee_silently = np.errstate(all="ignore")
+"""Decorates a `generic` function, so that it passes NaN and overflow as quietly as a kernel."""

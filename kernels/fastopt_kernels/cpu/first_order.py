@@ -1,0 +1,145 @@
+"""One vectorised, threaded loop that applies any first-order formula to any number of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import prange
+from numba.core import cgutils
+from numba.extending import intrinsic, overload, register_jitable
+
+from fastopt_kernels.arrays import Array, address
+from fastopt_kernels.cpu import formulas
+from fastopt_kernels.cpu.pointers import (
+    as_tuple,
+    load_each,
+    narrowed,
+    piece,
+    store_each,
+    tensor_at,
+)
+from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.interface.first_order import Coefficients, first_moment, split_scale
+from fastopt_kernels.table import address_table
+
+_THREADED_FROM = 1 << 16
+_ONE = {np.dtype(scalar): scalar(1) for scalar in (np.float32, np.float64)}
+
+Addresses = tuple[int, ...]
+
+
+def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
+    if grad.size >= _THREADED_FROM:
+        step_many([coefficients], [0], [grad], [written], 1.0)
+    else:
+        one = _ONE[grad.dtype]
+        _sweep(coefficients, one, one, address(grad), tuple(map(address, written)), 0, grad.size)
+
+
+def step_many(
+    coefficients: Sequence[Coefficients],
+    choices: Sequence[int],
+    grads: Sequence[Array],
+    written: Sequence[Sequence[Array]],
+    grad_scale: float,
+) -> None:
+    table = address_table(grads, *zip(*written, strict=True))
+    size = int(table[0, -1])
+    work = (
+        coefficients[0],
+        (0,) * len(written[0]),
+        np.array(coefficients, np.float64),
+        np.array(choices, np.int64),
+        np.array(split_scale(grad_scale), grads[0].dtype),
+        table,
+    )
+    threads = thread_count(size, _THREADED_FROM)
+    if threads > 1:
+        _sweep_table_threaded(*work, threads)
+    else:
+        _sweep_table(*work, 0, size)
+
+
+@kernel
+def _sweep(
+    coefficients: Coefficients,
+    scale: float,
+    further_scale: float,
+    grad: int,
+    written: Addresses,
+    start: int,
+    stop: int,
+) -> None:
+    """Step a range of one tensor. The scales have the arrays' dtype, and so tell it."""
+    c = narrowed(coefficients, scale)
+    for i in range(start, stop):
+        g = load_each((grad,), i, scale)[0] * scale * further_scale
+        values = _apply_formula(c, g, load_each(written, i, scale))
+        store_each(written, i, _flushed(c, values), scale)
+
+
+@kernel
+def _sweep_table(
+    rule: Coefficients,
+    roles: Addresses,
+    coefficients: Array,
+    choices: Array,
+    scales: Array,
+    table: Array,
+    start: int,
+    stop: int,
+) -> None:
+    """Step a range of the long array. The types of `rule` and `roles` pick the formula."""
+    for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
+        first, end = piece(table, tensor, start, stop)
+        c = as_tuple(coefficients[choices[tensor]], rule)
+        written = as_tuple(table[2:, tensor], roles)
+        _sweep(c, scales[0], scales[1], table[1, tensor], written, first, end)
+
+
+@threaded_kernel
+def _sweep_table_threaded(
+    rule: Coefficients,
+    roles: Addresses,
+    coefficients: Array,
+    choices: Array,
+    scales: Array,
+    table: Array,
+    threads: int,
+) -> None:
+    for thread in prange(threads):
+        start, stop = share(table[0, -1], np.int64(thread), threads)
+        _sweep_table(rule, roles, coefficients, choices, scales, table, start, stop)
+
+
+def _apply_formula(c: Any, g: Any, values: Any) -> Any:
+    """Stands, in compiled code, for the formula that the arguments' types select."""
+    raise NotImplementedError("only compiled code may call this")
+
+
+@overload(_apply_formula)  # type: ignore[untyped-decorator]
+def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
+    # Passing the formula as an argument instead would defeat the disk cache.
+    formula = register_jitable(error_model="numpy")(
+        formulas.FORMULAS[c.instance_class, len(values)]
+    )
+    return lambda c, g, values: formula(c, g, *values)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _flushed(_: Any, c: Any, values: Any) -> Any:
+    """A formula's results, with zero for each moment that is below the least normal number."""
+    least_normal = float(np.finfo(str(values.dtype)).smallest_normal)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        items = cgutils.unpack_tuple(builder, arguments[1])
+        for position in range(first_moment(c.instance_class), len(items)):
+            item = items[position]
+            size = context.get_function(abs, values.dtype(values.dtype))(builder, [item])
+            is_tiny = builder.fcmp_ordered("<", size, item.type(least_normal))
+            items[position] = builder.select(is_tiny, item.type(0), item)
+        return context.make_tuple(builder, values, items)
+
+    return values(c, values), generate

@@ -1,0 +1,28 @@
+"""Statistics of a batch of gradient samples."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface import Family
+
+
+class Statistics(Protocol):
+    def gradient_stats(self, samples: Array) -> tuple[Array, Array, Array]:
+        """Reduce (k, n) samples in C order, with k >= 1 and n >= 0.
+
+        Returns:
+            Each column's mean and variance, in the samples' dtype, and two float64 numbers in
+            one array: the mean of those variances, and the variance of the rows' norms.
+            Variances divide by k - 1, and are NaN when k is 1.
+        """
+
+
+STATISTICS = Family[Statistics]("statistics")
+
+if TYPE_CHECKING:
+    from fastopt_kernels.cpu import statistics as cpu
+    from fastopt_kernels.generic import statistics as generic
+
+    _BACK_ENDS: tuple[Statistics, ...] = (generic, cpu)

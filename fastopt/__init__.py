@@ -13,7 +13,7 @@ _HOMES = {
     "first_order.adagrad": ("Adagrad", "adagrad_step"),
     "first_order.adam": ("Adam", "AdamW", "adam_moments", "adam_step"),
     "first_order.clipping": ("clip_by_global_norm", "global_norm"),
-    "first_order.optimizer": ("StepInfo",),
+    "first_order.tensors": ("StepInfo",),
     "first_order.sgd": ("SGD", "sgd_step"),
     "first_order.yellowfin": ("YellowFin",),
     "quasi_newton.bfgs": ("UpdateStatus", "bfgs_update"),

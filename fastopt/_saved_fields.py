@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike
 from fastopt import _checks
 from fastopt._intake import is_array, on_host
 from fastopt_kernels.arrays import Array
+
+Record = TypeVar("Record")
 
 
 class SavedFields:
@@ -29,13 +31,13 @@ class SavedFields:
             raise ValueError(
                 f"{name} is of kind {state.get('kind')!r}; it must be of kind {kind!r}"
             )
-        self._state = state
+        self.entries = state
         self.name = name
 
     def __getitem__(self, key: object) -> Any:
-        if key not in self._state:
+        if key not in self.entries:
             raise ValueError(f"{self.name} has no entry {key!r}")
-        return self._state[key]
+        return self.entries[key]
 
     def count(self, key: str, *, at_least: int = 0) -> int:
         return _checks.count(self._label(key), self[key], at_least=at_least)
@@ -46,6 +48,11 @@ class SavedFields:
     def section(self, key: str, kind: str | None = None) -> SavedFields:
         """An entry that is itself a dict."""
         return SavedFields(self[key], kind, self._label(key))
+
+    def record(self, key: str, like: Record) -> Record:
+        """An entry that came from a NamedTuple's `_asdict()`, as such a tuple again, unchecked."""
+        section, record_type = self.section(key), cast(Any, type(like))
+        return cast(Record, record_type(*(section[field] for field in record_type._fields)))
 
     def sections(self, key: str, length: int) -> list[SavedFields]:
         """An entry that is a list of so many dicts."""

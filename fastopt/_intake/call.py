@@ -203,7 +203,7 @@ class Call:
         return views.view(name, value, written=written)
 
     def _all_own_their_memory(self) -> bool:
-        """Distinct NumPy arrays that each own their memory cannot overlap: the quick, usual case."""
+        """Distinct NumPy arrays that each own their memory cannot overlap: the usual case."""
         if self.device is not None:
             return False
         arrays = self._written + self._read

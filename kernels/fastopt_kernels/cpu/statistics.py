@@ -63,7 +63,7 @@ def _reduce(
 
 @kernel
 def _add_row(row: Array, origin: Array, offset: Array, spread: Array, i: int, k: int) -> None:
-    """Welford's update by row i of k, measured from the first so that a large mean costs nothing."""
+    """Welford's update by row i of k. Measuring from the first row removes a large mean."""
     mean_gain, spread_gain = 1 / (i + 1), i / ((i + 1) * (k - 1))
     for j in range(row.size):
         deviation = (np.float64(row[j]) - np.float64(origin[j])) - offset[j]

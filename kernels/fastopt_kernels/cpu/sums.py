@@ -46,7 +46,12 @@ def sum_of_squares(values: Array) -> float:
 @kernel
 def euclidean_norm(values: Array) -> float:
     """The norm, which overflows or vanishes only if it does not fit in a float64."""
-    squares = sum_of_squares(values)
+    return norm_from_squares(sum_of_squares(values), values)  # type: ignore[no-any-return]
+
+
+@kernel
+def norm_from_squares(squares: float, values: Array) -> float:
+    """The root of the values' plain sum of squares, summed again with a scale if out of range."""
     if values.itemsize == 4 or _SAFE_SUM_OF_SQUARES < squares < math.inf:
         return math.sqrt(squares)
     scale = 1 / _RESCALE if squares > 1 else _RESCALE

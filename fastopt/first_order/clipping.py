@@ -1,0 +1,99 @@
+"""The norm of many arrays taken together, and clipping by it (Pascanu et al., 2013)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fastopt import _checks
+from fastopt._intake import Call
+from fastopt.first_order.structure import Structure
+from fastopt_kernels.arrays import Array, is_dense, to_host
+from fastopt_kernels.interface.norms import NORMS, Norms
+
+
+def global_norm(arrays: Any) -> float:
+    """The Euclidean norm of all the arrays' elements together.
+
+    Squares are summed in float64, and scaled where they must be, so the result overflows only if
+    it does not fit in a float64.
+
+    Args:
+        arrays: An array, or a sequence or dict of arrays. Entries that are None are passed over.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> fastopt.global_norm([np.array([3.0]), np.array([[0.0, 4.0]])])
+        5.0
+    """
+    named = _named(arrays)
+    with Call(**named) as call:
+        views = [call.read(name, value, any_layout=True) for name, value in named.items()]
+        return _norm(call, views)
+
+
+def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
+    """Scale the arrays in place by max_norm / max(norm, max_norm), and return the norm before.
+
+    This is TensorFlow's factor: arrays within the limit keep their bits. PyTorch adds 1e-6 to
+    the norm. If the norm is infinite or NaN, it is returned and the arrays are left alone.
+
+    Args:
+        arrays: An array, or a sequence or dict of arrays. Entries that are None are passed over.
+        max_norm: The limit, above zero.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> grad = np.array([3.0, 4.0])
+        >>> fastopt.clip_by_global_norm(grad, 2.5), grad
+        (5.0, array([1.5, 2. ]))
+    """
+    max_norm = _checks.number("max_norm", max_norm, above=0, finite=False)
+    named = _named(arrays)
+    with Call(**named) as call:
+        views = [call.written(name, value) for name, value in named.items()]
+        call.refuse_overlaps()
+        norm = _norm(call, views)
+        if max_norm < norm < math.inf:
+            for kernels, group in _groups(call, views):
+                kernels.scale(group, clip_factor(norm, max_norm))
+        else:
+            call.nothing_written()
+        return norm
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    return max_norm / norm if norm > max_norm else 1.0
+
+
+def fetch(call: Call, results: Sequence[Array]) -> list[Any]:
+    """Several kernels' small results as Python numbers, with one wait for the device."""
+    if call.device is None or len(results) < 2:
+        return [to_host(result).tolist() for result in results]
+    return list(to_host(call.xp.stack(results)).tolist())
+
+
+def joint_norm(norms: Sequence[float]) -> float:
+    """The norm of several parts, from theirs. `hypot` alone would let an infinity hide a NaN."""
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+
+
+def _named(arrays: Any) -> dict[str, Any]:
+    structure = Structure("arrays", arrays)
+    entries = zip(structure.labels("arrays"), structure.values, strict=True)
+    return {name: value for name, value in entries if value is not None}
+
+
+def _norm(call: Call, arrays: list[Array]) -> float:
+    norms = [kernels.global_norm(group) for kernels, group in _groups(call, arrays)]
+    return joint_norm(fetch(call, norms))
+
+
+def _groups(call: Call, arrays: list[Array]) -> Iterator[tuple[Norms, list[Array]]]:
+    """The arrays that one kernel call can take together, and that kernel's back end."""
+    groups: dict[tuple[object, bool], list[Array]] = {}
+    for array in arrays:
+        groups.setdefault((array.dtype, is_dense(array)), []).append(array)
+    for (_, dense), group in groups.items():
+        yield NORMS.on(call.backend if dense else "generic"), group

@@ -1,0 +1,122 @@
+"""The optimizer class that serves every element-wise rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from fastopt import _checks
+from fastopt._saved_fields import SavedFields
+from fastopt.first_order.parameters import Parameters
+from fastopt.first_order.rule import Rule
+from fastopt.first_order.tensors import Guard, StepInfo
+
+Schedule: TypeAlias = float | Callable[[int], float]
+
+
+def checked_schedule(name: str, schedule: Schedule) -> Schedule:
+    return schedule if callable(schedule) else _checks.number(name, schedule, at_least=0)
+
+
+def value_at(name: str, schedule: Schedule, step: int) -> float:
+    if callable(schedule):
+        return _checks.number(f"{name}({step})", schedule(step), at_least=0)
+    return schedule
+
+
+def saved_schedule(name: str, saved: SavedFields, current: Schedule) -> Schedule:
+    """The schedule after loading. A function is saved as None, so the caller must give it again."""
+    if callable(current):
+        return current
+    if saved[name] is None:
+        raise ValueError(f"this state was saved with a function for {name}; pass that {name} again")
+    return saved.number(name, at_least=0)
+
+
+class Optimizer:
+    """Steps an array, or a sequence or dict of arrays, in place by one rule."""
+
+    def __init__(self, params: Any, rule: Rule, lr: Schedule, guard: Guard) -> None:
+        self._rule = rule.checked()
+        self._guard = guard.checked()
+        self.lr = lr
+        self._params = Parameters(params, self._rule.moments())
+        self._steps = 0
+        self._check_dtypes(self._rule)
+
+    @property
+    def lr(self) -> Schedule:
+        """A number, or a function of the step, counted from 1. It may be set between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: Schedule) -> None:
+        self._lr = checked_schedule("lr", lr)
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been applied."""
+        return self._steps
+
+    def step(self, grads: Any) -> StepInfo:
+        """Move the parameters in place. The gradients are only read, even when they are clipped.
+
+        Args:
+            grads: Mirrors `params`. A None passes that parameter over, and its step count too.
+
+        Raises:
+            ValueError: With `max_grad_norm` but not `skip_nonfinite`, the norm is not finite.
+        """
+        grads = self._params.match(grads)
+        given = [index for index, grad in enumerate(grads) if grad is not None]
+        if not given:
+            return StepInfo(False, None)
+        with self._params.tensors.reading(grads) as batch:
+            info, grad_scale = self._guard.inspect(batch)
+            if info.applied:
+                lr = value_at("lr", self._lr, self._steps + 1)
+                batch.step(
+                    self._params.steps,
+                    lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
+                    grad_scale,
+                )
+                batch.mark_written(given)
+                self._params.count_step(given)
+                self._steps += 1
+        return info
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the settings, the step counts and the moments, but not of the parameters."""
+        return {
+            "kind": type(self._rule).__name__.removesuffix("Rule"),
+            "lr": None if callable(self._lr) else self._lr,
+            "settings": self._rule._asdict(),
+            "guard": self._guard._asdict(),
+            "steps": self._steps,
+            "params": self._params.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. As in PyTorch, its settings replace this optimizer's."""
+        saved = SavedFields(state, type(self._rule).__name__.removesuffix("Rule"))
+        rule = saved.record("settings", self._rule).checked()
+        guard = saved.record("guard", self._guard).checked()
+        if rule.moments().keys() != self._rule.moments().keys():
+            raise ValueError(
+                f"state keeps the moments {list(rule.moments())}, but this optimizer's settings "
+                f"need {list(self._rule.moments())}"
+            )
+        self._check_dtypes(rule)
+        lr, steps = saved_schedule("lr", saved, self._lr), saved.count("steps")
+        self._params.load(saved.section("params"))
+        self._rule, self._guard, self._lr, self._steps = rule, guard, lr, steps
+
+    def __repr__(self) -> str:
+        settings = {"lr": self._lr, **self._rule._asdict(), **self._guard._asdict()}
+        listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        return f"{type(self).__name__}(<{len(self._params)} arrays>, {listed})"
+
+    def _check_dtypes(self, rule: Rule) -> None:
+        """Refuse now, not at the first step, settings that a parameter's dtype cannot hold."""
+        for dtype in {arrays[0].dtype for arrays in self._params.tensors.arrays}:
+            rule.coefficients(0.0, 1, dtype)

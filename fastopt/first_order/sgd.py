@@ -1,0 +1,132 @@
+"""Gradient descent, with or without momentum (Polyak, 1964)."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt import _checks
+from fastopt.first_order.optimizer import Optimizer, Schedule
+from fastopt.first_order.rule import coefficients_of, step_array
+from fastopt.first_order.tensors import Guard
+from fastopt_kernels.interface.first_order import SGDCoefficients
+
+
+class SGDRule(NamedTuple):
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    maximize: bool = False
+
+    def checked(self) -> SGDRule:
+        rule = SGDRule(
+            _checks.number("momentum", self.momentum, at_least=0, at_most=1),
+            _checks.number("dampening", self.dampening, at_least=0, at_most=1),
+            _checks.number("weight_decay", self.weight_decay, at_least=0),
+            _checks.flag("nesterov", self.nesterov),
+            _checks.flag("maximize", self.maximize),
+        )
+        if rule.nesterov and (rule.dampening or not rule.momentum):
+            raise ValueError(
+                "nesterov needs a momentum above 0 and no dampening; "
+                f"got momentum {rule.momentum:g} and dampening {rule.dampening:g}"
+            )
+        return rule
+
+    def moments(self) -> dict[str, float]:
+        return {"momentum_buffer": 0.0} if self.momentum else {}
+
+    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> SGDCoefficients:
+        return SGDCoefficients(
+            sign=-1.0 if self.maximize else 1.0,
+            weight_decay=self.weight_decay,
+            lr=lr,
+            momentum=self.momentum,
+            gain=1 - self.dampening,
+            first_step=float(step == 1),
+            nesterov=float(self.nesterov),
+        )
+
+
+def sgd_step(
+    param: Any,
+    grad: Any,
+    momentum_buffer: Any = None,
+    *,
+    lr: float,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    maximize: bool = False,
+    step: int | None = None,
+) -> None:
+    """Take one step of gradient descent in place, in one pass, as PyTorch's SGD does.
+
+        z ← momentum · z + (1 − dampening) g       but z ← g when step is 1
+        x ← x − lr z                               or x − lr (g + momentum · z), with nesterov
+
+    Args:
+        param: x, written.
+        grad: g, only read.
+        momentum_buffer: z, written. It starts at zero. Give it exactly when momentum is not 0.
+        lr: The learning rate.
+        momentum: In [0, 1].
+        dampening: In [0, 1]. It needs `step`.
+        weight_decay: Adds weight_decay · x to the gradient.
+        nesterov: Look ahead along the momentum.
+        maximize: Negate the gradient first.
+        step: The step's number, counting from 1.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> x, z = np.zeros(1), np.zeros(1)
+        >>> for _ in range(2):
+        ...     fastopt.sgd_step(x, [1.0], z, lr=0.5, momentum=0.5)
+        >>> x, z
+        (array([-1.25]), array([1.5]))
+    """
+    rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
+    coefficients = coefficients_of(rule, lr, 2 if step is None else step)
+    written = {"param": param}
+    if momentum:
+        if momentum_buffer is None:
+            raise ValueError(f"momentum is {momentum}, so a momentum_buffer is needed; got None")
+        if dampening and step is None:
+            raise ValueError("dampening needs step, since the first step is not damped; got None")
+        written["momentum_buffer"] = momentum_buffer
+    elif momentum_buffer is not None:
+        raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
+    step_array(coefficients, grad, written)
+
+
+class SGD(Optimizer):
+    """`sgd_step` over many arrays, with PyTorch's keywords, defaults and results.
+
+    `params`, `lr`, `max_grad_norm` and `skip_nonfinite` are as in `Adam`.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> params = [np.ones(2), np.ones(1)]
+        >>> optimizer = fastopt.SGD(params, lr=lambda step: 0.5 / step, momentum=0.9)
+        >>> optimizer.step([[1.0, 2.0], [-1.0]]).applied, params
+        (True, [array([0.5, 0. ]), array([1.5])])
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        *,
+        lr: Schedule = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
+        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))

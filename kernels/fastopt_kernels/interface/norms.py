@@ -1,0 +1,35 @@
+"""Reductions and scaling over many tensors at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface import Family
+
+
+class Norms(Protocol):
+    """Each takes one or more arrays of one dtype, in one kernel call or launch.
+
+    The arrays are dense, and paired ones share a layout, except on `generic`, which takes any
+    strides. Results are float64 arrays that stay on the device.
+    """
+
+    def global_norm(self, arrays: Sequence[Array]) -> Array:
+        """The Euclidean norm of all the elements, 0-d. No square overflows or vanishes."""
+
+    def scale(self, arrays: Sequence[Array], factor: float) -> None:
+        """Multiply in place, by the two factors of `split_scale` in turn."""
+
+    def measure(self, grads: Sequence[Array], averages: Sequence[Array]) -> Array:
+        """YellowFin's four sums: ‖g‖ as in `global_norm`, g·b, b·b, and g's count of non-zeros."""
+
+
+NORMS = Family[Norms]("norms")
+
+if TYPE_CHECKING:
+    from fastopt_kernels.cpu import norms as cpu
+    from fastopt_kernels.generic import norms as generic
+
+    _BACK_ENDS: tuple[Norms, ...] = (generic, cpu)

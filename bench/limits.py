@@ -26,6 +26,10 @@ class Sweep:
     writes: int = 0
 
     @property
+    def arrays(self) -> int:
+        return self.reads + self.updates + self.writes
+
+    @property
     def elements_moved(self) -> int:
         return self.n * (self.reads + 2 * self.updates + self.writes)
 

@@ -208,11 +208,22 @@ def families() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(operations.__path__))
 
 
-def discover() -> dict[str, Operation]:
-    """Every operation by name, family by family, in the order of definition."""
+def discover(broken: dict[str, str] | None = None) -> dict[str, Operation]:
+    """Every operation by name, family by family, in the order of definition.
+
+    Args:
+        broken: If given, a family that fails to import is entered here, with the reason, and the
+            others are still found.
+    """
     found: dict[str, Operation] = {}
     for family in families():
-        module = importlib.import_module(f"{operations.__name__}.{family}")
+        try:
+            module = importlib.import_module(f"{operations.__name__}.{family}")
+        except Exception as error:
+            if broken is None:
+                raise
+            broken[family] = f"{type(error).__name__}: {error}"
+            continue
         for item in vars(module).values():
             if isinstance(item, Operation) and found.setdefault(item.name, item) is not item:
                 raise ValueError(f"two operations are named {item.name!r}")

@@ -1,0 +1,77 @@
+"""Clocks for the host and for a card."""
+
+from __future__ import annotations
+
+import time
+from typing import Protocol
+
+from fastopt_kernels.arrays import device_module
+
+_IDLE_WINDOW = 0.01  # Other threads' CPU time is only brought up to date at scheduler ticks.
+_LONGEST_PAUSE = 0.3
+
+
+class Clock(Protocol):
+    """Times a stretch of calls, until their work is done."""
+
+    shortest_sample: float
+    """Quicker calls are timed in batches that last this many seconds."""
+
+    def settle(self) -> None:
+        """Wait until the last contender has stopped using the hardware."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> float:
+        """The seconds since `start`."""
+
+
+class HostClock:
+    """Wall-clock time."""
+
+    shortest_sample = 2e-4
+
+    def settle(self) -> None:
+        wait_for_idle_threads()
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> float:
+        return time.perf_counter() - self._started
+
+
+class EventClock:
+    """The time between two CUDA events on the default stream, which CuPy and PyTorch share."""
+
+    # Long enough that only the first launch of a batch finds the card's queue empty.
+    shortest_sample = 2e-2
+
+    def __init__(self) -> None:
+        self._cuda = device_module().cuda
+        self._started, self._stopped = self._cuda.Event(), self._cuda.Event()
+
+    def settle(self) -> None:
+        self._cuda.Device().synchronize()
+
+    def start(self) -> None:
+        self._started.record()
+
+    def stop(self) -> float:
+        self._stopped.record()
+        self._stopped.synchronize()
+        return float(self._cuda.get_elapsed_time(self._started, self._stopped)) / 1e3
+
+
+def clock_for(device: str) -> Clock:
+    return HostClock() if device == "cpu" else EventClock()
+
+
+def wait_for_idle_threads() -> None:
+    """Sleep until this process's other threads do too: idle BLAS and OpenMP pools spin a while."""
+    deadline = time.perf_counter() + _LONGEST_PAUSE
+    while time.perf_counter() < deadline:
+        before = time.process_time()
+        time.sleep(_IDLE_WINDOW)
+        if time.process_time() - before < _IDLE_WINDOW / 4:
+            return

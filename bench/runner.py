@@ -1,0 +1,172 @@
+"""Holds one case's contest: set-up, first call, error, memory, turns and verdicts."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib.util
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import fastopt
+from bench import memory
+from bench.accuracy import relative_error
+from bench.clocks import Clock, clock_for
+from bench.registry import GENERIC, LIMIT, OURS, Case, Contest, Operation, Rival
+from bench.results import CaseResult, Verdict
+from bench.targets import Target
+from bench.timing import GLANCE, Contender, Effort, spread, take_turns
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run each case.
+
+    Attributes:
+        scale: Multiplies the data's size.
+        tiny: Use the tiny sizes instead, and barely time them.
+        rivals: If false, only fastopt and the limit take part.
+    """
+
+    scale: float = 1
+    tiny: bool = False
+    rivals: bool = True
+    effort: Effort = field(default_factory=Effort)
+
+
+def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
+    """Measure a case. Whatever raises is entered in the result's failures."""
+    result = CaseResult(
+        operation.family,
+        operation.name,
+        operation.caption,
+        case.name(plan.scale, plan.tiny),
+        case.name(),
+        case.device,
+        0 if plan.tiny else plan.scale,
+    )
+    with _failures_kept(result, "the case"):
+        _hold(operation.build(**case.arguments(plan.scale, plan.tiny)), case, plan, result)
+    if not plan.tiny:
+        gc.collect()  # Optimizers may hold their arrays in cycles, and the next case needs room.
+    result.verdicts = [_judge(target, result) for target in case.targets]
+    return result
+
+
+def _hold(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> None:
+    result.bytes_moved = contest.limit.bytes_moved if contest.limit else None
+    entrants = _entrants(contest, case, plan, result)
+    exact = functools.cache(contest.exact) if contest.exact else None
+    clock = clock_for(case.device)
+    contenders: dict[str, Contender] = {}
+    figures: dict[str, dict[str, float]] = {}
+    with ExitStack() as cleanup:
+        for entrant in entrants:
+            with _failures_kept(result, entrant.name):
+                contender = _prepare(entrant, clock, cleanup)
+                answer = None if entrant.name == LIMIT else exact
+                figures[entrant.name] = _first_calls(contender, case, clock, answer)
+                contenders[entrant.name] = contender
+        if not case.once:
+            take_turns(list(contenders.values()), GLANCE if plan.tiny else plan.effort)
+    for name, contender in contenders.items():
+        result.figures[name] = figures[name] | _timed_figures(contender)
+
+
+def _entrants(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> list[Rival]:
+    """Those who can take part. The others are entered in the result, with the reason."""
+    everyone = [Rival(OURS, contest.ours), *contest.rivals]
+    if contest.generic:
+        everyone.append(Rival(GENERIC, contest.ours))
+    if contest.limit:
+        everyone.append(Rival(LIMIT, contest.limit.prepare))
+    for entrant in everyone:
+        if not plan.rivals and entrant.name not in (OURS, LIMIT):
+            result.skipped[entrant.name] = "rivals were left out"
+        elif reason := _unmet([*contest.needs, *entrant.needs], case.device):
+            result.skipped[entrant.name] = reason
+    return [entrant for entrant in everyone if entrant.name not in result.skipped]
+
+
+def _unmet(needs: Sequence[str], device: str) -> str | None:
+    for module in needs:
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            return f"{module} is not installed"
+    if device == "cuda" and "torch" in needs:
+        import torch
+
+        if not torch.cuda.is_available():
+            return "this PyTorch sees no card"
+    return None
+
+
+def _prepare(entrant: Rival, clock: Clock, cleanup: ExitStack) -> Contender:
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    if entrant.name == GENERIC:
+        setting = functools.partial(fastopt.use_backend, "generic")
+    with setting():
+        trial = entrant.prepare()
+    if trial.close is not None:
+        cleanup.callback(trial.close)
+    return Contender(trial, clock, setting)
+
+
+def _first_calls(
+    contender: Contender, case: Case, clock: Clock, exact: Callable[[], Any] | None
+) -> dict[str, float]:
+    """The first call gives its time and the error. The second, with state in place, the memory."""
+    figures = {}
+    with contender.setting():
+        contender.reset()
+        if case.once:
+            clock.settle()
+            with memory.watch(case.device, may_slow_down=False) as peak:
+                seconds, value = contender.time_calls()
+            contender.turns.append(seconds)
+        else:
+            _, value = contender.time_calls()
+            figures["first_call_seconds"] = contender.cost
+        if contender.trial.result is not None:
+            value = contender.trial.result()
+        if exact is not None and value is not None:
+            figures["error"] = relative_error(value, exact())
+        if not case.once:
+            del value
+            contender.reset()
+            with memory.watch(case.device) as peak:
+                contender.time_calls()
+    if peak.extra_bytes is not None:
+        figures["extra_bytes"] = peak.extra_bytes
+    return figures
+
+
+def _timed_figures(contender: Contender) -> dict[str, float]:
+    figures = {"seconds": median(contender.turns), "turns": len(contender.turns)}
+    if (relative_spread := spread(contender.turns)) is not None:
+        figures["spread"] = relative_spread
+    if contender.report is not None:
+        figures |= {name: float(value) for name, value in contender.report.figures.items()}
+    return figures
+
+
+def _judge(target: Target, result: CaseResult) -> Verdict:
+    try:
+        measured, held = target.judge(result.figures)
+    except KeyError as missing:
+        name = missing.args[0]
+        if name not in result.skipped and not result.failures:
+            result.failures["a target"] = f"{target.describe()!r} needs {name!r}, which nobody gave"
+        return Verdict(target.describe(), result.skipped.get(name, f"no {name}"), None)
+    return Verdict(target.describe(), measured, bool(held) if result.scale == 1 else None)
+
+
+@contextmanager
+def _failures_kept(result: CaseResult, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        result.failures[part] = traceback.format_exc()

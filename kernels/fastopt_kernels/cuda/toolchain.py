@@ -1,0 +1,60 @@
+"""Numba-CUDA, mended where it needs to be. The one module that imports `numba.cuda`.
+
+Importing this raises an `ImportError` that gives the reason, if kernels cannot be compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastopt_kernels.cpu.cache import _Entries
+
+
+def _import_numba_cuda() -> Any:
+    # NumPy 2.5 dropped this alias, without which numba-cuda 0.30 imports but compiles nothing.
+    vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
+    try:
+        from numba import cuda
+    except Exception as error:  # A broken CUDA installation raises all sorts.
+        raise ImportError(f"numba-cuda cannot be imported ({error})") from error
+    # Numba ships an obsolete `numba.cuda` of its own, which numba-cuda replaces.
+    if getattr(cuda, "implementation", None) != "NVIDIA":
+        raise ImportError("numba-cuda is not installed")
+    return cuda
+
+
+cuda: Any = _import_numba_cuda()
+settings: Any = cuda.core.config
+
+
+def jit_kernel(function: Callable[..., None]) -> Any:
+    """`cuda.jit`, with a disk cache that notices edits to the functions that a kernel calls."""
+    dispatcher = cuda.jit(function)
+    # The values that a closure captures have no name that lasts from one process to the next.
+    if not settings.ENABLE_CUDASIM and function.__closure__ is None:
+        with contextlib.suppress(RuntimeError):  # No folder is writable: compile on every run.
+            dispatcher.enable_caching()
+            cache = dispatcher._cache
+            stem = Path(cache.cache_path, cache._impl.filename_base)
+            cache._cache_file = _Entries(stem, function.__module__)
+            cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
+    return dispatcher
+
+
+def _link_each_function_once() -> None:
+    """A device function that a kernel reaches by two routes is handed to NVVM twice.
+
+    If it holds shared memory, as the block reductions do, NVVM then refuses the duplicate symbol.
+    """
+    library = cuda.codegen.CUDACodeLibrary
+    with_repeats = library.modules.fget
+    library.modules = property(lambda self: list(dict.fromkeys(with_repeats(self))))
+
+
+if not settings.ENABLE_CUDASIM:
+    _link_each_function_once()

@@ -1,0 +1,95 @@
+"""Small cases that run every kernel, for `fastopt info --check` and the CUDA checks in the tests.
+
+`selfcheck/f.py` holds the cases of the family `f`, and is found by its name. A case calls a back
+end, and returns all that was computed or written::
+
+    @case(moves="k·n + 2n")
+    def gradient_stats_wide(kernels: Statistics, make: Inputs) -> object:
+        return kernels.gradient_stats(make.normal(3, 1100))
+
+It is run in float32 and float64 with the same seed on each back end, and must return what it does
+on `generic`: arrays, numbers, enums or None, nested in tuples and lists. Between them a family's
+cases must launch each of its CUDA kernels. The simulator runs them too, with a Python thread for
+each CUDA thread, so use a few blocks at most, and sizes that leave the last one partly filled.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastopt_kernels import interface
+from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.interface import Backend, Family
+
+DTYPES = ("float32", "float64")
+
+
+class Inputs:
+    """Makes a case's arrays, in the dtype and on the device that are being checked.
+
+    Attributes:
+        xp: NumPy or CuPy.
+        dtype: float32 or float64.
+        rng: A seeded generator, for inputs that are built on the host and passed to `array`.
+    """
+
+    def __init__(self, xp: Any, dtype: DTypeLike) -> None:
+        self.xp = xp
+        self.dtype = np.dtype(dtype)
+        self.rng = np.random.default_rng(0)
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """A copy of host values in C order. Give `dtype` for indices, or for float64 scalars."""
+        return self.xp.asarray(np.array(values, dtype or self.dtype, order="C"))
+
+    def normal(self, *shape: int) -> Array:
+        return self.array(self.rng.standard_normal(shape))
+
+    def positive(self, *shape: int) -> Array:
+        return self.array(self.rng.uniform(0.5, 1.5, shape))
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    function: Callable[[Any, Inputs], object]
+    moves: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}.{self.function.__name__}"
+
+    def run(self, backend: Backend, dtype: DTypeLike) -> object:
+        xp = device_module() if backend == "cuda" else np
+        return self.function(Family[Any](self.family).on(backend), Inputs(xp, dtype))
+
+
+def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], Case]:
+    """Declare a case. Name it for the operation, which is a row of the table in docs/gpu.md.
+
+    Args:
+        moves: How many elements the CUDA kernels read and write in device memory, as a formula
+            in the operation's sizes. Partial sums and other small terms are left out.
+    """
+    return lambda function: Case(function.__module__.rpartition(".")[2], function, moves)
+
+
+def families() -> list[str]:
+    """The name of every kernel family."""
+    return [module.name for module in pkgutil.iter_modules(interface.__path__)]
+
+
+def cases_of(family: str) -> list[Case]:
+    module = importlib.import_module(f"{__name__}.{family}")
+    return [value for value in vars(module).values() if isinstance(value, Case)]
+
+
+def all_cases() -> list[Case]:
+    return [found for family in families() for found in cases_of(family)]

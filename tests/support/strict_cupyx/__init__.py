@@ -1,0 +1,1 @@
+"""A stand-in for `cupyx`, named so that `DEVICE_MODULE + "x"` finds it."""

@@ -71,9 +71,15 @@ class Tensors:
         return self._current_placements() != self._placements
 
     @contextmanager
-    def reading(self, grads: Sequence[Any]) -> Iterator[Batch]:
-        """Check one gradient, or None, for each parameter, and enter the parameters' device."""
+    def reading(self, grads: Sequence[Any], zeros: Sequence[int] = ()) -> Iterator[Batch]:
+        """Enter the parameters' device, and check a gradient, or None, for each.
+
+        Those whose indices are in `zeros` get a gradient of zero instead.
+        """
         with Call(**self._leader) as call:
+            grads = list(grads)
+            for index in zeros:
+                grads[index] = call.xp.zeros_like(self.arrays[index][0])
             yield Batch(self, call, grads)
 
     def _current_placements(self) -> list[object]:

@@ -1,0 +1,10 @@
+"""fastopt's optimizers as `torch.optim.Optimizer` subclasses, working on PyTorch's own memory."""
+
+from fastopt._extras import import_extra
+
+import_extra("torch", extra="torch", purpose="fastopt.interop.torch")
+
+from fastopt.interop.torch.rules import SGD, Adagrad, Adam, AdamW  # noqa: E402
+from fastopt.interop.torch.yellowfin import YellowFin  # noqa: E402
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "YellowFin"]

@@ -1,0 +1,186 @@
+"""The optimizers that PyTorch has too. Their state dicts load to and from PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from torch.optim.optimizer import ParamsT
+
+from fastopt import _checks
+from fastopt.first_order import adagrad, adam
+from fastopt.first_order.rule import Rule
+from fastopt.first_order.sgd import SGDRule
+from fastopt.first_order.tensors import Guard, StepInfo, Tensors
+from fastopt.interop.torch.base import FusedOptimizer, Group, Members
+
+# Settings that PyTorch's state dicts lack, or lacked in older releases.
+_OPTIONAL = ("eps_mode", "decoupled_weight_decay", "maximize")
+
+
+class _Settings(NamedTuple):
+    lr: float
+    rule: Rule
+
+
+class RuleOptimizer(FusedOptimizer):
+    """Any element-wise rule, whose settings are the keys of each parameter group."""
+
+    _rule_type: ClassVar[Any]
+
+    def __init__(self, params: ParamsT, rule: Rule, lr: float, guard: Guard) -> None:
+        self._guard = guard.checked()
+        super().__init__(params, {"lr": lr, **rule.checked()._asdict()})
+
+    def _checked_group(self, group: Mapping[str, Any]) -> _Settings:
+        rule = self._rule_type(*(group[name] for name in self._rule_type._fields))
+        return _Settings(_checks.number("lr", group["lr"], at_least=0), rule.checked())
+
+    def _checked_loaded_group(self, group: Group) -> Any:
+        for name, default in self._rule_type._field_defaults.items():
+            if name in _OPTIONAL:
+                group.setdefault(name, default)
+        return super()._checked_loaded_group(group)
+
+    def _moments(self, settings: _Settings) -> Mapping[str, float]:
+        return settings.rule.moments()
+
+    def _steps_taken(self, members: Members) -> list[int]:
+        return [state.get("step", 0) for state in members.states]
+
+    def _count_step(self, state: dict[str, Any], taken: int) -> None:
+        state["step"] = taken + 1
+
+    def _apply(self, tensors: Tensors, members: Members, settings: list[_Settings]) -> StepInfo:
+        def coefficients(key: tuple[int, int], dtype: Any) -> tuple[float, ...]:
+            (lr, rule), taken = settings[key[0]], key[1]
+            return rule.coefficients(lr, int(taken) + 1, dtype)
+
+        given = [index for index, grad in enumerate(members.grads) if grad is not None]
+        taken = self._steps_taken(members)
+        with tensors.reading(members.grads) as batch:
+            info, grad_scale = self._guard.inspect(batch)
+            if info.applied:
+                keys = list(zip(members.group_indices, taken, strict=True))
+                batch.step(keys, coefficients, grad_scale)
+                batch.mark_written(given)
+                for index in given:
+                    self._count_step(members.states[index], taken[index])
+        return info
+
+
+class SGD(RuleOptimizer):
+    """`torch.optim.SGD` on fastopt's kernels. The keywords are those of `fastopt.SGD`."""
+
+    _rule_type = SGDRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
+        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+
+    # PyTorch keeps no count here: a parameter's first step is the one that finds no buffer.
+    def _steps_taken(self, members: Members) -> list[int]:
+        return [int("momentum_buffer" in self.state.get(param, ())) for param in members.params]
+
+    def _count_step(self, state: dict[str, Any], taken: int) -> None:
+        pass
+
+
+class Adam(RuleOptimizer):
+    """`torch.optim.Adam` on fastopt's kernels. The keywords are those of `fastopt.Adam`.
+
+    Example:
+        >>> import fastopt, torch
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> optimizer = fastopt.interop.torch.Adam([x], lr=0.5, max_grad_norm=1.0)
+        >>> (x * torch.tensor([3.0, -4.0])).sum().backward()
+        >>> optimizer.step()
+        >>> x.detach(), optimizer.last_step
+        (tensor([0.5000, 1.5000]), StepInfo(applied=True, grad_norm=5.0))
+    """
+
+    _rule_type = adam.AdamRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        eps_mode: adam.EpsMode = "corrected",
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = adam.AdamRule(
+            betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
+        )
+        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+
+
+class AdamW(RuleOptimizer):
+    """`torch.optim.AdamW` on fastopt's kernels. The keywords are those of `fastopt.AdamW`."""
+
+    _rule_type = adam.AdamRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        eps_mode: adam.EpsMode = "corrected",
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = adam.AdamRule(betas, eps, eps_mode, weight_decay, True, amsgrad, maximize)
+        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+
+    def _checked_loaded_group(self, group: Group) -> Any:
+        group["decoupled_weight_decay"] = True  # As in PyTorch, whatever was saved.
+        return super()._checked_loaded_group(group)
+
+
+class Adagrad(RuleOptimizer):
+    """`torch.optim.Adagrad` on fastopt's kernels. The keywords are those of `fastopt.Adagrad`."""
+
+    _rule_type = adagrad.AdagradRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float | None = None,
+        *,
+        eps_mode: adagrad.EpsMode = "outside",
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = adagrad.AdagradRule(
+            lr_decay, weight_decay, initial_accumulator_value, eps, eps_mode, maximize
+        )
+        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))

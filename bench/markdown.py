@@ -120,7 +120,10 @@ def _growth(pairs: Sequence[tuple[CaseResult, CaseResult]]) -> str:
             "extra memory": change("extra_bytes", units.size, usual, grown),
         }
         for usual, grown in pairs
-        if grown.scale and grown.case != usual.case and OURS in usual.figures and OURS in grown.figures
+        if grown.scale
+        and grown.case != usual.case
+        and OURS in usual.figures
+        and OURS in grown.figures
     ]
     return _table(rows)
 

@@ -204,8 +204,9 @@ def operation(*cases: Case) -> Callable[[Callable[..., Contest]], Operation]:
 
 
 def families() -> list[str]:
-    """The names of the modules in `bench.operations`."""
-    return sorted(module.name for module in pkgutil.iter_modules(operations.__path__))
+    """The modules in `bench.operations`, but for the helpers, whose names start with `_`."""
+    names = (module.name for module in pkgutil.iter_modules(operations.__path__))
+    return sorted(name for name in names if not name.startswith("_"))
 
 
 def discover(broken: dict[str, str] | None = None) -> dict[str, Operation]:

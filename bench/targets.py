@@ -21,6 +21,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from bench import units
 from bench.registry import LIMIT, OURS
 
 Figures = Mapping[str, Mapping[str, float]]
@@ -84,16 +85,19 @@ class AtMost:
     of: str = OURS
 
     def describe(self) -> str:
-        unit = f"× {self.times}" if self.times else ""
-        return f"{_subject(self.of)}{self.figure.replace('_', ' ')} at most {self.bound:g}{unit}"
+        bound = f"{self.bound:g}× {self.times}" if self.times else self._shown(self.bound)
+        return f"{_subject(self.of)}{_noun(self.figure)} at most {bound}"
 
     def judge(self, figures: Figures) -> tuple[str, bool]:
         value = figures[self.of][self.figure]
         if self.times is None:
-            return f"{value:.4g}", value <= self.bound
+            return self._shown(value), value <= self.bound
         other = figures[self.times][self.figure]
         ratio = f"{value / other:.2f}×" if other else f"{value:.4g} against 0"
         return ratio, value <= self.bound * other
+
+    def _shown(self, value: float) -> str:
+        return units.size(value) if self.figure == "extra_bytes" else f"{value:.4g}"
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ class Finite:
     of: str = OURS
 
     def describe(self) -> str:
-        return f"{_subject(self.of)}{self.figure.replace('_', ' ')} is finite"
+        return f"{_subject(self.of)}{_noun(self.figure)} is finite"
 
     def judge(self, figures: Figures) -> tuple[str, bool]:
         value = figures[self.of][self.figure]
@@ -113,3 +117,7 @@ class Finite:
 
 def _subject(contender: str) -> str:
     return "" if contender == OURS else f"{contender}: "
+
+
+def _noun(figure: str) -> str:
+    return {"seconds": "time", "extra_bytes": "extra memory"}.get(figure, figure.replace("_", " "))

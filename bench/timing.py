@@ -117,12 +117,12 @@ class Contender:
 
 def take_turns(contenders: Sequence[Contender], effort: Effort) -> None:
     """Run the rounds. The order rotates, and a slow contender's turns are spread over them all."""
-    quotas = [_quota(contender, effort) for contender in contenders]
     for round_ in range(effort.rounds):
         for place in range(len(contenders)):
-            index = (place + round_) % len(contenders)
-            if len(contenders[index].turns) * effort.rounds < quotas[index] * (round_ + 0.5):
-                contenders[index].take_turn(effort.turn_seconds)
+            contender = contenders[(place + round_) % len(contenders)]
+            due = _quota(contender, effort) * (round_ + 0.5) / effort.rounds
+            if len(contender.turns) < due:
+                contender.take_turn(effort.turn_seconds)
 
 
 def spread(times: Sequence[float]) -> float | None:

@@ -10,12 +10,13 @@ import fastopt
 from bench.data import copy_to, normal
 from bench.limits import Sweep, byte_limit
 from bench.registry import GENERIC, Case, Contest, Rival, Size, Trial, operation
-from bench.targets import ShareOfLimit, Speedup
+from bench.targets import AtMost, ShareOfLimit, Speedup
 
 
 @operation(
     Case(k=16, n=Size(100)),
-    Case(Speedup(6, over="numpy"), k=16, n=Size(1_000_000)),
+    # The two results take 16 MB, and the samples 128 MB.
+    Case(Speedup(6, over="numpy"), AtMost("extra_bytes", 17e6), k=16, n=Size(1_000_000)),
     Case(ShareOfLimit(0.9), Speedup(3, over=GENERIC), k=16, n=Size(6_250_000), device="cuda"),
 )
 def gradient_stats(k: int, n: int, device: str = "cpu") -> Contest:

@@ -1,0 +1,154 @@
+"""Dampings, which mend a noisy curvature pair so that an update with it stays well behaved."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt import _checks
+from fastopt._intake import Call
+from fastopt.quasi_newton.bfgs import by_rows
+from fastopt.quasi_newton.lbfgs import LBFGS
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface.bfgs import BFGS
+from fastopt_kernels.interface.damping import DAMPING
+
+
+class DampedPair(NamedTuple):
+    """A pair after damping. A pair that is not finite stays so, for the update to refuse.
+
+    Attributes:
+        s: The step, as a new array.
+        y: The change in the gradient, as a new array.
+        theta_s: The weight that the old s has in the new one, so 1 means untouched. It is a float
+            on the host and a 0-d array on a device, where reading it would wait for the result.
+        theta_y: The same for y.
+    """
+
+    s: Any
+    y: Any
+    theta_s: Any
+    theta_y: Any
+
+
+def powell_damping(s: Any, y: Any, H: Any, *, mu: float = 0.2) -> DampedPair:
+    """Move s towards u = H y until s·y ≥ μ y·u, which limits how far an update can shrink H.
+
+    If s·y < μ y·u and y·u > 0::
+
+        θ = (1 - μ) y·u / (y·u - s·y)
+        s ← θ s + (1 - θ) u
+
+    This is Powell's damping (1978) as Goldfarb, Ren and Bahamou (2020) apply it to the inverse.
+
+    Args:
+        s: The step, of shape (n,). The result has its dtype.
+        y: The change in the gradient over that step.
+        H: The approximate inverse Hessian: a symmetric (n, n) matrix or an `LBFGS`.
+        mu: Between 0 and 1, exclusive.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> fastopt.powell_damping([-1.0, 2.0], [1.0, 0.0], np.eye(2), mu=0.5)
+        DampedPair(s=array([0.5, 0.5]), y=array([1., 0.]), theta_s=0.25, theta_y=1.0)
+    """
+    mu = _checks.number("mu", mu, above=0, below=1)
+    with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
+        s, y = _read_pair(call, s, y)
+        new_y = call.xp.empty_like(y)
+        new_s, theta = call.kernels(DAMPING).damp(s, _product(call, H, y), y, mu, new_y)
+        return _damped_pair(call, new_s, new_y, theta, None)
+
+
+def modified_damping(s: Any, y: Any, *, mu: float) -> DampedPair:
+    """Move y towards s until s·y ≥ μ s·s, which limits how far an update can enlarge H.
+
+    If s·y < μ s·s::
+
+        θ = (1 - μ) s·s / (s·s - s·y)
+        y ← θ y + (1 - θ) s
+
+    The effect is like that of adding μI to the Hessian, as Levenberg and Marquardt do.
+
+    Args:
+        s: The step, of shape (n,). The result has its dtype.
+        y: The change in the gradient over that step.
+        mu: Above 0 and at most 1.
+
+    Example:
+        >>> import fastopt
+        >>> fastopt.modified_damping([1.0, 0.0], [-1.0, 2.0], mu=0.5)
+        DampedPair(s=array([1., 0.]), y=array([0.5, 0.5]), theta_s=1.0, theta_y=0.25)
+    """
+    mu = _checks.number("mu", mu, above=0, at_most=1)
+    with Call(s=s, y=y) as call:
+        s, y = _read_pair(call, s, y)
+        new_s = call.xp.empty_like(s)
+        new_y, theta = call.kernels(DAMPING).damp(y, s, s, mu, new_s)
+        return _damped_pair(call, new_s, new_y, None, theta)
+
+
+def double_damping(s: Any, y: Any, H: Any, *, mu1: float = 0.2, mu2: float) -> DampedPair:
+    """Apply `powell_damping`, and then `modified_damping` to its result.
+
+    The pair that comes back has s·y ≥ μ₂ s·s. Powell's bound need not still hold, since the second
+    stage changes y. See Goldfarb, Ren and Bahamou (2020).
+
+    Args:
+        s: The step, of shape (n,). The result has its dtype.
+        y: The change in the gradient over that step.
+        H: The approximate inverse Hessian: a symmetric (n, n) matrix or an `LBFGS`.
+        mu1: Powell's μ, between 0 and 1, exclusive.
+        mu2: Modified damping's μ, above 0 and at most 1.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> H = np.eye(2)
+        >>> pair = fastopt.double_damping([-1.0, 2.0], [1.0, 0.0], H, mu2=0.5)
+        >>> fastopt.bfgs_update(H, pair.s, pair.y)
+        <UpdateStatus.UPDATED: 0>
+    """
+    mu1 = _checks.number("mu1", mu1, above=0, below=1)
+    mu2 = _checks.number("mu2", mu2, above=0, at_most=1)
+    with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
+        s, y = _read_pair(call, s, y)
+        kernels, no_copy = call.kernels(DAMPING), call.xp.empty(0, s.dtype)
+        s, theta_s = kernels.damp(s, _product(call, H, y), y, mu1, no_copy)
+        y, theta_y = kernels.damp(y, s, s, mu2, no_copy)
+        return _damped_pair(call, s, y, theta_s, theta_y)
+
+
+def _read_pair(call: Call, s: Any, y: Any) -> tuple[Array, Array]:
+    s = call.read("s", s)
+    if s.ndim != 1:
+        raise ValueError(f"s has shape {s.shape}; it must be a vector")
+    return s, call.read("y", y, like=s)
+
+
+def _product(call: Call, H: Any, y: Array) -> Array:
+    """H y in y's dtype. It is worked out in H's, since H is by far the larger."""
+    if not isinstance(H, LBFGS):
+        H = call.read("H", H, any_layout=True)
+    if H.shape != (y.size, y.size):
+        raise ValueError(
+            f"H has shape {H.shape}; it must have shape {(y.size, y.size)}, to match s"
+        )
+    if H.dtype is not None and H.dtype != y.dtype:
+        with np.errstate(over="ignore"):
+            return _product(call, H, y.astype(H.dtype)).astype(y.dtype)
+    if isinstance(H, LBFGS):
+        return H._multiply(call, "the pair", y)
+    H = by_rows(H)
+    return call.kernels(BFGS, H).dense_product(H, y)
+
+
+def _damped_pair(
+    call: Call, s: Array, y: Array, theta_s: Array | None, theta_y: Array | None
+) -> DampedPair:
+    def weight(theta: Array | None) -> Any:
+        if call.device is None:
+            return 1.0 if theta is None else float(theta)
+        return call.result(call.xp.ones(()) if theta is None else theta)
+
+    return DampedPair(call.result(s), call.result(y), weight(theta_s), weight(theta_y))

@@ -1,0 +1,105 @@
+"""The dense inverse BFGS update: one pass that reads H, and one that rewrites it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import prange, uint64
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.cpu.pairs import all_finite, four_dots
+from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.sums import dot, euclidean_norm
+from fastopt_kernels.interface.bfgs import LARGEST_SHIFT, Summary
+
+_THREADED_FROM = 1 << 16
+_SUMMARY_SIZE = len(Summary._fields)
+
+
+def dense_product(H: Array, v: Array) -> Array:
+    return _wide_product(H, v).astype(H.dtype, copy=False)
+
+
+def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[Array, Array]:
+    summary, factors = np.empty(_SUMMARY_SIZE), np.empty((2, len(H)), H.dtype)
+    _factors(H, s, y, grad, _wide_product(H, y), summary, factors)
+    return summary, factors
+
+
+def bfgs_update(H: Array, factors: Array) -> None:
+    threads = thread_count(H.size, _THREADED_FROM)
+    if threads > 1:
+        _add_threaded(H, factors, threads)
+    else:
+        _add(H, factors, 0, len(H))
+
+
+def _wide_product(H: Array, v: Array) -> Array:
+    out = np.empty(len(H))
+    threads = thread_count(H.size, _THREADED_FROM)
+    if threads > 1:
+        _multiply_threaded(H, v, out, threads)
+    else:
+        _multiply(H, v, out, 0, len(H))
+    return out
+
+
+@kernel
+def _multiply(H: Array, v: Array, out: Array, first_row: int, end_row: int) -> None:
+    for row in range(first_row, end_row, 4):
+        four_dots(H, row, end_row, v, 0, v.size, out)
+
+
+@threaded_kernel
+def _multiply_threaded(H: Array, v: Array, out: Array, threads: int) -> None:
+    for thread in prange(threads):
+        # Rows are dealt in fours, so that each meets the same code for any number of threads.
+        first, end = share((len(H) + 3) // 4, np.int64(thread), threads)
+        _multiply(H, v, out, 4 * first, min(4 * end, len(H)))
+
+
+@kernel
+def _factors(
+    H: Array, s: Array, y: Array, grad: Array, u: Array, summary: Array, factors: Array
+) -> None:
+    n = s.size
+    largest_s = largest_y = largest_h = 0.0
+    for i in range(n):
+        largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))
+        largest_h = max(largest_h, abs(H[i, i]))
+    shift = -((math.frexp(largest_s)[1] + math.frexp(largest_y)[1]) // 2)
+    scale = math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
+    scaled_s, scaled_y = np.empty(n), np.empty(n)
+    for i in range(n):
+        scaled_s[i], scaled_y[i], u[i] = s[i] * scale, y[i] * scale, u[i] * scale
+    sy = dot(scaled_s, scaled_y)
+    along_s = 0.5 * (1 + dot(scaled_y, u) / sy)
+    largest_w = 0.0
+    for i in range(n):
+        w = (along_s * scaled_s[i] - u[i]) / sy
+        factors[0, i], factors[1, i] = scaled_s[i], w
+        if abs(w) > largest_w or math.isnan(w):
+            largest_w = abs(w)
+    largest_s *= scale
+    summary[0] = all_finite(s) and all_finite(y) and all_finite(grad)
+    summary[1], summary[2], summary[3] = sy, dot(scaled_s, scaled_s), euclidean_norm(grad)
+    # A positive definite matrix has its largest entry on the diagonal.
+    summary[4] = largest_h + 2 * largest_s * largest_w + largest_s + largest_w
+
+
+@kernel
+def _add(H: Array, factors: Array, first_row: int, end_row: int) -> None:
+    """Strict arithmetic keeps H symmetric: a fused multiply-add would round one product only."""
+    # Backwards, since the rows that the product read last are still in the cache.
+    for i in range(end_row - 1, first_row - 1, -1):
+        s, w = factors[0, i], factors[1, i]
+        for j in range(uint64(len(H))):
+            H[i, j] += s * factors[1, j] + w * factors[0, j]
+
+
+@threaded_kernel
+def _add_threaded(H: Array, factors: Array, threads: int) -> None:
+    for thread in prange(threads):
+        first, end = share(len(H), np.int64(thread), threads)
+        _add(H, factors, first, end)

@@ -1,0 +1,310 @@
+"""L-BFGS in compact form. An update reads the history once, and a product reads it twice."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import prange, uint64
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.cpu.pairs import all_finite, column_totals, four_dots, pair_sums
+from fastopt_kernels.cpu.runtime import (
+    kernel,
+    share,
+    summing_kernel,
+    thread_count,
+    threaded_kernel,
+)
+from fastopt_kernels.cpu.sums import dot, euclidean_norm
+from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
+
+_BLOCK = 2048  # Columns of a vector that stay in the first-level cache while all rows go by.
+_THREADED_FROM = 1 << 16
+_SUMMARY_SIZE = len(Summary._fields)
+
+
+def lbfgs_border(
+    ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
+) -> tuple[Array, Array, Array]:
+    blocks = -(-s.size // _BLOCK)
+    partials, grad_norms = np.empty((blocks, 2 * count + 3)), np.empty(blocks)
+    learnt = np.empty((blocks, 2 * max(count, slot + 1) if v.size else 0))
+    threads = _threads(2 * count + 2, s.size)
+    if threads > 1:
+        _measure_threaded(ring.rows, s, y, grad, v, partials, grad_norms, learnt, threads)
+    else:
+        _measure(ring.rows, s, y, grad, v, partials, grad_norms, learnt, 0, blocks)
+    summary, border = np.empty(_SUMMARY_SIZE), np.zeros((2, count))
+    _summarise(ring.inverse, slot, s, y, grad, partials, grad_norms, summary, border)
+    return summary, border, learnt
+
+
+def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Array) -> None:
+    threads = _threads(2, s.size)
+    if threads > 1:
+        _copy_threaded(ring.rows, placement.slot, placement.scale, s, y, threads)
+    else:
+        _copy(ring.rows, placement.slot, placement.scale, s, y, 0, s.size)
+    _set_border(ring.inverse, ring.gram, ring.curvature, border, *placement)
+
+
+def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
+    threads = _threads(2 * count + 2, v.size)
+    if threads == 1:
+        _product(*ring, count, gamma, scale, v, out)
+        return
+    partials = np.empty((-(-v.size // _BLOCK), 2 * count))
+    _complete(ring, 0, 2 * count, partials, gamma, scale, v, out)
+
+
+def lbfgs_finish_product(
+    ring: Ring,
+    count: int,
+    slot: int,
+    learnt: Array,
+    gamma: float,
+    scale: float,
+    v: Array,
+    out: Array,
+) -> None:
+    _complete(ring, 2 * slot, 2 * slot + 2, learnt, gamma, scale, v, out)
+
+
+def _complete(
+    ring: Ring,
+    first_row: int,
+    end_row: int,
+    partials: Array,
+    gamma: float,
+    scale: float,
+    v: Array,
+    out: Array,
+) -> None:
+    """Make a product, for which `partials` lacks only this range of rows."""
+    blocks, used = partials.shape
+    threads = _threads(used + 2, v.size)
+    if threads > 1:
+        _project_threaded(ring.rows, first_row, end_row, v, partials, threads)
+    else:
+        _project(ring.rows, first_row, end_row, v, partials, 0, blocks)
+    weights = _weights(ring.inverse, ring.gram, ring.curvature, gamma, scale, partials)
+    if threads > 1:
+        _combine_threaded(ring.rows, weights, scale * gamma, v, out, threads)
+    else:
+        _combine(ring.rows, weights, scale * gamma, v, out, 0, blocks)
+
+
+def _threads(rows: int, n: int) -> int:
+    return thread_count(rows * n, _THREADED_FROM) if n > _BLOCK else 1
+
+
+@kernel
+def _product(
+    rows: Array,
+    inverse: Array,
+    gram: Array,
+    curvature: Array,
+    count: int,
+    gamma: float,
+    scale: float,
+    v: Array,
+    out: Array,
+) -> None:
+    """The whole product in one call, since a small one takes no longer than three calls do."""
+    blocks = -(-v.size // _BLOCK)
+    partials = np.empty((blocks, 2 * count))
+    _project(rows, 0, 2 * count, v, partials, 0, blocks)
+    weights = _weights(inverse, gram, curvature, gamma, scale, partials)
+    _combine(rows, weights, scale * gamma, v, out, 0, blocks)
+
+
+@kernel
+def _project(
+    rows: Array,
+    first_row: int,
+    end_row: int,
+    v: Array,
+    partials: Array,
+    first_block: int,
+    end_block: int,
+) -> None:
+    """Multiply each block of a range of rows by that block of v."""
+    for block in range(first_block, end_block):
+        start, stop = block * _BLOCK, min(v.size, (block + 1) * _BLOCK)
+        sums = partials[block]
+        for row in range(first_row, end_row, 4):
+            four_dots(rows, row, end_row, v, start, stop, sums)
+
+
+@threaded_kernel
+def _project_threaded(
+    rows: Array, first_row: int, end_row: int, v: Array, partials: Array, threads: int
+) -> None:
+    for thread in prange(threads):
+        first, end = share(len(partials), np.int64(thread), threads)
+        _project(rows, first_row, end_row, v, partials, first, end)
+
+
+@kernel
+def _weights(
+    inverse: Array, gram: Array, curvature: Array, gamma: float, scale: float, partials: Array
+) -> Array:
+    """From S v and Y v, the weight that each row has in the product."""
+    dots = column_totals(partials)
+    count = dots.size // 2
+    sv, z, weights = np.empty(count), np.empty(count), np.zeros(2 * count)
+    for i in range(count):
+        sv[i] = dots[2 * i]
+    for i in range(count):
+        z[i] = dot(sv, inverse[i])
+    for i in range(count):
+        middle = scale * (curvature[i] * z[i] + gamma * (dot(z, gram[i]) - dots[2 * i + 1]))
+        for j in range(count):
+            weights[2 * j] += inverse[i, j] * middle
+        weights[2 * i + 1] = -scale * gamma * z[i]
+    return weights
+
+
+@summing_kernel
+def _combine(
+    rows: Array, weights: Array, of_v: float, v: Array, out: Array, first_block: int, end_block: int
+) -> None:
+    """Add the weighted rows to a multiple of v, in float64, rounding once at the end."""
+    sums = np.empty(min(v.size, _BLOCK))
+    used = weights.size
+    # Backwards, since the blocks that were projected last are still in the cache.
+    for block in range(end_block - 1, first_block - 1, -1):
+        start, size = uint64(block * _BLOCK), uint64(min(_BLOCK, v.size - block * _BLOCK))
+        for i in range(size):
+            sums[i] = of_v * v[start + i]
+        if used % 4:
+            a, b = weights[used - 2], weights[used - 1]
+            for i in range(size):
+                sums[i] += a * rows[used - 2, start + i] + b * rows[used - 1, start + i]
+        for row in range(used - used % 4 - 4, -1, -4):
+            a, b, c, d = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
+            for i in range(size):
+                j = start + i
+                sums[i] += (
+                    a * rows[row, j]
+                    + b * rows[row + 1, j]
+                    + c * rows[row + 2, j]
+                    + d * rows[row + 3, j]
+                )
+        for i in range(size):
+            out[start + i] = sums[i]
+
+
+@threaded_kernel
+def _combine_threaded(
+    rows: Array, weights: Array, of_v: float, v: Array, out: Array, threads: int
+) -> None:
+    for thread in prange(threads):
+        first, end = share(-(-v.size // _BLOCK), np.int64(thread), threads)
+        _combine(rows, weights, of_v, v, out, first, end)
+
+
+@kernel
+def _measure(
+    rows: Array,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    partials: Array,
+    grad_norms: Array,
+    learnt: Array,
+    first_block: int,
+    end_block: int,
+) -> None:
+    """For each block: every row in use times y, then s·y, s·s and y·y; and the rows times v."""
+    used = partials.shape[1] - 3
+    for block in range(first_block, end_block):
+        start, stop = block * _BLOCK, min(s.size, (block + 1) * _BLOCK)
+        sy, ss, yy = pair_sums(s, y, start, stop)
+        partials[block, used], partials[block, used + 1], partials[block, used + 2] = sy, ss, yy
+        with_y, with_v = partials[block], learnt[block]
+        for row in range(0, used, 4):
+            four_dots(rows, row, used, y, start, stop, with_y)
+            if v.size:
+                four_dots(rows, row, used, v, start, stop, with_v)
+        grad_norms[block] = euclidean_norm(grad[start:stop])
+
+
+@threaded_kernel
+def _measure_threaded(
+    rows: Array,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    partials: Array,
+    grad_norms: Array,
+    learnt: Array,
+    threads: int,
+) -> None:
+    for thread in prange(threads):
+        first, end = share(len(partials), np.int64(thread), threads)
+        _measure(rows, s, y, grad, v, partials, grad_norms, learnt, first, end)
+
+
+@kernel
+def _summarise(
+    inverse: Array,
+    slot: int,
+    s: Array,
+    y: Array,
+    grad: Array,
+    partials: Array,
+    grad_norms: Array,
+    summary: Array,
+    border: Array,
+) -> None:
+    totals, count = column_totals(partials), border.shape[1]
+    border_size = 0.0
+    for i in range(count):
+        if i != slot:
+            for j in range(count):
+                if j != slot:
+                    border[0, i] += inverse[i, j] * totals[2 * j]
+            border[1, i] = totals[2 * i + 1]
+            border_size += abs(border[0, i]) + abs(border[1, i])
+    sy, ss, yy, grad_norm = totals[-3], totals[-2], totals[-1], euclidean_norm(grad_norms)
+    # Finite sums prove finite entries, so the vectors are seldom read again.
+    summary[0] = math.isfinite(ss + yy + grad_norm) or (
+        all_finite(s) and all_finite(y) and all_finite(grad)
+    )
+    summary[1], summary[2], summary[3], summary[4], summary[5] = sy, ss, yy, grad_norm, border_size
+
+
+@kernel
+def _copy(rows: Array, slot: int, scale: float, s: Array, y: Array, start: int, stop: int) -> None:
+    for i in range(uint64(start), uint64(stop)):
+        rows[2 * slot, i] = s[i] * scale
+    for i in range(uint64(start), uint64(stop)):
+        rows[2 * slot + 1, i] = y[i] * scale
+
+
+@threaded_kernel
+def _copy_threaded(rows: Array, slot: int, scale: float, s: Array, y: Array, threads: int) -> None:
+    for thread in prange(threads):
+        start, stop = share(s.size, np.int64(thread), threads)
+        _copy(rows, slot, scale, s, y, start, stop)
+
+
+@kernel
+def _set_border(
+    inverse: Array,
+    gram: Array,
+    curvature: Array,
+    border: Array,
+    slot: int,
+    scale: float,
+    sy: float,
+    yy: float,
+) -> None:
+    for i in range(border.shape[1]):
+        inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy
+        gram[slot, i] = gram[i, slot] = border[1, i] * scale
+    inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / sy, yy, sy

@@ -1,0 +1,132 @@
+"""The two-loop recursion, with each vector update fused into the next dot product.
+
+For m pairs there are 2m + 1 sweeps over a float64 vector q. Each sets
+q ← keep · (q + weight · row), and then multiplies q by another row. The first m sweeps also measure
+the pairs, newest first. Between sweeps, `advance` turns the sums into the next weight.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import prange, uint64
+from numba.extending import register_jitable
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.cpu.pairs import column_totals
+from fastopt_kernels.cpu.runtime import (
+    kernel,
+    share,
+    summing_kernel,
+    thread_count,
+    threaded_kernel,
+)
+from fastopt_kernels.interface.two_loop import AUTOMATIC
+
+# The entries of `notes`, the recursion's scalars. After these come each pair's ρ and α.
+WEIGHT, KEEP, GAMMA, PAIRS = range(4)
+
+_BLOCK = 2048
+_THREADED_FROM = 1 << 14
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def advance(
+    notes: Array, step: int, m: int, gamma: float, along: float, sy: float, ss: float, yy: float
+) -> None:
+    """Note what the sweep after `step` must do. A pair that is passed over gets ρ = 0."""
+    if step == 0:
+        notes[GAMMA] = gamma
+    if step < m:
+        at = PAIRS + 2 * (m - 1 - step)
+        usable = sy > 0 and math.isfinite(ss) and math.isfinite(yy) and math.isfinite(1 / sy)
+        if gamma == AUTOMATIC:
+            usable = usable and yy > 0 and 0 < sy / yy < math.inf
+        if usable and notes[GAMMA] == AUTOMATIC:
+            notes[GAMMA] = sy / yy
+        notes[at] = 1 / sy if usable else 0.0
+        notes[at + 1] = along / sy if usable else 0.0
+        notes[WEIGHT] = -notes[at + 1]
+    else:
+        at = PAIRS + 2 * (step - m)
+        notes[WEIGHT] = notes[at + 1] - notes[at] * along if notes[at] > 0 else 0.0
+    notes[KEEP] = notes[GAMMA] if step == m - 1 and notes[GAMMA] != AUTOMATIC else 1.0
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def rows_of(S: Array, Y: Array, step: int) -> tuple[Array, Array, Array]:
+    """The row that a sweep adds to q, the row that it multiplies q by, and that row's partner."""
+    m = len(S)
+    if step < m:
+        return Y[min(m - step, m - 1)], S[m - 1 - step], Y[m - 1 - step]
+    added = Y[0] if step == m else S[step - m - 1]
+    probe = Y[step - m] if step < 2 * m else added
+    return added, probe, probe
+
+
+def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
+    m, n = S.shape
+    q, partials = v.astype("float64"), np.empty((-(-n // _BLOCK), 4))
+    notes = np.zeros(PAIRS + 2 * m)
+    notes[KEEP] = 1
+    threads = thread_count(n, _THREADED_FROM)
+    if threads > 1:
+        for step in range(2 * m + 1):
+            _sweep_threaded(S, Y, q, notes, partials, step, threads)
+            _finish_sweep(notes, partials, step, m, gamma)
+    else:
+        _recurse(S, Y, q, notes, partials, gamma)
+    with np.errstate(over="ignore"):
+        return q.astype(v.dtype, copy=False)
+
+
+@kernel
+def _recurse(S: Array, Y: Array, q: Array, notes: Array, partials: Array, gamma: float) -> None:
+    for step in range(2 * len(S) + 1):
+        _sweep(S, Y, q, notes, partials, step, 0, len(partials))
+        _finish_sweep(notes, partials, step, len(S), gamma)
+
+
+@kernel
+def _finish_sweep(notes: Array, partials: Array, step: int, m: int, gamma: float) -> None:
+    if step < 2 * m:
+        sums = column_totals(partials)
+        advance(notes, step, m, gamma, sums[0], sums[1], sums[2], sums[3])
+
+
+@summing_kernel
+def _sweep(
+    S: Array,
+    Y: Array,
+    q: Array,
+    notes: Array,
+    partials: Array,
+    step: int,
+    first_block: int,
+    end_block: int,
+) -> None:
+    added, probe, partner = rows_of(S, Y, step)
+    weight, keep = notes[WEIGHT], notes[KEEP]
+    for block in range(first_block, end_block):
+        along = sy = ss = yy = 0.0
+        for i in range(uint64(block * _BLOCK), uint64(min(q.size, (block + 1) * _BLOCK))):
+            # A row that is passed over may hold NaN, which even a weight of 0 would let in.
+            value = keep * (q[i] + weight * added[i] if weight != 0 else q[i])
+            s, y = float(np.float64(probe[i])), float(np.float64(partner[i]))
+            q[i] = value
+            along += s * value
+            sy += s * y
+            ss += s * s
+            yy += y * y
+        partials[block, 0], partials[block, 1] = along, sy
+        partials[block, 2], partials[block, 3] = ss, yy
+
+
+@threaded_kernel
+def _sweep_threaded(
+    S: Array, Y: Array, q: Array, notes: Array, partials: Array, step: int, threads: int
+) -> None:
+    for thread in prange(threads):
+        first, end = share(len(partials), np.int64(thread), threads)
+        _sweep(S, Y, q, notes, partials, step, first, end)

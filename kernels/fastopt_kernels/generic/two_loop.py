@@ -1,0 +1,39 @@
+"""The L-BFGS product from bare pairs. Matrix products make the compact form the quicker here."""
+
+from __future__ import annotations
+
+from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.generic.lbfgs import matrix_product
+from fastopt_kernels.interface.lbfgs import Ring
+from fastopt_kernels.interface.two_loop import AUTOMATIC
+
+
+@ieee_silently
+def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
+    xp = namespace(v)
+    m, n = S.shape
+    rows = xp.empty((2 * m, n), "float64")
+    rows[0::2], rows[1::2] = S, Y
+    S, Y = rows[0::2], rows[1::2]
+    sy, ss, yy = (S * Y).sum(axis=1), (S * S).sum(axis=1), (Y * Y).sum(axis=1)
+    usable = (sy > 0) & xp.isfinite(ss) & xp.isfinite(yy) & xp.isfinite(1 / sy)
+    initial: float | Array = gamma
+    if gamma == AUTOMATIC:
+        ratios = sy / yy
+        usable &= xp.isfinite(ratios) & (ratios > 0)
+        initial = 1.0
+        for j in range(m):
+            initial = xp.where(usable[j], ratios[j], initial)
+
+    # A pair of zeros has no effect, whatever its curvature is said to be.
+    S[...], Y[...] = xp.where(usable[:, None], S, 0.0), xp.where(usable[:, None], Y, 0.0)
+    curvature = xp.where(usable, sy, 1.0)
+    R, inverse = S @ Y.T, xp.zeros((m, m), "float64")
+    for j in range(m):
+        inverse[:j, j] = -(inverse[:j, :j] @ R[:j, j]) / curvature[j]
+        inverse[j, j] = 1 / curvature[j]
+
+    V = v.reshape(n, v.size // n).astype("float64", copy=False)
+    out = xp.empty(V.shape, "float64")
+    matrix_product(Ring(rows, inverse, Y @ Y.T, curvature), m, initial, 1.0, V, out)
+    return out.reshape(v.shape).astype(v.dtype, copy=False)

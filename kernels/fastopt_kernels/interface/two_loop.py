@@ -1,0 +1,33 @@
+"""The L-BFGS product from bare pairs, with nothing prepared beforehand.
+
+Setting up the compact form costs O(m²n), so the fused back ends use Nocedal's two-loop recursion,
+which costs O(mn).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface import Family
+
+AUTOMATIC = 0.0
+"""The gamma that stands for s·y / y·y of the newest usable pair, or for 1 if there is none."""
+
+
+class TwoLoop(Protocol):
+    def lbfgs_hv(self, S: Array, Y: Array, v: Array, gamma: float) -> Array:
+        """H v for (m, n) pairs, oldest first, with m, n >= 1. `generic` also takes an (n, p) v.
+
+        A pair is passed over unless s·y > 0, and s·s, y·y and 1 / s·y are finite, and so is an
+        automatic gamma taken from it.
+        """
+
+
+TWO_LOOP = Family[TwoLoop]("two_loop")
+
+if TYPE_CHECKING:
+    from fastopt_kernels.cpu import two_loop as cpu
+    from fastopt_kernels.generic import two_loop as generic
+
+    _BACK_ENDS: tuple[TwoLoop, ...] = (generic, cpu)

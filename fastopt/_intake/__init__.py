@@ -2,6 +2,16 @@
 
 from fastopt._intake.call import FLOATS, Call
 from fastopt._intake.overlap import Footprint
+from fastopt._intake.repeated import RepeatedInputs, are_plain
 from fastopt._intake.views import is_array, is_tensor, on_host
 
-__all__ = ["FLOATS", "Call", "Footprint", "is_array", "is_tensor", "on_host"]
+__all__ = [
+    "FLOATS",
+    "Call",
+    "Footprint",
+    "RepeatedInputs",
+    "are_plain",
+    "is_array",
+    "is_tensor",
+    "on_host",
+]

@@ -161,6 +161,10 @@ class Call:
         """The back end for arrays whose layout suits the fused kernels."""
         return backend_for(on_device=self.device is not None)
 
+    @property
+    def is_led_by_tensor(self) -> bool:
+        return views.is_tensor(self._leader)
+
     def refuse_overlaps(self, earlier: Footprint | None = None) -> None:
         """Raise if an output overlaps another or an input. `earlier` holds outputs checked once."""
         if earlier is not None:
@@ -178,7 +182,8 @@ class Call:
 
     def will_write(self, originals: Iterable[object]) -> None:
         """Have any PyTorch tensors among these marked as changed when the call succeeds."""
-        self._tensors += filter(views.is_tensor, originals)
+        if (torch := sys.modules.get("torch")) is not None:
+            self._tensors += [value for value in originals if isinstance(value, torch.Tensor)]
 
     def nothing_written(self) -> None:
         """Say that the call was skipped, so that no tensor is marked as changed."""
@@ -186,7 +191,7 @@ class Call:
 
     def result(self, array: Array) -> Any:
         """A new array as the kind that went in: NumPy, CuPy or PyTorch."""
-        if self._leader is None or not views.is_tensor(self._leader):
+        if not self.is_led_by_tensor:
             return array
         torch = sys.modules["torch"]
         if self.device is None:

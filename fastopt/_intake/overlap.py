@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -33,6 +34,15 @@ class Footprint:
         """Raise if an input shares memory with any of the written arrays."""
         start, end = _byte_range(array)
         self._refuse_among_first(bisect_left(self._starts, end), start, name, array)
+
+    def may_overlap(self, starts: Array, ends: Array) -> Array:
+        """Which of many byte ranges collide with a written array's."""
+        written_starts, furthest_ends = self._bounds
+        return furthest_ends[written_starts.searchsorted(ends)] > starts
+
+    @cached_property
+    def _bounds(self) -> tuple[Array, Array]:
+        return np.array(self._starts, np.int64), np.array([0, *self._furthest_ends], np.int64)
 
     def _refuse_among_first(self, count: int, start: int, name: str, array: Array) -> None:
         while count and self._furthest_ends[count - 1] > start:

@@ -80,7 +80,6 @@ class Optimizer:
                     lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
                     grad_scale,
                 )
-                batch.mark_written(given)
                 self._params.count_step(given)
                 self._steps += 1
         return info
@@ -118,5 +117,5 @@ class Optimizer:
 
     def _check_dtypes(self, rule: Rule) -> None:
         """Refuse now, not at the first step, settings that a parameter's dtype cannot hold."""
-        for dtype in {arrays[0].dtype for arrays in self._params.tensors.arrays}:
+        for dtype in {param.dtype for param in self._params.tensors.params}:
             rule.coefficients(0.0, 1, dtype)

@@ -9,7 +9,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import FLOATS, Call
+from fastopt._backend import backend_for
+from fastopt._intake import FLOATS, Call, are_plain
 from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 
@@ -56,8 +57,13 @@ def step_array(
     coefficients_for: Callable[[np.dtype[Any]], Coefficients], grad: Any, written: dict[str, Any]
 ) -> None:
     """Check one tensor's arrays, given by their arguments' names, and step them."""
+    arrays: list[Array] = list(written.values())
+    if are_plain((grad, *arrays)):
+        kernels = FIRST_ORDER.on(backend_for(on_device=False))
+        kernels.step(coefficients_for(grad.dtype), grad, arrays)
+        return
     with Call(**written) as call:
-        arrays: list[Array] = []
+        arrays = []
         for name, value in written.items():
             arrays.append(call.written(name, value, arrays[0] if arrays else None))
         grad = call.read("grad", grad, arrays[0])

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, compress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import Call, is_tensor
+from fastopt._intake import Call, RepeatedInputs, is_tensor
 from fastopt.first_order.clipping import clip_factor, fetch, joint_norm
 from fastopt.first_order.rule import suits_fused_kernels
-from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Backend
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.interface.norms import NORMS
+from fastopt_kernels.table import Column
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -33,37 +34,50 @@ class StepInfo(NamedTuple):
     grad_norm: float | None
 
 
+class _Group(NamedTuple):
+    """Tensors that one kernel call can step."""
+
+    fused: bool
+    indices: list[int]
+    written: list[Column]  # By role: the parameters, and then each of their moments.
+    inputs: RepeatedInputs
+
+
 class Tensors:
-    """Parameters and their moments, checked once, and sorted into groups that one kernel can step.
+    """Parameters and their moments, checked once, and sorted into groups.
 
     Args:
         tensors: For each parameter, it and then its moments, by their names in errors.
         grad_names: What to call each one's gradient in errors.
 
     Attributes:
-        arrays: For each parameter, those arrays as NumPy's or CuPy's.
+        params: The parameters as NumPy's or CuPy's arrays.
     """
 
     def __init__(self, tensors: Sequence[Mapping[str, Any]], grad_names: Sequence[str]) -> None:
-        self.sources = [tuple(tensor.values()) for tensor in tensors]
-        self.grad_names = grad_names
-        self.arrays: list[tuple[Array, ...]] = []
         self._leader = dict([next(iter(tensors[0].items()))])
+        rows = []
         with Call(**self._leader) as call:
             for tensor in tensors:
                 (name, value), *moments = tensor.items()
                 param = call.written(name, value)
-                self.arrays.append((param, *(call.written(*moment, param) for moment in moments)))
-            self.footprint = call.footprint()
+                rows.append((param, *(call.written(*moment, param) for moment in moments)))
+            footprint = call.footprint()
             call.nothing_written()
-        groups: dict[tuple[object, bool, int], list[int]] = {}
-        for index, arrays in enumerate(self.arrays):
-            key = (arrays[0].dtype, suits_fused_kernels(arrays), len(arrays))
-            groups.setdefault(key, []).append(index)
-        self.groups = [(fused, indices) for (_, fused, _), indices in groups.items()]
-        self._torch_tensors = [
-            value for values in self.sources for value in values if is_tensor(value)
-        ]
+        self.params = [row[0] for row in rows]
+
+        alike: dict[tuple[object, bool, int], list[int]] = {}
+        for index, row in enumerate(rows):
+            alike.setdefault((row[0].dtype, suits_fused_kernels(row), len(row)), []).append(index)
+        self._groups = []
+        for (_, fused, _), indices in alike.items():
+            written = [Column.of(role) for role in zip(*(rows[i] for i in indices), strict=True)]
+            inputs = RepeatedInputs([grad_names[i] for i in indices], written[0], footprint)
+            self._groups.append(_Group(fused, indices, written, inputs))
+
+        self._torch_rows = [list(filter(is_tensor, tensor.values())) for tensor in tensors]
+        self._torch_tensors = list(chain.from_iterable(self._torch_rows))
+        self._torch_params = [row[0] for row in self._torch_rows if row]
         self._placements = self._current_placements()
 
     def have_moved(self) -> bool:
@@ -77,46 +91,54 @@ class Tensors:
         Those whose indices are in `zeros` get a gradient of zero instead.
         """
         with Call(**self._leader) as call:
-            grads = list(grads)
+            values = list(grads)
             for index in zeros:
-                grads[index] = call.xp.zeros_like(self.arrays[index][0])
-            yield Batch(self, call, grads)
+                values[index] = call.xp.zeros_like(self.params[index])
+            batch = Batch(call, self._groups, values)
+            yield batch
+            if batch.was_stepped and self._torch_tensors:
+                stepped = compress(self._torch_rows, [grad is not None for grad in grads])
+                call.will_write(chain.from_iterable(stepped))
 
-    def _current_placements(self) -> list[object]:
-        return [(value.data_ptr(), value.shape, value.stride()) for value in self._torch_tensors]
+    def _current_placements(self) -> object:
+        addresses = [tensor.data_ptr() for tensor in self._torch_tensors]
+        return addresses, [(param.shape, param.stride()) for param in self._torch_params]
 
 
-class _Group(NamedTuple):
+class _Work(NamedTuple):
+    """The tensors of a group that have a gradient."""
+
     backend: Backend
     indices: list[int]
-    grads: list[Array]
+    grads: Column
+    written: list[Column]
 
 
 class Batch:
     """One step's gradients, checked, beside the tensors that they will move."""
 
-    def __init__(self, tensors: Tensors, call: Call, grads: Sequence[Any]) -> None:
-        self._tensors = tensors
+    def __init__(self, call: Call, groups: Sequence[_Group], grads: Sequence[Any]) -> None:
+        self.was_stepped = False
         self._call = call
-        self._groups: list[_Group] = []
-        read, names, arrays = call.read, tensors.grad_names, tensors.arrays
-        for fused, indices in tensors.groups:
-            given = [index for index in indices if grads[index] is not None]
-            if given:
-                checked = [read(names[index], grads[index], arrays[index][0]) for index in given]
-                self._groups.append(_Group(call.backend if fused else "generic", given, checked))
-        call.refuse_overlaps(tensors.footprint)
+        self._work: list[_Work] = []
+        for fused, indices, written, inputs in groups:
+            positions = [i for i, index in enumerate(indices) if grads[index] is not None]
+            if positions:
+                given = [indices[i] for i in positions]
+                checked = inputs.read(call, positions, [grads[index] for index in given])
+                backend = call.backend if fused else "generic"
+                self._work.append(
+                    _Work(backend, given, checked, [c.take(positions) for c in written])
+                )
 
     def norm(self) -> float:
-        norms = [NORMS.on(backend).global_norm(grads) for backend, _, grads in self._groups]
+        norms = [NORMS.on(work.backend).global_norm(work.grads) for work in self._work]
         return joint_norm(fetch(self._call, norms))
 
     def measure(self, average: int) -> tuple[float, float, float, float]:
         """`Norms.measure` over all groups, where `average` is b's place among a tensor's arrays."""
-        arrays = self._tensors.arrays
         results = [
-            NORMS.on(backend).measure(grads, [arrays[index][average] for index in indices])
-            for backend, indices, grads in self._groups
+            NORMS.on(work.backend).measure(work.grads, work.written[average]) for work in self._work
         ]
         norms, products, squares, nonzeros = zip(*fetch(self._call, results), strict=True)
         return joint_norm(norms), sum(products), sum(squares), sum(nonzeros)
@@ -129,20 +151,15 @@ class Batch:
     ) -> None:
         """Step each tensor that has a gradient. Tensors with equal `keys` share coefficients."""
         launches = []
-        for backend, indices, grads in self._groups:
+        for backend, indices, grads, written in self._work:
             rows: dict[Key, int] = {}
             choices = [rows.setdefault(keys[index], len(rows)) for index in indices]
-            coefficients = [coefficients_for(key, grads[0].dtype) for key in rows]
-            written = [self._tensors.arrays[index] for index in indices]
+            coefficients = [coefficients_for(key, written[0][0].dtype) for key in rows]
             launches.append((FIRST_ORDER.on(backend), (coefficients, choices, grads, written)))
         # Coefficients can be refused, so nothing is written until all of them are made.
         for kernels, arguments in launches:
             kernels.step_many(*arguments, grad_scale)
-
-    def mark_written(self, indices: Sequence[int]) -> None:
-        """Tell PyTorch which parameters, with their moments, the step has changed."""
-        sources = self._tensors.sources
-        self._call.will_write([value for index in indices for value in sources[index]])
+        self.was_stepped = True
 
 
 class Guard(NamedTuple):

@@ -84,7 +84,7 @@ class Tuned:
             norm, product, average_square, nonzeros = batch.measure(_AVERAGE)
             if not self._guard.admits(norm):
                 return StepInfo(False, norm)
-            size = sum(tensors.arrays[index][0].size for index in (*given, *resting))
+            size = sum(tensors.params[index].size for index in (*given, *resting))
             measured = Measurement(norm, product, average_square, nonzeros / max(size, 1))
             tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
 
@@ -94,7 +94,6 @@ class Tuned:
                 return YellowFinCoefficients(gain, step_scale, factor * tuning.lr, tuning.momentum)
 
             batch.step(keys, coefficients, grad_scale)
-            batch.mark_written(given)
         self._tuning = tuning
         return StepInfo(True, norm)
 

@@ -2,26 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastopt_kernels.arrays import Array, address
 
+Integers: TypeAlias = NDArray[np.int64]
 
-def address_table(*columns: Sequence[Array]) -> NDArray[np.int64]:
+
+class Column(Sequence[Array]):
+    """Arrays whose sizes and addresses are known already.
+
+    A fused kernel needs no more, and viewing a PyTorch tensor costs as much as stepping a small
+    one. So an array is only made, by `array_at`, when it is asked for.
+    """
+
+    def __init__(
+        self, array_at: Callable[[int], Array], sizes: Integers, addresses: Integers
+    ) -> None:
+        self._array_at = array_at
+        self.sizes = sizes
+        self.addresses = addresses
+
+    @staticmethod
+    def of(arrays: Sequence[Array]) -> Column:
+        if isinstance(arrays, Column):
+            return arrays
+        sizes = np.array([array.size for array in arrays], np.int64)
+        return Column(arrays.__getitem__, sizes, np.array(list(map(address, arrays)), np.int64))
+
+    def take(self, positions: list[int]) -> Column:
+        """Those at some of the positions, which must be in rising order."""
+        if len(positions) == len(self):
+            return self
+        return Column(
+            lambda i: self[positions[i]], self.sizes[positions], self.addresses[positions]
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, position: Any) -> Array:
+        return self._array_at(position)
+
+
+def address_table(*roles: Sequence[Array]) -> Integers:
     """Describe dense tensors as one long array, with the tensors laid end to end.
 
     Args:
-        columns: For each role (gradient, parameter, ...), every tensor's array in that role.
+        roles: For each role (gradient, parameter, ...), every tensor's array in that role.
 
     Returns:
         A host array with a column for each tensor. Row 0 is where the tensor ends in the long
         array, and row 1 + r is the address of its array in role r.
     """
-    entries = list(accumulate([array.size for array in columns[0]]))
-    for column in columns:
-        entries += map(address, column)
-    return np.array(entries, np.int64).reshape(1 + len(columns), -1)
+    columns = [Column.of(arrays) for arrays in roles]
+    return np.array([columns[0].sizes.cumsum(), *(column.addresses for column in columns)])

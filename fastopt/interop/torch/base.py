@@ -21,8 +21,9 @@ class Members(NamedTuple):
 
     params: list[torch.Tensor]
     grads: list[torch.Tensor | None]
-    states: list[dict[str, Any]]  # New or enlarged ones join the optimizer only after the step.
+    states: list[dict[str, Any]]
     group_indices: list[int]
+    unsaved_states: dict[torch.Tensor, dict[str, Any]]  # New ones, kept only if the step applies.
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -69,7 +70,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return loss
         self.last_step = self._apply(self._view(members, viewed, settings), members, settings)
         if self.last_step.applied:
-            self.state.update(zip(members.params, members.states, strict=True))
+            self.state.update(members.unsaved_states)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -111,20 +112,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _gather(self, settings: list[Any]) -> tuple[Members, list[torch.Tensor]]:
         """The members, and all the tensors that their step will write."""
-        members = Members([], [], [], [])
+        members = Members([], [], [], [], {})
         viewed: list[torch.Tensor] = []
         for group_index, group in enumerate(self.param_groups):
             moments = self._moments(settings[group_index])
+            names = moments.keys()
             for param in group["params"]:
                 grad, state = param.grad, self.state.get(param)
-                if grad is None and not (state and moments.keys() <= state.keys()):
-                    continue
-                state = {} if state is None else state
+                if state is None or not state.keys() >= names:
+                    if grad is None:
+                        continue
+                    fresh = {name: torch.full_like(param, start) for name, start in moments.items()}
+                    state = members.unsaved_states[param] = fresh | (state or {})
                 viewed.append(param)
-                for name, start in moments.items():
-                    if name not in state:
-                        state = {**state, name: torch.full_like(param.detach(), start)}
-                    viewed.append(state[name])
+                viewed += map(state.__getitem__, names)
                 members.params.append(param)
                 members.grads.append(grad)
                 members.states.append(state)

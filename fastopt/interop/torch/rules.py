@@ -63,7 +63,6 @@ class RuleOptimizer(FusedOptimizer):
             if info.applied:
                 keys = list(zip(members.group_indices, taken, strict=True))
                 batch.step(keys, coefficients, grad_scale)
-                batch.mark_written(given)
                 for index in given:
                     self._count_step(members.states[index], taken[index])
         return info

@@ -32,7 +32,7 @@ Addresses = tuple[int, ...]
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     if grad.size >= _THREADED_FROM:
-        step_many([coefficients], [0], [grad], [written], 1.0)
+        step_many([coefficients], [0], [grad], [[array] for array in written], 1.0)
     else:
         one = _ONE[grad.dtype]
         _sweep(coefficients, one, one, address(grad), tuple(map(address, written)), 0, grad.size)
@@ -45,14 +45,14 @@ def step_many(
     written: Sequence[Sequence[Array]],
     grad_scale: float,
 ) -> None:
-    table = address_table(grads, *zip(*written, strict=True))
+    table = address_table(grads, *written)
     size = int(table[0, -1])
     work = (
         coefficients[0],
-        (0,) * len(written[0]),
+        (0,) * len(written),
         np.array(coefficients, np.float64),
         np.array(choices, np.int64),
-        np.array(split_scale(grad_scale), grads[0].dtype),
+        np.array(split_scale(grad_scale), written[0][0].dtype),
         table,
     )
     threads = thread_count(size, _THREADED_FROM)

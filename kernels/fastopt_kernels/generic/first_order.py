@@ -96,5 +96,5 @@ def step_many(
     grad_scale: float,
 ) -> None:
     first, second = split_scale(grad_scale)
-    for choice, grad, arrays in zip(choices, grads, written, strict=True):
+    for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
         step(coefficients[choice], grad if grad_scale == 1 else grad * first * second, arrays)

@@ -91,8 +91,8 @@ class FirstOrder(Protocol):
     ) -> None:
         """Apply one rule to one or more tensors, in one kernel call or launch.
 
-        Tensor i has the gradient `grad_scale * grads[i]`, the arrays `written[i]`, and the
-        coefficients `coefficients[choices[i]]`.
+        Tensor i has the gradient `grad_scale * grads[i]`, the arrays `written[role][i]`, and
+        the coefficients `coefficients[choices[i]]`.
         """
 
 

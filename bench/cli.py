@@ -96,7 +96,7 @@ def _get_ready(
         raise ValueError(f"--threads must be from 1 to {cores}, the cores available")
     if options.effort < 1:
         raise ValueError("--effort must be at least 1")
-    machine.share_out_threads(options.threads)
+    machine.level_the_field(options.threads)
     if options.device == "cuda" and not options.list and (reason := machine.why_no_card()):
         raise ValueError(f"cannot time on a card, because {reason}")
     operations = discover(broken)

@@ -39,8 +39,10 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def share_out_threads(threads: int) -> None:
-    """Give every library this many threads. It must come before any of them is imported."""
+def level_the_field(threads: int) -> None:
+    """Give every library the same threads and pages. It must come before any is imported."""
+    # NumPy asks for huge pages by default and PyTorch does not, which would slow its large steps.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     if sys.platform == "linux":
         # XLA reads none of those variables, but sizes its pool by the cores that it may use.

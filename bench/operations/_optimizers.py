@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,13 @@ from bench.limits import Sweep, byte_limit
 from bench.registry import Limit, Rival, Trial
 
 _SAMPLED = 10_000
+_GENERIC_UP_TO = 10_000_000  # On the host, its temporaries would take most of the run's time.
+
+
+@functools.lru_cache(maxsize=2)
+def _random(n: int, seed: int) -> NDArray[Any]:
+    """Shared by successive cases of one size, and so never written."""
+    return normal(n, "float32", seed=seed)
 
 
 class Weights:
@@ -26,15 +34,16 @@ class Weights:
     def __init__(self, sizes: Sequence[int], device: str) -> None:
         self.device = device
         self.size = sum(sizes)
-        self.params = [normal(n, "float32", seed=2 * i) for i, n in enumerate(sizes)]
-        self.grads = [normal(n, "float32", seed=2 * i + 1) for i, n in enumerate(sizes)]
+        self.suit_generic = device != "cpu" or self.size <= _GENERIC_UP_TO
+        self.params = [_random(n, 2 * i) for i, n in enumerate(sizes)]
+        self.grads = [_random(n, 2 * i + 1) for i, n in enumerate(sizes)]
 
     def copies(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
         return [copy_to(self.device, array) for array in arrays]
 
     def zeros(self) -> Any:
         """A moment for the first parameter."""
-        return copy_to(self.device, np.zeros_like(self.params[0]))
+        return copy_to(self.device, np.zeros(self.params[0].shape, "float32"))
 
     def sample(self, arrays: Sequence[Any]) -> NDArray[np.float64]:
         """Evenly spaced elements. A float64 step over them all would take longer than the case."""
@@ -112,6 +121,8 @@ def optax_rivals(weights: Weights, make: Callable[[Any], Any], moment: str) -> l
     """On the host, the transformation that `make` builds from the module `optax`."""
 
     def build(optax: Any) -> Trial:
+        import jax
+
         transformation = make(optax)
 
         def step(carried: Any, grads: Any) -> Any:
@@ -127,7 +138,8 @@ def optax_rivals(weights: Weights, make: Callable[[Any], Any], moment: str) -> l
             ]
 
         params = jax_copies(weights.params)
-        return jitted(step, (params, transformation.init(params)), weights.grads, result)
+        state = jax.jit(transformation.init)(params)  # Or each shape is compiled on its own.
+        return jitted(step, (params, state), weights.grads, result)
 
     return with_optax(weights, build)
 
@@ -146,7 +158,7 @@ def with_optax(weights: Weights, build: Callable[[Any], Trial]) -> list[Rival]:
 def jax_copies(arrays: Sequence[NDArray[Any]]) -> list[Any]:
     import jax
 
-    return [jax.numpy.array(array, device=jax.devices("cpu")[0]) for array in arrays]
+    return list(jax.device_put(list(arrays), jax.devices("cpu")[0], may_alias=False))
 
 
 def jitted(

@@ -74,7 +74,7 @@ def adam_moments(n: int, device: str = "cpu") -> Contest:
     return Contest(
         ours,
         rivals=[Rival("torch", pytorch, needs=["torch"]), *with_optax(weights, jitted_optax)],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(updates=2),
         exact=exact,
     )
@@ -106,7 +106,7 @@ def adam_step(n: int, device: str = "cpu") -> Contest:
             torch_rival(weights, lambda optim, x: optim.Adam(x, lr=LR, fused=True), "exp_avg"),
             *optax_rivals(weights, lambda optax: optax.adam(LR), "mu"),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(updates=3),
         exact=lambda: _first_adam_step(weights),
     )
@@ -141,7 +141,7 @@ def sgd_step(n: int, device: str = "cpu") -> Contest:
             torch_rival(weights, pytorch, "momentum_buffer"),
             *optax_rivals(weights, lambda optax: optax.sgd(LR, MOMENTUM), "trace"),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(updates=2),
         exact=exact,
     )
@@ -180,7 +180,7 @@ def adagrad_step(n: int, device: str = "cpu") -> Contest:
             torch_rival(weights, pytorch, "sum"),
             *optax_rivals(weights, lambda optax: optax.adagrad(LR, FIRST_SUM), "sum_of_squares"),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(updates=2),
         exact=exact,
     )
@@ -215,7 +215,7 @@ def global_norm(n: int, device: str = "cpu") -> Contest:
             *with_optax(weights, jitted_optax),
             *([blas] if device == "cpu" else []),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=byte_limit(Sweep(n, reads=1), dtype="float32", device=device),
         exact=weights.grad_norm,
     )
@@ -238,7 +238,7 @@ def clipped_adamw(n: int, device: str = "cpu") -> Contest:
             torch_rival(weights, _fused_adamw, "exp_avg", clip_to=MAX_NORM),
             *optax_rivals(weights, chain, "mu"),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(reads_first=1, updates=3),
         exact=lambda: _first_adam_step(
             weights, WEIGHT_DECAY, grad_scale=min(1, MAX_NORM / weights.grad_norm())
@@ -259,9 +259,13 @@ _TENSORS, _LARGEST = Size(200, tiny=3), Size(50_000, tiny=100, power=0)
         spacing="geometric",
     ),
     Case(tensors=_TENSORS, largest=_LARGEST, spacing="even"),
+    # XLA takes a quarter of a minute to compile a step of this many shapes.
+    Case(tensors=_TENSORS, largest=_LARGEST, spacing="geometric", optax=True, long=True),
     Case(LEVEL_WITH_TORCH, tensors=_TENSORS, largest=_LARGEST, spacing="geometric", device="cuda"),
 )
-def adamw_many(tensors: int, largest: int, spacing: str, device: str = "cpu") -> Contest:
+def adamw_many(
+    tensors: int, largest: int, spacing: str, optax: bool = False, device: str = "cpu"
+) -> Contest:
     """`AdamW` over many tensors, of 64 elements and up, in a random order."""
     sizes = _SPACINGS[spacing](64, largest, tensors).round().astype(int)
     weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), device)
@@ -279,9 +283,9 @@ def adamw_many(tensors: int, largest: int, spacing: str, device: str = "cpu") ->
         rivals=[
             torch_rival(weights, through_torch, "exp_avg", name=THROUGH_TORCH),
             torch_rival(weights, _fused_adamw, "exp_avg"),
-            *optax_rivals(weights, _optax_adamw, "mu"),
+            *(optax_rivals(weights, _optax_adamw, "mu") if optax else []),
         ],
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(updates=3),
         exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
     )
@@ -293,7 +297,7 @@ def yellowfin(n: int, device: str = "cpu") -> Contest:
     weights = Weights([n], device)
     return Contest(
         lambda: fastopt_trial(weights, lambda params: fastopt.YellowFin(params, lr0=LR), None),
-        generic=True,
+        generic=weights.suit_generic,
         limit=weights.limit(reads_first=2, updates=3),
         exact=lambda: [weights.sample(weights.params) - LR * weights.sample(weights.grads)],
     )

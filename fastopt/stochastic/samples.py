@@ -1,0 +1,71 @@
+"""Gradient samples, with their named parts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt.stochastic.errors import SampleValueError, SamplingError
+from fastopt_kernels.arrays import Array, namespace, to_host
+
+
+class Samples(NamedTuple):
+    """Consecutive samples, one flat vector to a row.
+
+    Attributes:
+        total: The gradients, of shape (k, n).
+        parts: Each named part, shaped likewise. It is empty if the function returns one array.
+    """
+
+    total: Array
+    parts: dict[str, Array]
+
+    @staticmethod
+    def join(chunks: Sequence[Samples]) -> Samples:
+        """The rows of all these, in order."""
+        first = chunks[0]
+        if len(chunks) == 1:
+            return first
+        for chunk in chunks:
+            require_same_parts(first.parts, chunk.parts)
+        concatenate = namespace(first.total).concatenate
+        return Samples(
+            concatenate([chunk.total for chunk in chunks]),
+            {name: concatenate([chunk.parts[name] for chunk in chunks]) for name in first.parts},
+        )
+
+    def require_finite(self, step: int, start: int = 0, name: str = "grad") -> None:
+        """Raise for the first sample that holds NaN or infinity. Row 0 is sample `start`."""
+        isfinite = namespace(self.total).isfinite
+        suspects = {f" of part {part!r}": rows for part, rows in self.parts.items()}
+        faults = []
+        for where, rows in {**suspects, "": self.total}.items():
+            if not isfinite(rows).all():
+                rows = to_host(rows)
+                row, column = divmod(int(np.isfinite(rows).argmin()), rows.shape[1])
+                faults.append((row, f"{rows[row, column]} at flat index {column}{where}"))
+        if faults:
+            row, what = min(faults, key=lambda fault: fault[0])
+            raise SamplingError(f"{name} returned {what}", step=step, sample=start + row)
+
+
+class StatedTotal(NamedTuple):
+    """A sample whose total is taken as given, instead of being summed from its parts."""
+
+    total: Any
+    parts: dict[str, Any]
+
+
+def require_same_parts(earlier: Collection[str], later: Collection[str]) -> None:
+    """Raise unless two samples have the same part names, in any order."""
+    if set(earlier) != set(later):
+        raise SampleValueError(
+            f"a sample has {_describe(later)}, but an earlier one had {_describe(earlier)}; "
+            "all must have the same"
+        )
+
+
+def _describe(names: Collection[str]) -> str:
+    return f"the parts {', '.join(map(repr, names))}" if names else "no named parts"

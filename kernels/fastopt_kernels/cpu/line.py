@@ -72,7 +72,7 @@ def _largest_magnitude(values: Array) -> float:
     """Magnitudes sort as their bits do, with NaN on top, and an integer maximum vectorises."""
     largest = 0
     for i in range(values.size):
-        largest = max(largest, np.float64(abs(values[i])).view(np.int64))  # type: ignore[call-overload]
+        largest = max(largest, int(np.float64(abs(values[i])).view(np.int64)))
     return float(np.int64(largest).view(np.float64))
 
 

@@ -1,0 +1,146 @@
+"""`minimize`: its time outside the objective, and how many evaluations it needs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+import fastopt
+from bench.data import copy_to, normal
+from bench.problems import MORE_GARBOW_HILLSTROM, Problem, logistic_regression
+from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from bench.targets import AtMost, Speedup
+
+_MEMORY = 10
+_GTOL = 1e-5
+_ITERATIONS = Size(30, tiny=3, power=0)
+_FASTER = (Speedup(4, over="scipy"), Speedup(2, over="torch"))
+
+
+class _TimedQuadratic:
+    """An objective that is too ill-conditioned to finish early, and that times itself."""
+
+    def __init__(self, curvatures: Any, *, blas: bool) -> None:
+        self._curvatures = curvatures
+        self._blas = blas
+        self._seconds = 0.0
+
+    def __call__(self, x: Any) -> tuple[float, Any]:
+        begun = time.perf_counter()
+        gradient = self._curvatures * x
+        value = float(gradient @ x if self._blas else np.einsum("i,i", gradient, x)) / 2
+        self._seconds += time.perf_counter() - begun
+        return value, gradient
+
+    def trial(self, solve: Callable[[], int]) -> Trial:
+        """Time a solver that returns its number of iterations."""
+
+        def run() -> Report:
+            self._seconds, begun = 0.0, time.perf_counter()
+            iterations = solve()
+            return Report(seconds=(time.perf_counter() - begun - self._seconds) / iterations)
+
+        return Trial(run)
+
+
+@operation(
+    Case(n=Size(100), iterations=_ITERATIONS),
+    Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS),
+    Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS, blas=True, long=True),
+    Case(n=Size(10_000_000), iterations=_ITERATIONS, blas=True, device="cuda"),
+)
+def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str = "cpu") -> Contest:
+    """Time an L-BFGS iteration outside the objective: float64, 10 pairs, set-up included.
+
+    With `blas` the objective calls BLAS, whose idle threads then spin against the solver's.
+    """
+    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
+
+    def ours() -> Trial:
+        fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
+        options = {"jac": True, "gtol": 0.0, "maxiter": iterations, "memory": _MEMORY}
+        return fun.trial(lambda: int(fastopt.minimize(fun, start, **options).nit))
+
+    def scipy() -> Trial:
+        from scipy.optimize import minimize
+
+        fun = _TimedQuadratic(curvatures, blas=blas)
+        options = {"gtol": 0, "ftol": 0, "maxiter": iterations, "maxcor": _MEMORY}
+        return fun.trial(
+            lambda: int(minimize(fun, x0, jac=True, method="L-BFGS-B", options=options).nit)
+        )
+
+    def pytorch() -> Trial:
+        import torch
+
+        on_host = device == "cpu"
+        weights = curvatures if on_host else torch.tensor(curvatures, device=device)
+        fun = _TimedQuadratic(weights, blas=blas)
+
+        def solve() -> int:
+            x = torch.tensor(x0, device=device)
+            optimizer: Any = torch.optim.LBFGS(
+                [x],
+                max_iter=iterations,
+                max_eval=25 * iterations,
+                tolerance_grad=0,
+                tolerance_change=0,
+                history_size=_MEMORY,
+                line_search_fn="strong_wolfe",
+            )
+
+            def closure() -> float:
+                value, gradient = fun(x.numpy() if on_host else x)
+                x.grad = torch.as_tensor(gradient)
+                return value
+
+            optimizer.step(closure)
+            return int(optimizer.state[x]["n_iter"])
+
+        return fun.trial(solve)
+
+    host_rivals = [Rival("scipy", scipy)] if device == "cpu" else []
+    return Contest(ours, [*host_rivals, Rival("torch", pytorch, needs=["torch"])], generic=True)
+
+
+_AS_FEW = (AtMost("evaluations", 1.15, times="scipy"), AtMost("unsolved", 0))
+
+
+@operation(
+    Case(*_AS_FEW, method="lbfgs", problems=Size(19, tiny=2, power=0), once=True),
+    Case(AtMost("unsolved", 0), method="bfgs", problems=Size(19, tiny=2, power=0), once=True),
+)
+def minimize_evaluations(method: Literal["lbfgs", "bfgs"], problems: int) -> Contest:
+    """Evaluations to reach max|g| <= 1e-5 on 16 Moré-Garbow-Hillstrom problems and 3 regressions.
+
+    The regressions are logistic, on real data. SciPy runs L-BFGS-B with `ftol=0`, or BFGS.
+    """
+    regressions = map(logistic_regression, ("wine", "breast_cancer", "digits"))
+    chosen = [*MORE_GARBOW_HILLSTROM, *regressions][:problems]
+
+    def counted(solve: Callable[[Problem], Any]) -> Trial:
+        def run() -> Report:
+            results = [solve(problem) for problem in chosen]
+            evaluations = sum(result.nfev for result in results)
+            unsolved = sum(not abs(result.jac).max() <= _GTOL for result in results)
+            return Report(figures={"evaluations": evaluations, "unsolved": unsolved})
+
+        return Trial(run)
+
+    def ours(problem: Problem) -> Any:
+        return fastopt.minimize(problem.fun, problem.x0, jac=True, method=method, gtol=_GTOL)
+
+    def scipy(problem: Problem) -> Any:
+        from scipy.optimize import minimize
+
+        name, options = ("L-BFGS-B", {"ftol": 0}) if method == "lbfgs" else ("BFGS", {})
+        return minimize(
+            problem.fun, problem.x0, jac=True, method=name, options={"gtol": _GTOL, **options}
+        )
+
+    return Contest(
+        lambda: counted(ours), [Rival("scipy", lambda: counted(scipy))], needs=["sklearn"]
+    )

@@ -1,0 +1,179 @@
+"""A quasi-Newton run between two iterations, and the iteration that takes it to the next."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastopt._backend import backend_for
+from fastopt._saved_fields import SavedFields
+from fastopt.quasi_newton.inverse_hessian import InverseHessian
+from fastopt.quasi_newton.line_search import Failure, Trial, strong_wolfe
+from fastopt.quasi_newton.objective import Objective
+from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
+from fastopt_kernels.interface.line import LINE, Line
+
+_PATIENCE = 20
+
+
+class Descent:
+    """Everything on which the rest of a run depends. All vectors are flat, and its own.
+
+    Attributes:
+        x: The current point.
+        value: The objective there.
+        gradient: Its gradient.
+        gradient_size: max|gradient|.
+        curvature: The inverse Hessian H, as learnt so far.
+        nit: How many iterations are finished.
+    """
+
+    def __init__(self, x0: Array, curvature: InverseHessian) -> None:
+        self.shape: tuple[int, ...] = x0.shape
+        self.x: Array = x0.reshape(-1).copy()
+        self.value = self.gradient_size = math.nan
+        self.gradient: Array = namespace(x0).empty_like(self.x)
+        self.curvature = curvature
+        self.nit = 0
+        # H · gradient, so that the search goes the opposite way. Unused while H is empty.
+        self._direction: Array = namespace(x0).zeros_like(self.x)
+        # How far a steepest-descent search looks first.
+        self._stride = 1.0
+        self._lowest_value = self._lowest_gradient_size = math.inf
+        self._last_improved = 0
+
+    def start(self, objective: Objective) -> None:
+        """Evaluate the first point."""
+        self.value, gradient = objective(self.x.reshape(self.shape).copy())
+        _, self.gradient_size = _measure(gradient, self._direction, self.gradient)
+        self._note_records()
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value) and math.isfinite(self.gradient_size)
+
+    @property
+    def is_wandering(self) -> bool:
+        """Whether both the value and the gradient have long stopped reaching new lows.
+
+        The line search lets slopes decide where values cannot, so it would follow rounding errors
+        for ever. A slow run goes longer between lows, and gets more patience.
+        """
+        return self.nit - self._last_improved > max(_PATIENCE, self._last_improved // 5)
+
+    def iterate(self, objective: Objective, max_trials: int) -> Failure | None:
+        """Move to the next point, or say why that is impossible."""
+        line = _SearchLine(self, objective)
+        found = (
+            not self.curvature.is_empty and line.search(self._direction, 1.0, max_trials) is None
+        )
+        if not found:
+            # Scaled, since the gradient's own square might overflow or vanish.
+            steepest = (self.gradient.astype("float64") / self.gradient_size).astype(self.x.dtype)
+            length = math.sqrt(_measure(steepest, steepest)[0])
+            if failure := line.search(steepest, self._stride / length, max_trials):
+                return failure
+            self._stride = line.last.step * length
+            self.curvature.forget()
+
+        _kernels_for(self.x).curvature_pair(line.x, line.gradient, self.x, self.gradient)
+        s, y = self.x, self.gradient
+        self.x, self.value = line.x, line.last.value
+        self.gradient, self.gradient_size = line.gradient, line.gradient_size
+        self.curvature.learn_and_apply(s, y, self.gradient, out=self._direction)
+        self.nit += 1
+        self._note_records()
+        return None
+
+    def _note_records(self) -> None:
+        if self.value < self._lowest_value:
+            self._lowest_value, self._last_improved = self.value, self.nit
+        if self.gradient_size < self._lowest_gradient_size:
+            self._lowest_gradient_size, self._last_improved = self.gradient_size, self.nit
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "x": self.x.reshape(self.shape).copy(),
+            "value": self.value,
+            "gradient": self.gradient.copy(),
+            "direction": self._direction.copy(),
+            "curvature": self.curvature.state_dict(),
+            "nit": self.nit,
+            "stride": self._stride,
+            "lowest_value": self._lowest_value,
+            "lowest_gradient_size": self._lowest_gradient_size,
+            "last_improved": self._last_improved,
+        }
+
+    def load(self, saved: SavedFields) -> None:
+        """Take the place of `start`, with what `state_dict` gave."""
+
+        def vector(key: str, shape: tuple[int, ...]) -> Array:
+            array = saved.array(key, shape=shape, dtype=self.x.dtype)
+            return namespace(self.x).asarray(array.reshape(-1))
+
+        self.x = vector("x", self.shape)
+        self.gradient = vector("gradient", self.x.shape)
+        self._direction = vector("direction", self.x.shape)
+        _, self.gradient_size = _measure(self.gradient, self._direction)
+        if not math.isfinite(self.gradient_size):
+            raise ValueError(f"{saved.name} has no finite gradient to go on from; start afresh")
+        self.value = saved.number("value")
+        self.curvature.load(saved.section("curvature"))
+        self.nit = saved.count("nit")
+        self._stride = saved.number("stride", above=0, finite=False)
+        self._lowest_value = saved.number("lowest_value")
+        self._lowest_gradient_size = saved.number("lowest_gradient_size", at_least=0)
+        self._last_improved = saved.count("last_improved")
+
+
+class _SearchLine:
+    """Turns steps into numbers for the line search, and keeps the last step's vectors."""
+
+    def __init__(self, origin: Descent, objective: Objective) -> None:
+        self.x: Array = namespace(origin.x).empty_like(origin.x)
+        self.gradient: Array = namespace(origin.x).empty_like(origin.x)
+        self.gradient_size = math.nan
+        self.last = Trial(0.0, math.nan, math.nan)
+        self._origin, self._objective = origin, objective
+
+    def search(self, direction: Array, step: float, max_trials: int) -> Failure | None:
+        """Search along x - step · direction. On success, the attributes hold the point found."""
+        origin = self._origin
+        ascent, _ = _measure(origin.gradient, direction)
+        if not math.isfinite(ascent):
+            return Failure.NON_FINITE
+        if ascent <= 0:  # Rounding has cost H its definiteness.
+            return Failure.NO_DECREASE
+        outcome = strong_wolfe(
+            lambda step: self._evaluate(direction, step),
+            Trial(0.0, origin.value, -ascent),
+            step,
+            # Trust three quarters of a value's digits.
+            noise=float(np.finfo(self.x.dtype).eps) ** 0.75 * abs(origin.value),
+            max_trials=max_trials,
+        )
+        return outcome if isinstance(outcome, Failure) else None
+
+    def _evaluate(self, direction: Array, step: float) -> Trial:
+        lent = namespace(self.x).empty_like(self.x)
+        overflows = _kernels_for(lent).trial_point(self._origin.x, direction, step, self.x, lent)
+        if to_host(overflows)[0]:
+            return Trial(step, math.nan, math.nan)
+        value, gradient = self._objective(lent.reshape(self._origin.shape))
+        ascent, self.gradient_size = _measure(gradient, direction, self.gradient)
+        self.last = Trial(step, value, -ascent)
+        return self.last
+
+
+def _kernels_for(vector: Array) -> Line:
+    return LINE.on(backend_for(on_device=is_device_array(vector)))
+
+
+def _measure(gradient: Array, direction: Array, kept: Array | None = None) -> tuple[float, float]:
+    """gradient · direction and max|gradient|, copying the gradient to `kept` on the way."""
+    summary = _kernels_for(gradient).measure_gradient(gradient, direction, kept)
+    dot, largest = to_host(summary).tolist()
+    return dot, largest

@@ -1,0 +1,94 @@
+"""The caller's objective as `minimize` sees it: checked, counted, and on flat vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fastopt import _checks
+from fastopt._intake import Call, is_array, on_host
+from fastopt_kernels.arrays import Array
+
+
+class OutOfEvaluations(Exception):
+    """The objective was asked for one evaluation more than its budget."""
+
+
+class Objective:
+    """Calls `fun` and `jac` with arrays of the kind and shape of `x0`.
+
+    Args:
+        fun: Gives the value, or with `jac=True` the value and the gradient.
+        jac: True, or a function that gives the gradient.
+        args: Further arguments for both.
+        x0: The caller's start, as it was passed.
+        budget: How many calls of `fun` are allowed, if there is a limit.
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        jac: bool | Callable[..., Any],
+        args: tuple[Any, ...],
+        x0: object,
+        budget: int | None,
+    ) -> None:
+        self._fun = _checks.function("fun", fun)
+        if jac is not True and not callable(jac):
+            raise TypeError(
+                "jac must be True, if fun returns (value, gradient), or a function that gives the "
+                f"gradient; got {jac!r}. fastopt takes no finite differences"
+            )
+        self._jac = jac if callable(jac) else None
+        if not isinstance(args, tuple):
+            raise TypeError(f"args must be a tuple, got {type(args).__name__}")
+        self._args = args
+        self._x0 = x0
+        self.budget = budget
+        self.nfev = 0
+
+    def __call__(self, point: Array) -> tuple[float, Array]:
+        """The value and the flat gradient at a point, which the caller's functions may spoil.
+
+        The gradient may be a buffer that the caller reuses: copy it to keep it.
+        """
+        if self.budget is not None and self.nfev >= self.budget:
+            raise OutOfEvaluations
+        self.nfev += 1
+        call = Call(x0=self._x0)
+        if self._jac is None:
+            value, gradient = _pair(self._fun(call.result(point), *self._args))
+            value = _real_number(value)
+        else:
+            value = _real_number(self._fun(call.result(point.copy()), *self._args))
+            if not math.isfinite(value):  # Outside the domain, where `jac` might well raise.
+                return value, call.xp.full(point.size, math.nan, dtype=point.dtype)
+            gradient = self._jac(call.result(point), *self._args)
+        if gradient is None and not math.isfinite(value):
+            return value, call.xp.full(point.size, math.nan, dtype=point.dtype)
+        gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=point.shape)
+        return value, gradient.reshape(-1)
+
+
+def _pair(returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+        found = type(returned).__name__
+        if isinstance(returned, (tuple, list)):
+            found += f" of length {len(returned)}"
+        raise TypeError(f"with jac=True, fun must return (value, gradient); got {found}")
+    return returned[0], returned[1]
+
+
+def _real_number(value: Any) -> float:
+    if isinstance(value, float):
+        return float(value)
+    name = "the value of fun"
+    if isinstance(value, tuple):
+        raise TypeError(f"{name} is a tuple; pass jac=True if fun returns (value, gradient)")
+    if is_array(value):
+        value = on_host(name, value)
+    array = Call().read(name, value, dtype="float64")
+    if array.size != 1:
+        raise ValueError(f"{name} has shape {array.shape}; it must be a single number")
+    return float(array.item())

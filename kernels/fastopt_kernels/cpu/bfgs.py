@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 from numba import prange, uint64
+from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pairs import all_finite, four_dots
@@ -15,6 +16,13 @@ from fastopt_kernels.interface.bfgs import LARGEST_SHIFT, Summary
 
 _THREADED_FROM = 1 << 16
 _SUMMARY_SIZE = len(Summary._fields)
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def pair_scale(largest_s: float, largest_y: float) -> float:
+    """The power of two whose square brings the product of these two near 1."""
+    shift = -((math.frexp(largest_s)[1] + math.frexp(largest_y)[1]) // 2)
+    return math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
 
 
 def dense_product(H: Array, v: Array) -> Array:
@@ -68,8 +76,7 @@ def _factors(
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))
         largest_h = max(largest_h, abs(H[i, i]))
-    shift = -((math.frexp(largest_s)[1] + math.frexp(largest_y)[1]) // 2)
-    scale = math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
+    scale = pair_scale(largest_s, largest_y)
     scaled_s, scaled_y = np.empty(n), np.empty(n)
     for i in range(n):
         scaled_s[i], scaled_y[i], u[i] = s[i] * scale, y[i] * scale, u[i] * scale

@@ -53,6 +53,7 @@ BFGS = Family[Bfgs]("bfgs")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import bfgs as cpu
+    from fastopt_kernels.cuda import bfgs as cuda
     from fastopt_kernels.generic import bfgs as generic
 
-    _BACK_ENDS: tuple[Bfgs, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[Bfgs, ...] = (generic, cpu, cuda)

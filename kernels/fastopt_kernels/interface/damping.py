@@ -30,6 +30,7 @@ DAMPING = Family[Damping]("damping")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import damping as cpu
+    from fastopt_kernels.cuda import damping as cuda
     from fastopt_kernels.generic import damping as generic
 
-    _BACK_ENDS: tuple[Damping, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[Damping, ...] = (generic, cpu, cuda)

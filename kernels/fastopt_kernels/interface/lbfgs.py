@@ -106,6 +106,7 @@ LBFGS = Family[Lbfgs]("lbfgs")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import lbfgs as cpu
+    from fastopt_kernels.cuda import lbfgs as cuda
     from fastopt_kernels.generic import lbfgs as generic
 
-    _BACK_ENDS: tuple[Lbfgs, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[Lbfgs, ...] = (generic, cpu, cuda)

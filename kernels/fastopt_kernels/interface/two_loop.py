@@ -28,6 +28,7 @@ TWO_LOOP = Family[TwoLoop]("two_loop")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import two_loop as cpu
+    from fastopt_kernels.cuda import two_loop as cuda
     from fastopt_kernels.generic import two_loop as generic
 
-    _BACK_ENDS: tuple[TwoLoop, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[TwoLoop, ...] = (generic, cpu, cuda)

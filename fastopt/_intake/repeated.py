@@ -13,14 +13,14 @@ import numpy as np
 
 from fastopt._intake.call import FLOATS, Call
 from fastopt._intake.overlap import Footprint
-from fastopt_kernels.arrays import Array, address, is_device_array
+from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
 from fastopt_kernels.table import Column
 
 _C_ORDER_ALIGNED_WRITABLE = 0x1 | 0x100 | 0x400  # NumPy's flag bits.
 
 
 def are_plain(values: Sequence[Any]) -> bool:
-    """Whether these are disjoint, writable NumPy float arrays in C order, of one shape and dtype."""
+    """Whether all are disjoint, writable, C-ordered NumPy arrays of one shape and float type."""
     first = values[0]
     if type(first) is not np.ndarray or first.dtype not in FLOATS:
         return False
@@ -34,7 +34,7 @@ def are_plain(values: Sequence[Any]) -> bool:
         owned = owned and flags.owndata
     if owned:
         return len(set(map(id, values))) == len(values)
-    starts = sorted(map(address, values))
+    starts = sorted(addresses_of(values))
     return all(starts[i] - starts[i - 1] >= first.nbytes for i in range(1, len(starts)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import coefficients_of, step_array, usable_eps
+from fastopt.first_order.rule import checked_rule, step_array, usable_eps
 from fastopt.first_order.tensors import Guard
 from fastopt_kernels.interface.first_order import AdagradCoefficients
 
@@ -92,11 +92,11 @@ def adagrad_step(
         >>> x.round(6), squares
         (array([-0.6]), array([25.]))
     """
-    rule = AdagradRule(lr_decay, weight_decay, 0.0, eps, eps_mode, maximize)
-    coefficients = coefficients_of(rule, lr, 1 if step is None else step)
+    rule = checked_rule(AdagradRule, lr_decay, weight_decay, 0.0, eps, eps_mode, maximize)
     if lr_decay and step is None:
         raise ValueError("lr_decay needs step; got None")
-    step_array(coefficients, grad, {"param": param, "grad_sq_sum": grad_sq_sum})
+    written = {"param": param, "grad_sq_sum": grad_sq_sum}
+    step_array(rule, lr, 1 if step is None else step, grad, written)
 
 
 class Adagrad(Optimizer):

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import coefficients_of, step_array, usable_eps
+from fastopt.first_order.rule import checked_rule, step_array, usable_eps
 from fastopt.first_order.tensors import Guard
 from fastopt_kernels.interface.first_order import AdamCoefficients, MomentCoefficients
 
@@ -44,18 +44,27 @@ class AdamRule(NamedTuple):
         beta1, beta2 = self.betas
         step_size, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
         corrected, decoupled = self.eps_mode == "corrected", self.decoupled_weight_decay
+        # By position, since keywords would add a tenth to the time of a small step.
         return AdamCoefficients(
-            sign=-1.0 if self.maximize else 1.0,
-            weight_decay=0.0 if decoupled else self.weight_decay,
-            shrink=1 - lr * self.weight_decay if decoupled else 1.0,
-            beta1=beta1,
-            gain1=1 - beta1,
-            beta2=beta2,
-            gain2=1 - beta2,
-            step_size=step_size if corrected else step_size * root_correction,
-            root_scale=1 / root_correction if corrected else 1.0,
-            eps=usable_eps(self.eps, dtype),
+            -1.0 if self.maximize else 1.0,
+            0.0 if decoupled else self.weight_decay,
+            1 - lr * self.weight_decay if decoupled else 1.0,
+            beta1,
+            1 - beta1,
+            beta2,
+            1 - beta2,
+            step_size if corrected else step_size * root_correction,
+            1 / root_correction if corrected else 1.0,
+            usable_eps(self.eps, dtype),
         )
+
+
+class _MomentsAlone(NamedTuple):
+    beta1: float
+    beta2: float
+
+    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> MomentCoefficients:
+        return MomentCoefficients(self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2)
 
 
 def _checked_betas(betas: Any) -> tuple[float, float]:
@@ -84,9 +93,8 @@ def adam_moments(
         >>> m, v
         (array([ 1., -2.]), array([1., 4.]))
     """
-    beta1, beta2 = _checked_betas(betas)
-    coefficients = MomentCoefficients(beta1, 1 - beta1, beta2, 1 - beta2)
-    step_array(lambda _: coefficients, grad, {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq})
+    written = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    step_array(_MomentsAlone(*_checked_betas(betas)), 0.0, 1, grad, written)
 
 
 def adam_step(
@@ -140,8 +148,10 @@ def adam_step(
     written = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if amsgrad := max_exp_avg_sq is not None:
         written["max_exp_avg_sq"] = max_exp_avg_sq
-    rule = AdamRule(betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize)
-    step_array(coefficients_of(rule, lr, step), grad, written)
+    rule = checked_rule(
+        AdamRule, betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
+    )
+    step_array(rule, lr, step, grad, written)
 
 
 class Adam(Optimizer):

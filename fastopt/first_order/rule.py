@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Protocol, Self
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -17,7 +18,12 @@ from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 _ROUNDS_TO_ZERO = {dtype: float(np.finfo(dtype).smallest_subnormal) / 2 for dtype in FLOATS}
 
 
-class Rule(Protocol):
+class Stepper(Protocol):
+    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+        """What the kernel needs for a parameter's step number `step`, counting from 1."""
+
+
+class Rule(Stepper, Protocol):
     """A rule's settings, as a NamedTuple whose fields are the optimizer's keywords."""
 
     def checked(self) -> Self:
@@ -26,10 +32,10 @@ class Rule(Protocol):
     def moments(self) -> dict[str, float]:
         """The name and the starting value of each array that is kept beside a parameter."""
 
-    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
-        """What the kernel needs for a parameter's step number `step`, counting from 1."""
-
     def _asdict(self) -> dict[str, Any]: ...
+
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
 
 
 def usable_eps(eps: float, dtype: np.dtype[Any]) -> float:
@@ -47,27 +53,37 @@ def suits_fused_kernels(written: Sequence[Array]) -> bool:
     return all(same_layout(first, array) and is_aligned(array) for array in written[1:])
 
 
-def coefficients_of(rule: Rule, lr: float, step: int) -> Callable[[np.dtype[Any]], Coefficients]:
-    """Check a step function's scalar arguments, and leave only the dtype to be given."""
-    lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
-    return partial(rule.checked().coefficients, lr, step)
+def checked_rule(rule_type: type[AnyRule], *settings: Any) -> AnyRule:
+    """`rule_type(*settings).checked()`, remembered, as it costs more than a small step."""
+    try:
+        rule = _checked_constants(rule_type, *settings)
+    except TypeError:  # A setting is unhashable, or is about to be refused again.
+        rule = None
+    return rule or rule_type(*settings).checked()
 
 
-def step_array(
-    coefficients_for: Callable[[np.dtype[Any]], Coefficients], grad: Any, written: dict[str, Any]
-) -> None:
+@lru_cache(maxsize=64, typed=True)
+def _checked_constants(rule_type: Any, *settings: Any) -> Any:
+    """None unless all are constants: a tensor, say, is hashable, yet can change."""
+    leaves = chain.from_iterable(s if type(s) is tuple else (s,) for s in settings)
+    constant = all(leaf is None or isinstance(leaf, (float, int, str)) for leaf in leaves)
+    return rule_type(*settings).checked() if constant else None
+
+
+def step_array(rule: Stepper, lr: float, step: int, grad: Any, written: dict[str, Any]) -> None:
     """Check one tensor's arrays, given by their arguments' names, and step them."""
-    arrays: list[Array] = list(written.values())
-    if are_plain((grad, *arrays)):
+    lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
+    arrays: list[Array] = [*written.values()]
+    if are_plain([grad, *arrays]):
         kernels = FIRST_ORDER.on(backend_for(on_device=False))
-        kernels.step(coefficients_for(grad.dtype), grad, arrays)
+        kernels.step(rule.coefficients(lr, step, grad.dtype), grad, arrays)
         return
     with Call(**written) as call:
         arrays = []
         for name, value in written.items():
             arrays.append(call.written(name, value, arrays[0] if arrays else None))
         grad = call.read("grad", grad, arrays[0])
-        coefficients = coefficients_for(grad.dtype)
+        coefficients = rule.coefficients(lr, step, grad.dtype)
         call.refuse_overlaps()
         backend = call.backend if suits_fused_kernels(arrays) else "generic"
         FIRST_ORDER.on(backend).step(coefficients, grad, arrays)

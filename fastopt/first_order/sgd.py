@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import coefficients_of, step_array
+from fastopt.first_order.rule import checked_rule, step_array
 from fastopt.first_order.tensors import Guard
 from fastopt_kernels.interface.first_order import SGDCoefficients
 
@@ -88,8 +88,7 @@ def sgd_step(
         >>> x, z
         (array([-1.25]), array([1.5]))
     """
-    rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
-    coefficients = coefficients_of(rule, lr, 2 if step is None else step)
+    rule = checked_rule(SGDRule, momentum, dampening, weight_decay, nesterov, maximize)
     written = {"param": param}
     if momentum:
         if momentum_buffer is None:
@@ -99,7 +98,7 @@ def sgd_step(
         written["momentum_buffer"] = momentum_buffer
     elif momentum_buffer is not None:
         raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
-    step_array(coefficients, grad, written)
+    step_array(rule, lr, 2 if step is None else step, grad, written)
 
 
 class SGD(Optimizer):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,6 +49,11 @@ def address(array: Array) -> int:
         return _word_at(id(array) + _DATA_OFFSET).value
     pointer: int = array.data.ptr
     return pointer
+
+
+def addresses_of(host_arrays: Iterable[Array]) -> list[int]:
+    """`address` for each of some NumPy arrays, without a call apiece."""
+    return [_word_at(id(array) + _DATA_OFFSET).value for array in host_arrays]
 
 
 def is_aligned(array: Array) -> bool:

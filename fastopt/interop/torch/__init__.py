@@ -4,7 +4,8 @@ from fastopt._extras import import_extra
 
 import_extra("torch", extra="torch", purpose="fastopt.interop.torch")
 
+from fastopt.interop.torch.kbfgs import KBFGS  # noqa: E402
 from fastopt.interop.torch.rules import SGD, Adagrad, Adam, AdamW  # noqa: E402
 from fastopt.interop.torch.yellowfin import YellowFin  # noqa: E402
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "YellowFin"]
+__all__ = ["KBFGS", "SGD", "Adagrad", "Adam", "AdamW", "YellowFin"]

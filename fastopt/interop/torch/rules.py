@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
 from fastopt.first_order import adagrad, adam
-from fastopt.first_order.rule import Rule
+from fastopt.first_order.rule import Rule, checked_rule
 from fastopt.first_order.sgd import SGDRule
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
 from fastopt.interop.torch.base import FusedOptimizer, Group, Members
@@ -33,8 +33,8 @@ class RuleOptimizer(FusedOptimizer):
         super().__init__(params, {"lr": lr, **rule.checked()._asdict()})
 
     def _checked_group(self, group: Mapping[str, Any]) -> _Settings:
-        rule = self._rule_type(*(group[name] for name in self._rule_type._fields))
-        return _Settings(_checks.number("lr", group["lr"], at_least=0), rule.checked())
+        rule = checked_rule(self._rule_type, *(group[name] for name in self._rule_type._fields))
+        return _Settings(_checks.number("lr", group["lr"], at_least=0), rule)
 
     def _checked_loaded_group(self, group: Group) -> Any:
         for name, default in self._rule_type._field_defaults.items():

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import numba
 import numpy as np
 from numba import prange
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
-from fastopt_kernels.arrays import Array, address
+from fastopt_kernels.arrays import Array, addresses_of
 from fastopt_kernels.cpu import formulas
 from fastopt_kernels.cpu.pointers import (
     as_tuple,
@@ -20,12 +22,11 @@ from fastopt_kernels.cpu.pointers import (
     store_each,
     tensor_at,
 )
-from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.runtime import Compiled, kernel, share, thread_count, threaded_kernel
 from fastopt_kernels.interface.first_order import Coefficients, first_moment, split_scale
 from fastopt_kernels.table import address_table
 
 _THREADED_FROM = 1 << 16
-_ONE = {np.dtype(scalar): scalar(1) for scalar in (np.float32, np.float64)}
 
 Addresses = tuple[int, ...]
 
@@ -34,8 +35,22 @@ def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> N
     if grad.size >= _THREADED_FROM:
         step_many([coefficients], [0], [grad], [[array] for array in written], 1.0)
     else:
-        one = _ONE[grad.dtype]
-        _sweep(coefficients, one, one, address(grad), tuple(map(address, written)), 0, grad.size)
+        sweep = _compiled_sweep(type(coefficients), grad.dtype, len(written))
+        grad_address, *addresses = addresses_of([grad, *written])
+        sweep(coefficients, 1.0, 1.0, grad_address, tuple(addresses), 0, grad.size)
+
+
+@functools.cache
+def _compiled_sweep(rule: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
+    """One specialisation of `_sweep`. Numba takes longer to find it than to step 1000 elements."""
+    scalar, integer = numba.from_dtype(dtype), numba.int64
+    coefficients = numba.types.NamedUniTuple(numba.float64, len(rule._fields), rule)
+    addresses = numba.types.UniTuple(integer, roles)
+    sweep: Any = _sweep
+    return cast(
+        Compiled,
+        sweep.compile((coefficients, scalar, scalar, integer, addresses, integer, integer)),
+    )
 
 
 def step_many(

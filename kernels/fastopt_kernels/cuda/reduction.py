@@ -37,6 +37,7 @@ from fastopt_kernels.cuda.runtime import (
     device_function,
     float64_kernel,
     launch,
+    thread_index,
 )
 
 MOST_PARTIALS = 1056
@@ -57,6 +58,11 @@ def partial_count(size: int) -> int:
 def new_partials(size: int, *results: int) -> Array:
     """Room for reductions over `size` items: float64 of shape (*results, blocks)."""
     return device_module().empty((*results, partial_count(size)), np.float64)
+
+
+def group_width(size: int) -> int:
+    """The narrowest group, up to a whole block, that has a thread for each of `size` items."""
+    return min(1 << max(size - 1, 0).bit_length(), BLOCK)
 
 
 @device_function
@@ -195,19 +201,28 @@ def finish_norms(partials: Array) -> Array:
 def _finish(function: Kernel, partials: Array) -> Array:
     results = device_module().empty(partials.shape[:-1], np.float64)
     rows = partials.reshape(results.size, partials.shape[-1])
-    launch(function, results.size, rows, results.reshape(-1))
+    width = group_width(rows.shape[1])
+    launch(function, -(-results.size * width // BLOCK), rows, width, results.reshape(-1))
     return results
 
 
 @float64_kernel
-def _finish_sums(partials: Array, results: Array) -> None:
-    result = sum_of(partials[cuda.blockIdx.x])
-    if cuda.threadIdx.x == 0:
-        results[cuda.blockIdx.x] = result
+def _finish_sums(partials: Array, width: int, results: Array) -> None:
+    row, lane = thread_index() // width, cuda.threadIdx.x % width
+    own = 0.0
+    for i in range(lane, partials.shape[1] if row < results.size else 0, width):
+        own += partials[row, i]
+    result = group_sum(own, width)
+    if lane == 0 and row < results.size:
+        results[row] = result
 
 
 @float64_kernel
-def _finish_norms(partials: Array, results: Array) -> None:
-    result = norm_of(partials[cuda.blockIdx.x])
-    if cuda.threadIdx.x == 0:
-        results[cuda.blockIdx.x] = result
+def _finish_norms(partials: Array, width: int, results: Array) -> None:
+    row, lane = thread_index() // width, cuda.threadIdx.x % width
+    squares = NO_SQUARES
+    for i in range(lane, partials.shape[1] if row < results.size else 0, width):
+        squares = add_square(squares, partials[row, i])
+    result = group_norm(root(squares), width)
+    if lane == 0 and row < results.size:
+        results[row] = result

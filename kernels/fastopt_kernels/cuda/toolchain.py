@@ -34,9 +34,12 @@ settings: Any = cuda.core.config
 
 def jit_kernel(function: Callable[..., None]) -> Any:
     """`cuda.jit`, with a disk cache that notices edits to the functions that a kernel calls."""
-    dispatcher = cuda.jit(function)
+    if settings.ENABLE_CUDASIM:
+        return cuda.jit(function)
+    # With nothing to link in, link-time optimisation would only run NVVM a second time.
+    dispatcher = cuda.jit(function, lto=False)
     # The values that a closure captures have no name that lasts from one process to the next.
-    if not settings.ENABLE_CUDASIM and function.__closure__ is None:
+    if function.__closure__ is None:
         with contextlib.suppress(RuntimeError):  # No folder is writable: compile on every run.
             dispatcher.enable_caching()
             cache = dispatcher._cache

@@ -125,6 +125,7 @@ def split_scale(scale: float) -> tuple[float, float]:
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import first_order as cpu
+    from fastopt_kernels.cuda import first_order as cuda
     from fastopt_kernels.generic import first_order as generic
 
-    _BACK_ENDS: tuple[FirstOrder, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[FirstOrder, ...] = (generic, cpu, cuda)

@@ -30,6 +30,7 @@ NORMS = Family[Norms]("norms")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import norms as cpu
+    from fastopt_kernels.cuda import norms as cuda
     from fastopt_kernels.generic import norms as generic
 
-    _BACK_ENDS: tuple[Norms, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[Norms, ...] = (generic, cpu, cuda)

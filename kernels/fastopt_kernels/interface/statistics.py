@@ -23,6 +23,7 @@ STATISTICS = Family[Statistics]("statistics")
 
 if TYPE_CHECKING:
     from fastopt_kernels.cpu import statistics as cpu
+    from fastopt_kernels.cuda import statistics as cuda
     from fastopt_kernels.generic import statistics as generic
 
-    _BACK_ENDS: tuple[Statistics, ...] = (generic, cpu)
+    _BACK_ENDS: tuple[Statistics, ...] = (generic, cpu, cuda)

@@ -19,6 +19,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -59,12 +60,13 @@ class Inputs:
 @dataclass(frozen=True)
 class Case:
     family: str
+    operation: str
     function: Callable[[Any, Inputs], object]
     moves: str
 
     @property
     def name(self) -> str:
-        return f"{self.family}.{self.function.__name__}"
+        return f"{self.family}.{self.operation}"
 
     def run(self, backend: Backend, dtype: DTypeLike) -> object:
         xp = device_module() if backend == "cuda" else np
@@ -78,7 +80,11 @@ def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], Case]:
         moves: How many elements the CUDA kernels read and write in device memory, as a formula
             in the operation's sizes. Partial sums and other small terms are left out.
     """
-    return lambda function: Case(function.__module__.rpartition(".")[2], function, moves)
+
+    def declare(function: Callable[[Any, Inputs], object]) -> Case:
+        return Case(function.__module__.rpartition(".")[2], function.__name__, function, moves)
+
+    return declare
 
 
 def families() -> list[str]:
@@ -86,9 +92,14 @@ def families() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(interface.__path__)]
 
 
+def cases_in(module: ModuleType) -> list[Case]:
+    """The cases that a module declares, and any that it builds in a list named CASES."""
+    declared = [value for value in vars(module).values() if isinstance(value, Case)]
+    return [*declared, *getattr(module, "CASES", ())]
+
+
 def cases_of(family: str) -> list[Case]:
-    module = importlib.import_module(f"{__name__}.{family}")
-    return [value for value in vars(module).values() if isinstance(value, Case)]
+    return cases_in(importlib.import_module(f"{__name__}.{family}"))
 
 
 def all_cases() -> list[Case]:

@@ -1,0 +1,108 @@
+"""One launch that applies any first-order formula to any number of tensors.
+
+The kernels take bare addresses. That serves every shape and dense layout with one compilation,
+and spares the DLPack exchange that each array argument costs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.extending import overload
+
+from fastopt_kernels.arrays import Array, address, device_module
+from fastopt_kernels.cpu import formulas
+from fastopt_kernels.cpu.first_order import _flushed as flushed
+from fastopt_kernels.cpu.pointers import as_tuple, load_each, store_each
+from fastopt_kernels.cuda.runtime import (
+    BLOCK,
+    blocks_for,
+    cuda,
+    device_function,
+    grid_size,
+    kernel,
+    launch,
+    narrowed,
+    thread_index,
+)
+from fastopt_kernels.cuda.tiles import ADDRESSES, TILES, find_tile, tile_table
+from fastopt_kernels.interface.first_order import Coefficients, split_scale
+
+Addresses = tuple[int, ...]
+Scales = tuple[float, ...]
+
+
+def step(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
+) -> None:
+    c, scales = narrowed(coefficients, grad.dtype), narrowed(split_scale(grad_scale), grad.dtype)
+    blocks = grad.size and blocks_for(grad.size)
+    launch(_step_one, blocks, c, scales, address(grad), tuple(map(address, written)), grad.size)
+
+
+def step_many(
+    coefficients: Sequence[Coefficients],
+    choices: Sequence[int],
+    grads: Sequence[Array],
+    written: Sequence[Sequence[Array]],
+    grad_scale: float,
+) -> None:
+    if len(grads) == 1:
+        step(coefficients[choices[0]], grads[0], [role[0] for role in written], grad_scale)
+        return
+    dtype, table = written[0][0].dtype, tile_table(grads, *written)
+    with np.errstate(over="ignore"):
+        per_tensor = np.array(coefficients, dtype)[list(choices)]
+    rule, roles = narrowed(coefficients[0], dtype), (0,) * len(written)
+    scales = narrowed(split_scale(grad_scale), dtype)
+    launch(_step_tiles, int(table[-1, TILES]), rule, roles, scales, *_uploaded(table, per_tensor))
+
+
+def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:
+    """Both on the device, by one copy that does not wait."""
+    packed = np.concatenate([table.ravel().view(coefficients.dtype), coefficients.ravel()])
+    on_device = device_module().asarray(packed)
+    split = packed.size - coefficients.size
+    return (
+        on_device[:split].view(table.dtype).reshape(table.shape),
+        on_device[split:].reshape(coefficients.shape),
+    )
+
+
+@kernel
+def _step_one(c: Coefficients, scales: Scales, grad: int, written: Addresses, size: int) -> None:
+    for i in range(thread_index(), size, grid_size()):
+        _step_element(c, scales, grad, written, i)
+
+
+@kernel
+def _step_tiles(
+    rule: Coefficients, roles: Addresses, scales: Scales, table: Array, coefficients: Array
+) -> None:
+    """A block for each tile. The types of `rule` and `roles` pick the formula."""
+    tensor, start, stop = find_tile(table, cuda.blockIdx.x)
+    c = as_tuple(coefficients[tensor], rule)
+    grad, written = table[tensor, ADDRESSES], as_tuple(table[tensor, ADDRESSES + 1 :], roles)
+    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
+        _step_element(c, scales, grad, written, i)
+
+
+@device_function
+def _step_element(c: Coefficients, scales: Scales, grad: int, written: Addresses, i: int) -> None:
+    like = scales[0]
+    g = load_each((grad,), i, like)[0] * scales[0] * scales[1]
+    values = apply_formula(c, g, load_each(written, i, like))
+    store_each(written, i, flushed(c, values), like)
+
+
+def apply_formula(c: Any, g: Any, values: Any) -> Any:
+    """The formula that the arguments' types select. Compiled code makes the choice just once."""
+    return formulas.FORMULAS[type(c), len(values)](c, g, *values)
+
+
+@overload(apply_formula, target="cuda")  # type: ignore[untyped-decorator]
+def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
+    formula = device_function(formulas.FORMULAS[c.instance_class, len(values)])
+    return lambda c, g, values: formula(c, g, *values)

@@ -1,0 +1,110 @@
+"""Reductions and scaling over many tensors, each in one pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.cpu.pointers import load_each, store_each
+from fastopt_kernels.cuda.reduction import (
+    MOST_PARTIALS,
+    NO_SQUARES,
+    add_square,
+    block_norm,
+    block_sum,
+    finish_norms,
+    norm_of,
+    root,
+    sum_of,
+)
+from fastopt_kernels.cuda.runtime import BLOCK, cuda, float64_kernel, kernel, launch, narrowed
+from fastopt_kernels.cuda.tiles import (
+    ADDRESSES,
+    TILES,
+    as_argument,
+    find_tile,
+    tile_count,
+    tile_table,
+)
+from fastopt_kernels.interface.first_order import split_scale
+
+
+def global_norm(arrays: Sequence[Array]) -> Array:
+    table = tile_table(arrays)
+    partials = device_module().empty(_partial_count(table), np.float64)
+    launch(_norm_tiles, partials.size, as_argument(table), arrays[0].dtype.type(0), partials)
+    return finish_norms(partials)
+
+
+def scale(arrays: Sequence[Array], factor: float) -> None:
+    table = tile_table(arrays)
+    scales = narrowed(split_scale(factor), arrays[0].dtype)
+    launch(_scale_tiles, int(table[-1, TILES]), as_argument(table), scales)
+
+
+def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
+    xp, table = device_module(), tile_table(grads, averages)
+    blocks = _partial_count(table)
+    partials, results = xp.empty((4, blocks), np.float64), xp.empty(4, np.float64)
+    launch(_measure_tiles, blocks, as_argument(table), grads[0].dtype.type(0), partials)
+    launch(_finish_measures, results.size, partials, results)
+    return results
+
+
+def _partial_count(table: Array) -> int:
+    return max(1, min(int(table[-1, TILES]), MOST_PARTIALS))
+
+
+@float64_kernel
+def _norm_tiles(table: Array, like: float, partials: Array) -> None:
+    squares = NO_SQUARES
+    for tile in range(cuda.blockIdx.x, tile_count(table), cuda.gridDim.x):
+        tensor, start, stop = find_tile(table, tile)
+        addresses = (table[tensor][ADDRESSES],)
+        for i in range(start + cuda.threadIdx.x, stop, BLOCK):
+            squares = add_square(squares, load_each(addresses, i, like)[0])
+    norm = block_norm(root(squares))
+    if cuda.threadIdx.x == 0:
+        partials[cuda.blockIdx.x] = norm
+
+
+@kernel
+def _scale_tiles(table: Array, scales: tuple[float, float]) -> None:
+    tensor, start, stop = find_tile(table, cuda.blockIdx.x)
+    addresses, like = (table[tensor][ADDRESSES],), scales[0]
+    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
+        scaled = load_each(addresses, i, like)[0] * scales[0] * scales[1]
+        store_each(addresses, i, (scaled,), like)
+
+
+@float64_kernel
+def _measure_tiles(table: Array, like: float, partials: Array) -> None:
+    squares, products, average_squares, nonzeros = NO_SQUARES, 0.0, 0.0, 0.0
+    for tile in range(cuda.blockIdx.x, tile_count(table), cuda.gridDim.x):
+        tensor, start, stop = find_tile(table, tile)
+        addresses = table[tensor][ADDRESSES], table[tensor][ADDRESSES + 1]
+        for i in range(start + cuda.threadIdx.x, stop, BLOCK):
+            grad, average = load_each(addresses, i, like)
+            g, b = np.float64(grad), np.float64(average)
+            squares = add_square(squares, g)
+            products += g * b
+            average_squares += b * b
+            nonzeros += 1.0 if g != 0 else 0.0
+    results = (
+        block_norm(root(squares)),
+        block_sum(products),
+        block_sum(average_squares),
+        block_sum(nonzeros),
+    )
+    if cuda.threadIdx.x < len(results):
+        partials[cuda.threadIdx.x, cuda.blockIdx.x] = results[cuda.threadIdx.x]
+
+
+@float64_kernel
+def _finish_measures(partials: Array, results: Array) -> None:
+    row = cuda.blockIdx.x
+    result = sum_of(partials[row]) if row else norm_of(partials[row])
+    if cuda.threadIdx.x == 0:
+        results[row] = result

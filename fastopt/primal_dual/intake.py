@@ -1,0 +1,126 @@
+"""Checks of the data and of the start, and the choice of an operator to hold A."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastopt._intake import Call
+from fastopt.primal_dual.operators import Dense, Design, Sparse
+from fastopt.primal_dual.penalties import Structure
+from fastopt.primal_dual.results import Result, State
+from fastopt.primal_dual.site import Share, Site
+from fastopt_kernels import arrays
+from fastopt_kernels.arrays import Array, namespace, to_host
+
+
+def is_sparse(A: object) -> bool:
+    """Whether this is SciPy's or CuPy's sparse matrix. Asking imports neither."""
+    module = sys.modules.get("scipy.sparse")
+    return (module is not None and module.issparse(A)) or _is_device_sparse(A)
+
+
+def _is_device_sparse(A: object) -> bool:
+    module = sys.modules.get(f"{arrays.DEVICE_MODULE}x.scipy.sparse")
+    return module is not None and module.issparse(A)
+
+
+def is_dask_array(value: object) -> bool:
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def leader(A: Any) -> object:
+    """An array on A's device, to lead a `Call`."""
+    if _is_device_sparse(A):
+        return A.data
+    return np.empty(0) if is_sparse(A) or is_dask_array(A) else A
+
+
+def read_matrix(call: Call, A: Any) -> Any:
+    """A in float32 or float64: an array in C or Fortran order, a SciPy CSR array, or Dask's."""
+    if is_sparse(A) or is_dask_array(A):
+        if A.dtype.kind not in "fiub":
+            raise TypeError(f"A has dtype {A.dtype}; it must hold real numbers")
+    else:
+        A = call.read("A", A, any_layout=True)
+        if not (A.flags.c_contiguous or A.flags.f_contiguous):
+            A = call.xp.ascontiguousarray(A)
+    if len(A.shape) != 2:
+        raise ValueError(f"A has shape {A.shape}; it must be a matrix")
+    if not is_sparse(A):
+        return A
+    from scipy.sparse import csr_array
+
+    matrix = csr_array(A.get() if _is_device_sparse(A) else A, dtype=working_dtype(A))
+    try:
+        matrix.check_format(full_check=True)  # The kernels trust the indices.
+    except ValueError as error:
+        raise ValueError(f"A is not a valid sparse matrix: {error}") from error
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def working_dtype(A: Any) -> np.dtype[Any]:
+    return np.dtype("float32" if A.dtype == np.float32 else "float64")
+
+
+def design_for(site: Site, A: Any, columns: Share) -> Design:
+    """The operator for these columns of the design, once they are known to be finite."""
+    values = A.data if is_sparse(A) else A
+    # A sum is the cheapest pass, and needs no memory. It can overflow, so it only raises suspicion.
+    if not np.isfinite(float(values.sum())):
+        finite = to_host(namespace(values).isfinite(values))
+        if not finite.all():
+            first = int(finite.argmin())
+            if is_sparse(A):
+                row, column = np.searchsorted(A.indptr, first, side="right") - 1, A.indices[first]
+            else:
+                row, column = divmod(first, A.shape[1])
+            raise ValueError(
+                f"A[{row}, {columns.indices[column]}] is {float(A[row, column])}; A must be finite"
+            )
+    return (Sparse if is_sparse(A) else Dense)(site, A, Share.whole(A.shape[0]), columns)
+
+
+def read_vector(call: Call, name: str, value: Any, size: int) -> Array:
+    """A finite float64 copy, on the host, of a vector on the call's device."""
+    if is_dask_array(value):
+        value = to_host(value.compute())
+    vector = np.array(to_host(call.read(name, value, dtype="float64", shape=(size,))))
+    strays = np.flatnonzero(~np.isfinite(vector))
+    if strays.size:
+        raise ValueError(f"{name}[{strays[0]}] is {vector[strays[0]]}; {name} must be finite")
+    return vector
+
+
+def read_start(
+    call: Call, structure: Structure, p: int, x0: Any, warm_start: object
+) -> tuple[Array | None, Array | None]:
+    """The unknown and the dual to start from, on the host. None stands for zeros."""
+    if warm_start is None:
+        return None if x0 is None else _unknown(structure, read_vector(call, "x0", x0, p)), None
+    if x0 is not None:
+        raise ValueError("x0 and warm_start were both given; pass only one")
+    if not isinstance(warm_start, (Result, State)):
+        raise TypeError(
+            f"warm_start must be a result or a state from solve(), got {type(warm_start).__name__}"
+            "; pass an array as x0"
+        )
+    x = read_vector(call, "warm_start.x", warm_start.x, p)
+    dual = read_vector(call, "warm_start.dual", warm_start.dual, structure.rows)
+    if structure.latent and warm_start.latent is not None:
+        return read_vector(call, "warm_start.latent", warm_start.latent, structure.rows), dual
+    return _unknown(structure, x), dual
+
+
+def _unknown(structure: Structure, x: Array) -> Array:
+    """x itself, or latent vectors among which each variable is split evenly."""
+    if not structure.latent:
+        return x
+    members = structure.matrix.indices
+    return x[members] / np.bincount(members)[members]

@@ -1,0 +1,140 @@
+"""What the iterations work on: min F(x) = f(Ax) + h(Dx), or one site's part of it.
+
+A partitioned solve runs the same code at every site, in step. Whatever needs the other parts
+(a product, or an inner product) happens inside an operator or `Site.dots`, and every number that
+steers the code is the same at all sites.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from fastopt.primal_dual.losses import Loss
+from fastopt.primal_dual.operators import Design, Identity, Latent, Operator
+from fastopt.primal_dual.penalties import Structure
+from fastopt.primal_dual.spectral import spectral_norm
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface.groups import Segments
+
+_SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
+_ON_THE_SPHERE = 1e-6
+
+
+class Assessment(NamedTuple):
+    """How good a pair (x, y) is.
+
+    Attributes:
+        fun: F(x).
+        bound: [h(Dx) − ⟨y, Dx⟩] + ‖g(x) + Dᵀy‖·max(‖x‖, R). By convexity, it bounds F(x) − F*
+            once ‖x − x*‖ ≤ max(‖x‖, R).
+        error: `bound` relative to F(x), or to 1e-12·F(0) if that is larger.
+    """
+
+    fun: float
+    bound: float
+    error: float
+
+
+class Problem:
+    """The operators, the loss and the dual's balls, with the scales that the data imply.
+
+    Iterates are never changed in place, so results are remembered by their argument's identity:
+    the driver's check and a method's next step share one gradient.
+
+    Args:
+        design: The user's A.
+        loss: The loss, with its targets on the host.
+        coupling: The operator for `structure.matrix`, or None for the identity.
+
+    Attributes:
+        L: The Lipschitz constant of g(x) = Aᵀf′(Ax).
+        d: ‖D‖.
+        length: R = ‖g(0)‖/L, a natural length for x.
+        dual_radius: The largest ‖y‖.
+        weight: A first guess at ‖y*‖/‖x*‖, which balances the two step sizes.
+        trivial: Whether g(0) = 0, so that x = 0 is a solution, and there are no scales.
+    """
+
+    def __init__(
+        self, design: Design, loss: Loss, coupling: Operator | None, structure: Structure
+    ) -> None:
+        self.site = site = design.site
+        self.loss = type(loss)(site.xp.asarray(loss.b))
+        self.selector = coupling if structure.latent else None
+        self.A = design if self.selector is None else Latent(design, self.selector)
+        self.D = (
+            Identity(site, self.A.columns) if coupling is None or structure.latent else coupling
+        )
+        self.groups = Segments(structure.starts, site.xp)
+        self.radii = site.xp.asarray(structure.radii)
+        self.origin = site.xp.zeros(len(self.A.columns.indices))
+        self._evaluated: tuple[Array, tuple[Array, Array]] | None = None
+        self._assessed: tuple[Array, Array, Assessment] | None = None
+        self._measure(structure.norm)
+
+    def gradient(self, x: Array) -> Array:
+        """g(x) = Aᵀf′(Ax)."""
+        return self._evaluate(x)[1]
+
+    def ascend(self, y: Array, direction: Array, sigma: float) -> Array:
+        """Π(y + σ·direction), where the projection Π is the prox of σh* for every σ."""
+        return self.site.groups.dual_step(y, direction, sigma, self.groups, self.radii)
+
+    def penalty_terms(self, u: Array) -> tuple[Array, Array]:
+        """Two vectors whose inner product is h(u), for `Site.dots`."""
+        return self.radii, self.site.groups.group_norms(u, self.groups)
+
+    def assess(self, x: Array, y: Array) -> Assessment:
+        """Judge x, with the help of a y that lies in the dual's balls."""
+        if self._assessed is None or self._assessed[0] is not x or self._assessed[1] is not y:
+            z, gradient = self._evaluate(x)
+            u, residual = self.D.apply(x), gradient + self.D.adjoint(y)
+            penalty, pairing, residual2, x2 = self.site.dots(
+                self.penalty_terms(u), (y, u), (residual, residual), (x, x)
+            )
+            fun = self.loss.value(z) + penalty
+            reach = max(math.sqrt(x2), self.length)
+            bound = max(penalty - pairing, 0.0) + math.sqrt(residual2) * reach
+            error = bound / max(fun, 1e-12 * self._fun_at_zero) if bound else 0.0
+            self._assessed = x, y, Assessment(fun, bound, error)
+        return self._assessed[2]
+
+    def zero_blocks(self, x: Array, y: Array) -> Array:
+        """Whether each block of Dx is zero at the solution that (x, y) approximates.
+
+        Dx is never exactly sparse, and an averaged y never quite reaches its sphere. But one more
+        dual step leaves the ball just where the prox of h would leave the block non-zero.
+        """
+        moved = y + self.L / self.d**2 * self.D.apply(x)
+        return self.site.groups.group_norms(moved, self.groups) <= (1 + _ON_THE_SPHERE) * self.radii
+
+    def _evaluate(self, x: Array) -> tuple[Array, Array]:
+        if self._evaluated is None or self._evaluated[0] is not x:
+            self._evaluated = x, self.A.pull_back(x, self.loss)
+        return self._evaluated[1]
+
+    def _measure(self, known_norm: float | None) -> None:
+        z, gradient = self._evaluate(self.origin)
+        self._fun_at_zero = self.loss.value(z)
+        moving = (gradient != 0).astype("float64")
+        gradient2, radius2, movers = self.site.dots(
+            (gradient, gradient), (self.radii, self.radii), (moving, moving)
+        )
+        self.trivial = movers == 0
+        self.dual_radius = math.sqrt(radius2)
+        self.L = self.d = self.length = self.weight = 1.0
+        if self.trivial:
+            return
+        norm, pull = spectral_norm(self.A), math.sqrt(gradient2)
+        self.L = self.loss.curvature * norm * norm
+        low, high = _SAFE_SCALES
+        if not all(low < scale < high for scale in (self.L, pull, self._fun_at_zero)):
+            raise ValueError(
+                f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
+                f"the loss at 0 is {self._fun_at_zero:.3g}; rescale them"
+            )
+        # Any positive number bounds the norm of a D with no rows.
+        self.d = known_norm or spectral_norm(self.D) or 1.0
+        self.length = pull / self.L
+        self.weight = min(self.dual_radius, pull / self.d) / self.length

@@ -1,0 +1,159 @@
+"""What the user sees of a run: the callback's states, the progress, the history and the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fastopt._intake import Call
+from fastopt._status import SolverStatus
+from fastopt.primal_dual.driver import Outcome, Snapshot
+from fastopt_kernels.arrays import Array, to_host
+
+_MESSAGES = {
+    SolverStatus.CONVERGED: "Converged at step {step}: the error {error:.3g} is within {tol:g}.",
+    SolverStatus.OUT_OF_BUDGET: "Not converged in {step} steps: the error {error:.3g} is above "
+    "{tol:g}. Raise maxiter, or pass this result as warm_start.",
+    SolverStatus.STOPPED: "The callback stopped the run at step {step}, with error {error:.3g}.",
+    SolverStatus.NON_FINITE: "The objective or its gradient became infinite or NaN. This is the "
+    "iterate of step {step}.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The answer after a step, in arrays of its own. `Result` describes the attributes.
+
+    `fun` and `error` cost a gradient, so they are None except at a check.
+    """
+
+    step: int
+    x: Any
+    dual: Any
+    latent: Any
+    fun: float | None
+    error: float | None
+
+
+class History(NamedTuple):
+    """NumPy arrays with an entry for each check, the start included."""
+
+    step: NDArray[np.int64]
+    fun: NDArray[np.float64]
+    error: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What `solve` found.
+
+    Attributes:
+        x: The p coefficients. Those that should be zero are only tiny: see `zero_blocks`.
+        dual: The dual variable, with an element for each row of D.
+        latent: For `LatentGroupLasso`, the groups' vectors end to end. Otherwise None.
+        fun: The objective.
+        error: The estimated bound on the relative gap, which was compared with `tol`.
+        zero_blocks: The indices, as a NumPy array, of the variables, groups or edges that the
+            penalty sets to zero. Trust them only after a success.
+        nit: The number of steps that led to `x`.
+        success: Whether `error` is within `tol`.
+        status: Why the run ended.
+        message: The same in words.
+        method: The method that ran.
+        history: The step, the objective and the error at each check.
+    """
+
+    x: Any
+    dual: Any = field(repr=False)
+    latent: Any = field(repr=False)
+    fun: float
+    error: float
+    zero_blocks: NDArray[np.intp]
+    nit: int
+    success: bool
+    status: SolverStatus
+    message: str
+    method: str
+    history: History = field(repr=False)
+
+
+class WorkerLostError(RuntimeError):
+    """A Dask worker died, or could not be reached, and took its block of the problem with it.
+
+    Attributes:
+        partial: The state at the last check, to pass as `warm_start`, or None if there was none.
+    """
+
+    partial: State | None = None
+
+
+class Monitor:
+    """Takes the driver's reports, in the user's process, and gives them the user's array type."""
+
+    def __init__(
+        self,
+        call: Call,
+        dtype: DTypeLike,
+        callback: Callable[[State], object] | None,
+        advance: Callable[[int], object],
+    ) -> None:
+        self._call, self._dtype, self._callback, self._advance = call, dtype, callback, advance
+        self._users_errstate: dict[str, Any] = dict(np.geterr())
+        self._step = 0
+        self._checked: Snapshot | None = None
+        self._checks: dict[int, tuple[float, float]] = {}
+
+    def report(self, snapshot: Snapshot) -> bool:
+        """Note a step, and say whether the callback wants to stop."""
+        self._advance(snapshot.step - self._step)
+        self._step = snapshot.step
+        self._record(snapshot)
+        if self._callback is not None and snapshot.step > 0:
+            state = self._state(snapshot)
+            try:
+                with np.errstate(**self._users_errstate):
+                    self._callback(state)
+            except StopIteration:
+                return True
+        return False
+
+    def last_checked(self) -> State | None:
+        return None if self._checked is None else self._state(self._checked)
+
+    def result(self, outcome: Outcome, method: str, tol: float) -> Result:
+        status, snapshot, is_zero = outcome
+        self._record(snapshot)
+        state, (fun, error) = self._state(snapshot), self._checks[snapshot.step]
+        funs, errors = np.array(list(self._checks.values())).T
+        return Result(
+            x=state.x,
+            dual=state.dual,
+            latent=state.latent,
+            fun=fun,
+            error=error,
+            zero_blocks=np.flatnonzero(to_host(is_zero)),
+            nit=state.step,
+            success=bool(status),
+            status=status,
+            message=_MESSAGES[status].format(step=state.step, error=error, tol=tol),
+            method=method,
+            history=History(np.array(list(self._checks)), funs, errors),
+        )
+
+    def _record(self, snapshot: Snapshot) -> None:
+        if snapshot.assessment is not None:
+            self._checked = snapshot
+            self._checks[snapshot.step] = snapshot.assessment.fun, snapshot.assessment.error
+
+    def _state(self, snapshot: Snapshot) -> State:
+        step, x, dual, latent, assessment = snapshot
+        fun, error = (None, None) if assessment is None else (assessment.fun, assessment.error)
+        latent = None if latent is None else self._copy(latent)
+        return State(step, self._copy(x), self._copy(dual), latent, fun, error)
+
+    def _copy(self, array: Array) -> Any:
+        return self._call.result(self._call.xp.asarray(array).astype(self._dtype))

@@ -1,0 +1,51 @@
+"""Where a problem, or one part of it, is being solved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt._intake import Call
+from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.interface.groups import GROUPS, Groups
+from fastopt_kernels.interface.products import PRODUCTS, Products
+
+
+class Share(NamedTuple):
+    """Which of a vector's `total` elements are held here. `indices` is on the host."""
+
+    total: int
+    indices: Array
+
+    @classmethod
+    def whole(cls, total: int) -> Share:
+        return cls(total, np.arange(total))
+
+
+@dataclass(frozen=True)
+class Site:
+    """A device, its kernels, and the way to the problem's other parts.
+
+    Attributes:
+        add_up: Sums a host array over all parts, which must all call it at the same point.
+    """
+
+    xp: Any
+    products: Products
+    groups: Groups
+    add_up: Callable[[Array], Array]
+
+    @classmethod
+    def of(cls, call: Call, add_up: Callable[[Array], Array] = lambda alone: alone) -> Site:
+        return cls(call.xp, call.kernels(PRODUCTS), call.kernels(GROUPS), add_up)
+
+    def dots(self, *pairs: tuple[Array, Array]) -> list[float]:
+        """Inner products over all parts, for one wait on the device and one on the network."""
+        # Not `@`, which would wake BLAS's threads to spin against the kernels' own.
+        sums = [(first * second).sum() for first, second in pairs]
+        here = np.array(sums) if self.xp is np else to_host(self.xp.stack(sums))
+        totals: list[float] = self.add_up(here).tolist()
+        return totals

@@ -1,0 +1,45 @@
+"""An operator's spectral norm, from which the step sizes follow."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fastopt.primal_dual.losses import Quadratic
+from fastopt.primal_dual.operators import Operator
+
+_FEWEST_STEPS, _MOST_STEPS = 16, 200
+_SETTLED = 1e-3
+_MARGIN = 1.02  # The estimate is from below.
+
+
+def spectral_norm(operator: Operator) -> float:
+    """‖M‖ with a safety margin, by Lanczos's method on MᵀM from a fixed Gaussian vector.
+
+    Its space contains the power method's iterate, so it is never the worse of the two, and on
+    random matrices it needs about a fifth of the products. Overflow gives infinity.
+    """
+    site, columns = operator.site, operator.columns
+    towards_zero = Quadratic(site.xp.zeros(len(operator.rows.indices)))
+    whole = np.random.default_rng(0).standard_normal(columns.total)
+    vector = site.xp.asarray(whole[columns.indices] / math.sqrt((whole * whole).sum()))
+    previous, beta, largest = vector, 0.0, 0.0
+    alphas: list[float] = []
+    betas: list[float] = []
+    for step in range(1, _MOST_STEPS + 1):
+        residual = operator.pull_back(vector, towards_zero)[1] - beta * previous
+        alphas += site.dots((residual, vector))
+        residual -= alphas[-1] * vector
+        beta = math.sqrt(site.dots((residual, residual))[0])
+        if not math.isfinite(beta):
+            return math.inf
+        exhausted = beta <= 1e-12 * max(alphas)
+        if exhausted or step >= _FEWEST_STEPS - 1:
+            tridiagonal = np.diag(alphas) + np.diag(betas, -1)
+            before, largest = largest, float(np.linalg.eigvalsh(tridiagonal)[-1])
+            if exhausted or largest - before <= _SETTLED * largest:
+                break
+        betas.append(beta)
+        previous, vector = vector, residual / beta
+    return _MARGIN * math.sqrt(max(largest, 0.0))

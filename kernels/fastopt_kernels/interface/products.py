@@ -1,0 +1,48 @@
+"""Products of a float32 or float64 matrix with float64 vectors, and a linear model's gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface import Family
+from fastopt_kernels.interface.groups import Segments
+
+
+class SparseRows(NamedTuple):
+    """A matrix in compressed sparse row form. Rows may be empty."""
+
+    values: Array
+    columns: Array
+    rows: Segments
+
+
+class Products(Protocol):
+    """Arrays are in C order and may be empty. Results are new arrays, summed in float64."""
+
+    def dense_product(self, matrix: Array, x: Array) -> Array:
+        """`matrix @ x`."""
+
+    def dense_adjoint(self, matrix: Array, y: Array) -> Array:
+        """`matrix.T @ y`."""
+
+    def sparse_product(self, matrix: SparseRows, x: Array) -> Array:
+        """`matrix @ x`."""
+
+    def loss_slope(self, z: Array, b: Array, logistic: bool) -> Array:
+        """f′(z): `-b * sigmoid(-b * z)` for the logistic loss, and `z - b` for the quadratic."""
+
+    def dense_gradient(
+        self, matrix: Array, x: Array, b: Array, logistic: bool
+    ) -> tuple[Array, Array]:
+        """`z = matrix @ x`, and `matrix.T @ loss_slope(z, b, logistic)`."""
+
+
+PRODUCTS = Family[Products]("products")
+
+if TYPE_CHECKING:
+    from fastopt_kernels.cpu import products as cpu
+    from fastopt_kernels.cuda import products as cuda
+    from fastopt_kernels.generic import products as generic
+
+    _BACK_ENDS: tuple[Products, ...] = (generic, cpu, cuda)

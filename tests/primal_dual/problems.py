@@ -1,0 +1,55 @@
+"""The reference problems, with optima from CVXPY and Clarabel, and objectives written plainly."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from fastopt import primal_dual
+
+_FILE = Path(__file__).parents[1] / "data" / "primal_dual.json"
+
+
+class Reference:
+    def __init__(self, fields):
+        vars(self).update(fields)
+        self.kind = fields["penalty"]
+        self.A, self.b, self.x = np.array(self.A), np.array(self.b), np.array(self.x)
+        self.penalty = self.penalty_at(self.lam)
+
+    def penalty_at(self, lam):
+        if self.kind == "l1":
+            return primal_dual.L1(lam)
+        if self.kind == "graph_fused":
+            return primal_dual.GraphFusedLasso(lam, self.edges, l1_weight=self.l1_ratio)
+        if self.kind == "latent_group":
+            return primal_dual.LatentGroupLasso(lam, self.groups)
+        return primal_dual.GroupLasso(lam, self.groups)
+
+    def solve(self, A=None, b=None, **keywords):
+        A, b = self.A if A is None else A, self.b if b is None else b
+        return primal_dual.solve(A, b, self.penalty, loss=self.loss, **keywords)
+
+    def gap(self, state):
+        """The relative gap of a result or a state, without fastopt's help."""
+        x, z = state.x, self.A @ state.x
+        if self.loss == "quadratic":
+            loss = 0.5 * np.sum((z - self.b) ** 2)
+        else:
+            loss = np.logaddexp(0, -self.b * z).sum()
+        if self.kind == "l1":
+            penalty = abs(x).sum()
+        elif self.kind == "graph_fused":
+            i, j = np.transpose(self.edges)
+            penalty = abs(x[i] - x[j]).sum() + self.l1_ratio * abs(x).sum()
+        else:
+            blocks = [x[group] for group in self.groups]
+            if self.kind == "latent_group":
+                blocks = np.split(state.latent, np.cumsum([len(b) for b in blocks])[:-1])
+            penalty = sum(np.sqrt(block.size * (block @ block)) for block in blocks)
+        return (loss + self.lam * penalty) / self.objective - 1
+
+
+REFERENCES = [Reference(fields) for fields in json.loads(_FILE.read_text())["problems"]]
+LASSO, OVERLAP, LATENT, FUSED, LOGISTIC = REFERENCES
+NAMES = [reference.name for reference in REFERENCES]

@@ -20,25 +20,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if anything raised, and 2 for a request that cannot be met. A miss is no error."""
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_intermixed_args(argv)
-    selection = Selection(options.names, options.k)
-    broken: dict[str, str] = {}
     try:
-        _check_outputs(options)
-        if options.load:
-            found = results.load(options.load)
-            found.cases = selection.saved(found.cases)
-        else:
-            chosen = _get_ready(options, selection, broken)
+        return _obey(options, shlex.join(["python", "-m", "bench", *argv]))
     except (OSError, ValueError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2
-    if options.list and not options.load:
-        print("\n".join(_listed(operation, case) for operation, case in chosen))
-        return 0
+
+
+def _obey(options: argparse.Namespace, command: str) -> int:
+    _check_outputs(options)
+    selection = Selection(options.names, options.k)
+    broken: dict[str, str] = {}
     if options.load:
+        found = results.load(options.load)
+        found.cases = selection.saved(found.cases)
         print("\n".join(map(terminal.case_table, found.cases)))
     else:
-        found = _run(chosen, options, shlex.join(["python", "-m", "bench", *argv]))
+        chosen = _get_ready(options, selection, broken)
+        if options.list:
+            print("\n".join(_listed(operation, case) for operation, case in chosen))
+            return 0
+        found = _run(chosen, options, command)
     print(terminal.summary(found.cases))
     _write_outputs(found, options)
     incomplete = bool(broken) and not options.names

@@ -24,6 +24,7 @@ class Verdict:
     target: str
     measured: str
     held: bool | None
+    about_speed: bool = False
 
 
 @dataclass

@@ -18,7 +18,7 @@ from bench.accuracy import relative_error
 from bench.clocks import Clock, clock_for
 from bench.registry import GENERIC, LIMIT, OURS, Case, Contest, Operation, Rival
 from bench.results import CaseResult, Verdict
-from bench.targets import Target
+from bench.targets import ShareOfLimit, Speedup, Target
 from bench.timing import GLANCE, Contender, Effort, spread, take_turns
 
 
@@ -96,12 +96,15 @@ def _unmet(needs: Sequence[str], device: str) -> str | None:
     for module in needs:
         if importlib.util.find_spec(module.partition(".")[0]) is None:
             return f"{module} is not installed"
-    if device == "cuda" and "torch" in needs:
-        import torch
-
-        if not torch.cuda.is_available():
-            return "this PyTorch sees no card"
+    if device == "cuda" and "torch" in needs and not _torch_sees_a_card():
+        return "this PyTorch sees no card"
     return None
+
+
+def _torch_sees_a_card() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _prepare(entrant: Rival, clock: Clock, cleanup: ExitStack) -> Contender:
@@ -154,14 +157,15 @@ def _timed_figures(contender: Contender) -> dict[str, float]:
 
 
 def _judge(target: Target, result: CaseResult) -> Verdict:
+    claim, about_speed = target.describe(), isinstance(target, (Speedup, ShareOfLimit))
     try:
         measured, held = target.judge(result.figures)
     except KeyError as missing:
         name = missing.args[0]
         if name not in result.skipped and not result.failures:
-            result.failures["a target"] = f"{target.describe()!r} needs {name!r}, which nobody gave"
-        return Verdict(target.describe(), result.skipped.get(name, f"no {name}"), None)
-    return Verdict(target.describe(), measured, bool(held) if result.scale == 1 else None)
+            result.failures["a target"] = f"{claim!r} needs {name!r}, which nobody gave"
+        return Verdict(claim, result.skipped.get(name, f"no {name}"), None, about_speed)
+    return Verdict(claim, measured, bool(held) if result.scale == 1 else None, about_speed)
 
 
 @contextmanager

@@ -87,11 +87,12 @@ class Contender:
         return self.cost if outcome.seconds is None else outcome.seconds, outcome.value
 
     def take_turn(self, seconds: float) -> None:
-        """Warm up, then call for about this long, and keep the median."""
-        self._clock.settle()
+        """Pause, warm up, call for about this long, and keep the median. For 0, just call once."""
         with self.setting():
-            if self.cost < _WARMED_BELOW:
-                self._samples(seconds / 4)
+            if seconds:
+                self._clock.settle()
+                if self.cost < _WARMED_BELOW:
+                    self._samples(seconds / 4)
             self.turns.append(median(self._samples(seconds)))
 
     def turn_cost(self, seconds: float) -> float:

@@ -1,0 +1,55 @@
+"""Every operation runs at its tiny size, gives what its targets name, and gets the right answer."""
+
+import os
+
+import pytest
+
+from bench.registry import Case, discover
+from bench.runner import Plan, run_case
+from tests.bench import card
+from tests.support.backends import only
+
+# Loose enough for any float32 rival, and far too tight for one that computes something else.
+LARGEST_ERROR = 1e-4
+
+
+def tiny_cases(device):
+    """One case for each distinct tiny setting, with the targets of all that shrink to it."""
+    parameters = []
+    for operation in discover().values():
+        alike = {}
+        for case in operation.cases:
+            if case.device == device:
+                alike.setdefault((case.name(tiny=True), case.once), []).append(case)
+        for (name, once), cases in alike.items():
+            targets = [target for case in cases for target in case.targets]
+            merged = Case(*targets, once=once, **cases[0].parameters)
+            parameters.append(pytest.param(operation, merged, id=f"{operation.name} {name}"))
+    return parameters
+
+
+def checked_run(operation, case):
+    result = run_case(operation, case, Plan(tiny=True))
+    assert not result.failures, "\n".join(result.failures.values())
+    assert operation.caption
+    errors = {name: figures.get("error", 0) for name, figures in result.figures.items()}
+    assert all(error < LARGEST_ERROR for error in errors.values()), errors
+    if "fastopt" in result.skipped and os.environ.get("CI") != "true":
+        pytest.skip(result.skipped["fastopt"])
+    assert "fastopt" in result.figures
+    return result
+
+
+@pytest.mark.parametrize(("operation", "case"), tiny_cases("cpu"))
+def test_on_the_host(operation, case):
+    result = checked_run(operation, case)
+    if os.environ.get("CI") == "true":
+        assert not result.skipped
+
+
+@only("cuda-forwards", "cuda-card")
+@pytest.mark.parametrize(("operation", "case"), tiny_cases("cuda"))
+def test_on_cuda(backend, monkeypatch, operation, case):
+    if backend.variant != "cuda-card":
+        card.equip(backend.xp, monkeypatch)
+    checked_run(operation, case)

@@ -1,0 +1,18 @@
+"""Arrays as the studies hold them: on the host, in float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fastopt._intake import Call
+from fastopt_kernels.arrays import Array, to_host
+
+
+def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """A checked float64 NumPy copy of a list, or of an array from any library and device."""
+    if type(value) is np.ndarray and value.dtype == np.float64 and shape in (None, value.shape):
+        return value.copy()
+    with Call(**{name: value}) as call:
+        return np.array(to_host(call.read(name, value, dtype=np.float64, shape=shape)))

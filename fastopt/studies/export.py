@@ -1,0 +1,111 @@
+"""A study as tidy CSV or JSON: one figure to a row, with the settings on every row."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastopt import _checks
+from fastopt.studies.arrays import host_copy
+
+if TYPE_CHECKING:
+    from fastopt.studies.result import Estimate, Study
+
+Row = tuple[Any, ...]
+
+_INTERVALS = ("mean_variance", "norm_variance", "mean_variance_ratio", "norm_variance_ratio")
+_NUMBERS = (
+    "signal_to_noise",
+    "effective_samples",
+    "seconds_per_sample",
+    "variance_times_seconds",
+    "bias_p_value",
+)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def as_csv(study: Study, table: str) -> str:
+    columns, rows = _tidy(study, table)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_csv_cell(cell) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def as_json(study: Study, table: str) -> str:
+    columns, rows = _tidy(study, table)
+    lines = [json.dumps(dict(zip(columns, map(_json_cell, row), strict=True))) for row in rows]
+    return "[\n" + ",\n".join(lines) + "\n]\n"
+
+
+def write(path: str | os.PathLike[str] | None, text: str, *, mark_unicode: bool = False) -> str:
+    """Save as UTF-8. Spreadsheets only recognise that by a byte-order mark, which pandas skips."""
+    if path is not None:
+        encoding = "utf-8-sig" if mark_unicode and not text.isascii() else "utf-8"
+        Path(path).write_text(text, encoding=encoding, newline="")
+    return text
+
+
+def _summary_rows(estimate: Estimate) -> Iterator[Row]:
+    if estimate.objective is not None:
+        yield ("objective", None, *estimate.objective)
+    for quantity in _INTERVALS:
+        yield (quantity, None, *getattr(estimate, quantity))
+    for quantity in _NUMBERS:
+        yield (quantity, None, getattr(estimate, quantity), None, None)
+    # Their own names, so that pivoting on (estimator, quantity) never mixes a part with the whole.
+    for part, variances in estimate.parts.items():
+        for quantity, interval in variances._asdict().items():
+            yield (f"part_{quantity}", part, *interval)
+
+
+def _component_rows(estimate: Estimate) -> Iterator[Row]:
+    for quantity in ("mean", "variance", "bias"):
+        if (array := getattr(estimate, quantity)) is not None:
+            for component, value in enumerate(host_copy(quantity, array).ravel().tolist()):
+                yield (quantity, component, value)
+
+
+def _curve_rows(estimate: Estimate) -> Iterator[Row]:
+    for quantity, curve in estimate.curves.items():
+        for point in zip(*(column.tolist() for column in curve), strict=True):
+            yield (quantity, *point)
+
+
+_TABLES = {
+    "summary": (_summary_rows, ("part", "value", "low", "high")),
+    "components": (_component_rows, ("component", "value")),
+    "curves": (_curve_rows, ("step", "value", "low", "high")),
+}
+
+
+def _tidy(study: Study, table: str) -> tuple[list[str], Iterator[Row]]:
+    rows_of, columns = _TABLES[_checks.choice("table", table, _TABLES)]
+    if table == "curves" and not any(estimate.curves for estimate in study.values()):
+        raise ValueError("a study at one point has no curves; they come from studies.compare")
+    constants = dict(study.settings)
+    if table == "summary":
+        constants["warnings"] = " ".join(f"Warning: {text}" for text in study.warnings) or None
+    rows = (
+        (name, *row, *constants.values())
+        for name, estimate in study.items()
+        for row in rows_of(estimate)
+    )
+    return ["estimator", "quantity", *columns, *constants], rows
+
+
+def _csv_cell(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def _json_cell(cell: Any) -> Any:
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

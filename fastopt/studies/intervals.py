@@ -1,0 +1,138 @@
+"""95% intervals that hold up under skewed, heavy-tailed samples.
+
+A variance is a mean of squared deviations, and a variance ratio is a ratio of two such means. So
+each is Σa / Σb over independent units (bins of samples, or whole replicates), and one method
+serves for all. docs/studies.md gives its measured coverage.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt_kernels.arrays import Array
+
+_TAIL = 0.025
+_RESAMPLES = 999
+_FEWEST_TO_RESAMPLE = 6  # Below this, too many resamples repeat one unit and so have no spread.
+_WIDENING = 2.0
+
+
+class Interval(NamedTuple):
+    """An estimate and the ends of its 95% confidence interval. What cannot be known is NaN."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Evidence(NamedTuple):
+    """What is known of one variance.
+
+    Attributes:
+        value: Its estimate.
+        units: The sum of the squared deviations in each independent unit.
+        counts: The number of samples in each unit.
+        effective_samples: (Σq)² / Σq² over single squared deviations q. It is a third of the
+            samples for a normal variable, and near 1 if one sample holds all the variance.
+    """
+
+    value: float
+    units: Array
+    counts: Array
+    effective_samples: float
+
+    @property
+    def is_dominated(self) -> bool:
+        return bool(is_dominated(self.effective_samples, self.counts.sum()))
+
+
+def is_dominated(effective_samples: Any, n_samples: float) -> Any:
+    """Whether so few samples carry a variance that its tail has probably not been seen."""
+    return effective_samples < min(max(n_samples / 12, 20), 300)
+
+
+def variance_interval(evidence: Evidence) -> Interval:
+    """The interval of one variance."""
+    n = float(evidence.counts.sum())
+    # Estimating the mean adds this much, which is all the error there is for a two-valued sample.
+    second_order = 2 / (n * (n - 1)) if n > 1 else math.nan
+    below, above = _log_margins(evidence.units, evidence.counts, second_order)
+    return _around(evidence.value, below, above * _widening(evidence))
+
+
+def ratio_interval(top: Evidence, bottom: Evidence) -> Interval:
+    """The interval of a ratio of variances, whose units are paired by their shared streams."""
+    if not bottom.value > 0:
+        return Interval(math.inf if top.value > 0 else math.nan, math.nan, math.nan)
+    below, above = _log_margins(top.units, bottom.units)
+    return _around(top.value / bottom.value, below * _widening(bottom), above * _widening(top))
+
+
+def mean_interval(values: Array) -> Interval:
+    """Student's interval for the mean of independent values of either sign."""
+    mean, n = float(values.mean()), len(values)
+    margin = _student(n) * float(values.std(ddof=1)) / math.sqrt(n) if n > 1 else math.nan
+    return Interval(mean, mean - margin, mean + margin)
+
+
+def _widening(evidence: Evidence) -> float:
+    # A tail that was not drawn can only raise a variance, so only that side is widened.
+    return _WIDENING if evidence.is_dominated else 1.0
+
+
+def _around(value: float, below: float, above: float) -> Interval:
+    return Interval(value, float(value * np.exp(-below)), float(value * np.exp(above)))
+
+
+def _log_margins(top: Array, bottom: Array, extra_variance: float = 0.0) -> tuple[float, float]:
+    """How far below and above log(Σtop / Σbottom) the truth may lie.
+
+    On each side this is the larger of Student's margin and the studentised bootstrap's, which
+    follows the skew.
+    """
+    n = len(top)
+    if n < 2:
+        return math.nan, math.nan
+    if not top.any():
+        return 0.0, 0.0
+    top, bottom = top / top.sum(), bottom / bottom.sum()
+    error = math.sqrt(n / (n - 1) * float(((top - bottom) ** 2).sum()) + extra_variance)
+    below = above = _student(n)
+    if n >= _FEWEST_TO_RESAMPLE and error > 1e-12:
+        pivots = _bootstrap_pivots(top, bottom, extra_variance)
+        rank = round(_TAIL * (_RESAMPLES + 1))
+        below, above = max(below, pivots[-rank]), max(above, -pivots[rank - 1])
+    return below * error, above * error
+
+
+def _bootstrap_pivots(top: Array, bottom: Array, extra_variance: float) -> Array:
+    """Each resample's log ratio over its own standard error, sorted. Both inputs sum to one."""
+    n = len(top)
+    # Written in the difference, the spread keeps its digits when the two are nearly equal.
+    gap = top - bottom
+    columns = np.stack([top, bottom, gap * gap, gap * bottom, bottom * bottom])
+    # Not `@`, whose bits depend on the number of BLAS threads.
+    tops, bottoms, gaps, mixed, squares = np.einsum("cu,ru->cr", columns, _resamples(n))
+    excess = tops / bottoms - 1
+    spread = np.maximum(gaps - 2 * excess * mixed + excess**2 * squares, 0) / tops**2
+    pivots = np.log(tops / bottoms) / np.sqrt(n / (n - 1) * spread + extra_variance)
+    # A resample that missed every non-zero unit shows that the data do not bound that side.
+    pivots = np.select([tops == 0, bottoms == 0, np.isnan(pivots)], [-np.inf, np.inf, 0], pivots)
+    return np.sort(pivots)
+
+
+@functools.lru_cache(maxsize=4)
+def _resamples(n: int) -> Array:
+    """How often each resample holds each unit. The seed is fixed, so intervals are reproducible."""
+    rng = np.random.default_rng(n)
+    return rng.multinomial(n, np.full(n, 1 / n), size=_RESAMPLES).astype(np.float64)
+
+
+def _student(n: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(n - 1, 1 - _TAIL))

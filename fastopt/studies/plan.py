@@ -1,0 +1,116 @@
+"""The checked arguments that every study has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastopt import __version__, _checks
+from fastopt.stochastic.errors import SamplingError, describe
+from fastopt.stochastic.pools import check_workers
+from fastopt.stochastic.space import Space
+from fastopt.studies.arrays import host_copy
+from fastopt_kernels.arrays import Array
+
+Estimators = Mapping[str, Callable[..., Any]]
+Reference = Callable[[Any], Any] | str | None
+
+
+class Plan:
+    """What is to be compared, and with what. The arguments are those of `measure`.
+
+    Attributes:
+        exact: The function that gives the exact gradient, if that is the reference.
+        reference: The name of the estimator that is the reference, if one is.
+    """
+
+    def __init__(
+        self,
+        estimators: Estimators,
+        space: Space,
+        *,
+        reference: Reference,
+        baseline: str | None,
+        batched: bool,
+        label: str | None,
+    ) -> None:
+        self.estimators = _checked_estimators(estimators)
+        self.names = tuple(self.estimators)
+        self.space = space
+        self.batched = _checks.flag("batched", batched)
+        self.baseline = self.names[0] if baseline is None else self.name("baseline", baseline)
+        self.exact = reference if callable(reference) else None
+        self.reference = self.name("reference", reference) if isinstance(reference, str) else None
+        if reference is not None and self.exact is None and self.reference is None:
+            raise TypeError(
+                "reference must be a function of x that gives the exact gradient, or an "
+                f"estimator's name; got {type(reference).__name__}"
+            )
+        if not (label is None or isinstance(label, str)):
+            raise TypeError(f"label must be a string, got {type(label).__name__}")
+        self.label = label
+
+    def name(self, argument: str, value: str) -> str:
+        """An argument that must name one of the estimators."""
+        return _checks.choice(argument, value, self.names)
+
+    def usable_workers(self, workers: Any) -> Any:
+        """A count of workers or a Dask client."""
+        checked, device = check_workers(workers), self.space.device
+        if workers != 1 and device is not None:
+            raise ValueError(f"workers is {workers}, but x is on cuda:{device}; it must be 1")
+        return checked
+
+    def settings(self, seed: int, **particular: Any) -> dict[str, Any]:
+        """Flat, plain values for reports and checkpoints."""
+        kind = "exact" if self.exact else None if self.reference is None else "estimator"
+        return {
+            "label": self.label,
+            "seed": seed,
+            **particular,
+            "batched": self.batched,
+            "baseline": self.baseline,
+            "reference_kind": kind,
+            "reference": self.reference,
+            "dtype": str(self.space.dtype),
+            "fastopt": __version__,
+        }
+
+    def exact_gradient(self, x: Array) -> Array | None:
+        """The reference at a flat point, flat and on the host, if it is exact."""
+        if self.exact is None:
+            return None
+        value = self.evaluate("reference", self.exact, x)
+        gradient = host_copy("the result of reference", value, self.space.shape).reshape(-1)
+        if not np.isfinite(gradient).all():
+            raise ValueError("the result of reference holds NaN or infinity; it must be finite")
+        return gradient
+
+    def evaluate(self, name: str, function: Callable[[Any], Any], x: Array) -> Any:
+        """Call one of the user's functions of x, on a copy."""
+        try:
+            return function(self.space.export(x))
+        except Exception as error:
+            raise SamplingError(f"{name}(x) raised {describe(error)}") from error
+
+    def export(self, flat: Array) -> Any:
+        """A host vector in the shape, and as the kind of array, of the caller's x."""
+        return self.space.export(self.space.xp.asarray(flat))
+
+
+def _checked_estimators(estimators: Estimators) -> dict[str, Callable[..., Any]]:
+    if not isinstance(estimators, Mapping):
+        raise TypeError(
+            f"estimators must be a dict of functions by name, got {type(estimators).__name__}"
+        )
+    if not estimators:
+        raise ValueError("estimators is empty; it must hold at least one function")
+    for name, grad in estimators.items():
+        if not isinstance(name, str):
+            raise TypeError(f"estimators has the key {name!r}; names must be strings")
+        if not name:
+            raise ValueError("estimators has an empty name; each must have some text")
+        _checks.function(f"estimators[{name!r}]", grad)
+    return dict(estimators)

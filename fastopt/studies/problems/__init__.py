@@ -1,0 +1,1 @@
+"""Variational problems whose objective and gradient are known exactly."""

@@ -1,0 +1,165 @@
+"""One Adam path with its measurements, advanced a stretch at a time by whichever worker is free."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt import _checks
+from fastopt._saved_fields import SavedFields
+from fastopt.stochastic.errors import SamplingError
+from fastopt.stochastic.settings import Settings
+from fastopt.stochastic.walk import Walk
+from fastopt.studies.drawing import Batches, Drawer, Request
+from fastopt.studies.plan import Plan
+from fastopt.studies.resuming import Witness, witness
+from fastopt.studies.tally import PathTally
+from fastopt_kernels.arrays import Array, ieee_silently
+
+Draw = Callable[[Request], Batches]
+State = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Course:
+    """What all the paths of a study share. The arguments are those of `compare`."""
+
+    plan: Plan
+    x0: Array
+    adam: Settings
+    steps: int
+    drive: str | None
+    objective: Callable[[Any], Any] | None
+    record_every: int
+
+    def objective_at(self, x: Array) -> float:
+        if self.objective is None:
+            return np.nan
+        value = self.plan.evaluate("objective", self.objective, x)
+        return _checks.number("the result of objective", value, finite=False)
+
+
+class Route(NamedTuple):
+    """Which path: the estimator that drives it, and its replicate."""
+
+    driver: str
+    replicate: int
+    seed: int
+
+
+class Trajectory:
+    """A walk, and the totals of the estimators that are measured along it.
+
+    Attributes:
+        tallies: By name. They appear with the first step, which shows what parts there are.
+        window_sums: By name, both variances summed over each window of `record_every` steps.
+        objectives: The objective at the end of each whole window.
+    """
+
+    def __init__(self, course: Course, route: Route, state: State | None) -> None:
+        self.course, self.route, plan = course, route, course.plan
+        self.measured = (route.driver,) if course.drive is None else plan.names
+        self._drawn = tuple(name for name in plan.names if name in (*self.measured, plan.reference))
+        self.walk = Walk(plan.space, course.x0, course.adam, route.seed)
+        windows = -(-course.steps // course.record_every)
+        self.tallies: dict[str, PathTally] = {}
+        self.window_sums = {name: np.zeros((windows, 2)) for name in self.measured}
+        self.objectives = np.full(windows, np.nan)
+        if state is not None:
+            self._load(SavedFields(state, name="the checkpoint's path"))
+
+    def advance(self, draw: Draw) -> tuple[Request, Batches]:
+        """Take a step, and return what was drawn for it."""
+        course, adam, plan = self.course, self.course.adam, self.course.plan
+        x, step = self.walk.x, self.walk.step + 1
+        # The driving rows get a call of their own, so the path does not depend on the others.
+        apart = plan.batched and adam.n_draws > adam.n_samples
+        cuts = (0, adam.n_samples, adam.n_draws) if apart else (0, adam.n_draws)
+        request = Request(self._drawn, self.route.seed, x, step, cuts)
+        batches = draw(request)
+        self._measure(batches, plan.exact_gradient(x), step)
+        self.walk.advance(batches[self.route.driver].samples)
+        if step % course.record_every == 0:
+            self.objectives[step // course.record_every - 1] = course.objective_at(self.walk.x)
+        return request, batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "walk": self.walk.state_dict(),
+            "tallies": {name: tally.state_dict() for name, tally in self.tallies.items()},
+            "window_sums": {name: sums.copy() for name, sums in self.window_sums.items()},
+            "objectives": self.objectives.copy(),
+        }
+
+    def _load(self, saved: SavedFields) -> None:
+        self.walk.load_state_dict(saved["walk"])
+        tallies, window_sums = saved.section("tallies"), saved.section("window_sums")
+        for name, sums in self.window_sums.items():
+            self.tallies[name] = PathTally.from_state(tallies.section(name), len(self.course.x0))
+            sums[...] = window_sums.array(name, shape=sums.shape)
+        self.objectives = saved.array("objectives", shape=self.objectives.shape)
+
+    @ieee_silently
+    def _measure(self, batches: Batches, exact: Array | None, step: int) -> None:
+        plan, count = self.course.plan, self.course.adam.n_variance_samples
+        on_host = {name: batch.on_host(count) for name, batch in batches.items()}
+        reference = exact if plan.reference is None else on_host[plan.reference].samples.total
+        for name in self.measured:
+            batch = on_host[name]
+            if name not in self.tallies:
+                self.tallies[name] = PathTally(plan.space.size, list(batch.samples.parts))
+            variances = self.tallies[name].add(
+                batch, None if name == plan.reference else reference, step
+            )
+            self.window_sums[name][(step - 1) // self.course.record_every] += variances[:2]
+
+
+class Stretch(NamedTuple):
+    """An order to take a path from its state, or from the start, on to step `until`."""
+
+    route: Route
+    state: State | None
+    until: int
+    keep_points: bool
+
+
+class Outcome(NamedTuple):
+    """A path after a stretch, with the point after each step if those were asked for."""
+
+    state: State
+    witness: Witness
+    points: list[Array]
+
+
+class PathWorker:
+    """The task that each worker holds. It takes paths further, or draws samples for one."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
+        self._drawer = Drawer(course.plan)
+
+    def __call__(self, message: Stretch | Request) -> Outcome | Batches:
+        if isinstance(message, Request):
+            return self._drawer(message)
+        return travel(self._course, message, self._drawer)
+
+
+def travel(course: Course, stretch: Stretch, draw: Draw) -> Outcome:
+    """Carry out a stretch. The state that it starts from is not changed."""
+    route, points = stretch.route, []
+    trajectory = Trajectory(course, route, stretch.state)
+    for step in range(trajectory.walk.step + 1, stretch.until + 1):
+        try:
+            request, batches = trajectory.advance(draw)
+        except SamplingError as error:
+            error.step = step
+            error.args = (f"{error.args[0]} (replicate {route.replicate} of {route.driver!r})",)
+            raise
+        except (TypeError, ValueError) as error:
+            raise SamplingError(str(error), step=step) from error
+        if stretch.keep_points:
+            points.append(trajectory.walk.x.copy())
+    return Outcome(trajectory.state_dict(), witness(course.plan, request, batches), points)

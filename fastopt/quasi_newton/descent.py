@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
 from fastopt_kernels.interface.line import LINE, Line
 
 _PATIENCE = 20
+_UNSHARED = 2  # The references to an attribute that only its owner and `getrefcount` hold.
 
 
 class Descent:
@@ -63,17 +65,14 @@ class Descent:
         """
         return self.nit - self._last_improved > max(_PATIENCE, self._last_improved // 5)
 
-    def iterate(self, objective: Objective, max_trials: int) -> Failure | None:
+    def iterate(self, line: SearchLine) -> Failure | None:
         """Move to the next point, or say why that is impossible."""
-        line = _SearchLine(self, objective)
-        found = (
-            not self.curvature.is_empty and line.search(self._direction, 1.0, max_trials) is None
-        )
+        found = not self.curvature.is_empty and line.search(self._direction, 1.0) is None
         if not found:
             # Scaled, since the gradient's own square might overflow or vanish.
             steepest = (self.gradient.astype("float64") / self.gradient_size).astype(self.x.dtype)
             length = math.sqrt(_measure(steepest, steepest)[0])
-            if failure := line.search(steepest, self._stride / length, max_trials):
+            if failure := line.search(steepest, self._stride / length):
                 return failure
             self._stride = line.last.step * length
             self.curvature.forget()
@@ -83,6 +82,7 @@ class Descent:
         self.x, self.value = line.x, line.last.value
         self.gradient, self.gradient_size = line.gradient, line.gradient_size
         self.curvature.learn_and_apply(s, y, self.gradient, out=self._direction)
+        line.x, line.gradient = s, y  # Reused, since new memory costs more than a pass over it.
         self.nit += 1
         self._note_records()
         return None
@@ -129,17 +129,18 @@ class Descent:
         self._last_improved = saved.count("last_improved")
 
 
-class _SearchLine:
+class SearchLine:
     """Turns steps into numbers for the line search, and keeps the last step's vectors."""
 
-    def __init__(self, origin: Descent, objective: Objective) -> None:
+    def __init__(self, origin: Descent, objective: Objective, max_trials: int) -> None:
         self.x: Array = namespace(origin.x).empty_like(origin.x)
         self.gradient: Array = namespace(origin.x).empty_like(origin.x)
+        self._lent: Array = namespace(origin.x).empty_like(origin.x)
         self.gradient_size = math.nan
         self.last = Trial(0.0, math.nan, math.nan)
-        self._origin, self._objective = origin, objective
+        self._origin, self._objective, self._max_trials = origin, objective, max_trials
 
-    def search(self, direction: Array, step: float, max_trials: int) -> Failure | None:
+    def search(self, direction: Array, step: float) -> Failure | None:
         """Search along x - step · direction. On success, the attributes hold the point found."""
         origin = self._origin
         ascent, _ = _measure(origin.gradient, direction)
@@ -153,12 +154,12 @@ class _SearchLine:
             step,
             # Trust three quarters of a value's digits.
             noise=float(np.finfo(self.x.dtype).eps) ** 0.75 * abs(origin.value),
-            max_trials=max_trials,
+            max_trials=self._max_trials,
         )
         return outcome if isinstance(outcome, Failure) else None
 
     def _evaluate(self, direction: Array, step: float) -> Trial:
-        lent = namespace(self.x).empty_like(self.x)
+        lent = self._array_to_lend()
         overflows = _kernels_for(lent).trial_point(self._origin.x, direction, step, self.x, lent)
         if to_host(overflows)[0]:
             return Trial(step, math.nan, math.nan)
@@ -166,6 +167,16 @@ class _SearchLine:
         ascent, self.gradient_size = _measure(gradient, direction, self.gradient)
         self.last = Trial(step, value, -ascent)
         return self.last
+
+    def _array_to_lend(self) -> Array:
+        """The objective's last argument again, unless it has kept that or a view of it.
+
+        The C library would return a freed array's pages, and faulting them in again takes several
+        times as long as filling them. CuPy has a pool, which also knows when a stream is done.
+        """
+        if is_device_array(self.x) or sys.getrefcount(self._lent) > _UNSHARED:
+            self._lent = namespace(self.x).empty_like(self.x)
+        return self._lent
 
 
 def _kernels_for(vector: Array) -> Line:

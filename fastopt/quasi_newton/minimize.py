@@ -10,10 +10,11 @@ from fastopt import _checks
 from fastopt._intake import Call
 from fastopt._saved_fields import SavedFields
 from fastopt._status import SolverStatus
-from fastopt.quasi_newton.descent import Descent
+from fastopt.quasi_newton.descent import Descent, SearchLine
 from fastopt.quasi_newton.inverse_hessian import Dense, LimitedMemory
 from fastopt.quasi_newton.line_search import Failure
 from fastopt.quasi_newton.objective import Objective, OutOfEvaluations
+from fastopt_kernels.pacing import Pacer
 
 _KIND = "minimize"
 
@@ -139,7 +140,7 @@ def minimize(
         _checks.function("callback", callback)
     objective = Objective(fun, jac, args, x0, maxfun)
 
-    with Call(x0=x0) as call:
+    with Call(x0=x0) as call, Pacer() as pacer:
         start = call.read("x0", x0)
         if start.size == 0:
             raise ValueError(f"x0 has shape {start.shape}; it must have at least one element")
@@ -157,8 +158,12 @@ def minimize(
             gradient = call.result(descent.gradient.reshape(start.shape).copy())
             return MinimizeState(descent.nit, x, descent.value, gradient, objective.nfev)
 
-        report = (lambda: None) if callback is None else (lambda: callback(current()))
-        status, reason = _run(descent, objective, report, gtol, maxiter, maxls)
+        def after_iteration() -> None:
+            pacer.lap()
+            if callback is not None:
+                callback(current())
+
+        status, reason = _run(descent, objective, after_iteration, gtol, maxiter, maxls)
         last = current()
     message = f"{reason} (max|g| = {descent.gradient_size:.3g}, gtol = {gtol:.3g})"
     return MinimizeResult(
@@ -169,13 +174,14 @@ def minimize(
 def _run(
     descent: Descent,
     objective: Objective,
-    report: Callable[[], object],
+    after_iteration: Callable[[], None],
     gtol: float,
     maxiter: int,
     maxls: int,
 ) -> tuple[SolverStatus, str]:
     if not descent.is_finite:
         return SolverStatus.NON_FINITE, "the value or the gradient at x0 is infinite or NaN"
+    line = SearchLine(descent, objective, maxls)
     while descent.gradient_size > gtol:
         if descent.is_wandering:
             return SolverStatus.STALLED, (
@@ -185,7 +191,7 @@ def _run(
         if descent.nit >= maxiter:
             return SolverStatus.OUT_OF_BUDGET, f"reached maxiter = {maxiter} iterations"
         try:
-            failure = descent.iterate(objective, maxls)
+            failure = descent.iterate(line)
         except OutOfEvaluations:
             return SolverStatus.OUT_OF_BUDGET, f"reached maxfun = {objective.budget} evaluations"
         if failure is Failure.NON_FINITE:
@@ -199,7 +205,7 @@ def _run(
                 f"or gtol too small for this objective in {descent.x.dtype}"
             )
         try:
-            report()
+            after_iteration()
         except StopIteration:
             return SolverStatus.STOPPED, "the callback raised StopIteration"
     return SolverStatus.CONVERGED, "converged"

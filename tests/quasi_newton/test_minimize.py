@@ -11,6 +11,7 @@ import scipy.optimize
 import fastopt
 from bench.problems import MORE_GARBOW_HILLSTROM, logistic_regression
 from fastopt import SolverStatus
+from fastopt_kernels import pacing
 from tests.quasi_newton.objectives import CENTRE, START, bowl, on, rosenbrock
 from tests.support.backends import only
 from tests.support.optional import need
@@ -188,15 +189,23 @@ def test_the_callers_functions_cannot_alter_the_run(separate):
     np.testing.assert_array_equal([result.x, result.jac], [clean.x, clean.jac])
 
 
-def test_the_objective_may_keep_its_arguments():
-    kept = []
+@pytest.mark.parametrize("keep", ["array", "view", "memoryview", "tensor"])
+def test_the_objective_may_keep_its_arguments(keep):
+    share = {"array": np.asarray, "view": np.transpose, "memoryview": memoryview}.get(keep)
+    share, kept = share or need("torch").from_dlpack, []
 
     def fun(x):
-        kept.append((x, x.copy()))
+        kept.append((share(x), share(x.copy())))
         return bowl(x)
 
     fastopt.minimize(fun, START, jac=True)
     np.testing.assert_array_equal(*zip(*kept, strict=True))
+
+
+def test_the_gradient_may_be_the_argument_itself():
+    result = fastopt.minimize(lambda x: (np.sum(x * x) / 2, x), 100 * START, jac=True)
+    assert result.success
+    np.testing.assert_array_equal(result.jac, result.x)
 
 
 def test_the_callback_sees_each_iteration():
@@ -219,7 +228,9 @@ def long_run(n=70_000, maxiter=8, **options):
     ).x
 
 
-def test_the_same_bits_for_any_thread_count_and_from_several_threads():
+def test_the_same_bits_for_any_thread_count_and_from_several_threads(monkeypatch):
+    monkeypatch.setattr(pacing, "_WINDOW", 0.0)  # Take the threads from the third iteration on.
+    monkeypatch.setattr(pacing, "_CROWDED", np.inf)
     usual, expected = numba.get_num_threads(), long_run()
     numba.set_num_threads(1)
     try:

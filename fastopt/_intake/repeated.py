@@ -99,7 +99,8 @@ class RepeatedInputs:
 
 def _locate_tensor(tensor: Any) -> tuple[object, int]:
     try:
-        layout = (tensor.layout, tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+        place = tensor.is_cpu or tensor.device
+        layout = (tensor.dtype, place, tensor.shape, tensor.stride())
         return layout, 0 if tensor.is_neg() else tensor.data_ptr()
-    except RuntimeError:  # A sparse tensor has no strides or no address.
+    except RuntimeError:  # A sparse tensor has no address.
         return None, 0

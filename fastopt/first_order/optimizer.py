@@ -113,7 +113,7 @@ class Optimizer:
     def __repr__(self) -> str:
         settings = {"lr": self._lr, **self._rule._asdict(), **self._guard._asdict()}
         listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        return f"{type(self).__name__}(<{len(self._params)} arrays>, {listed})"
+        return f"{type(self).__name__}({self._params!r}, {listed})"
 
     def _check_dtypes(self, rule: Rule) -> None:
         """Refuse now, not at the first step, settings that a parameter's dtype cannot hold."""

@@ -40,8 +40,8 @@ class Parameters:
         self.steps = [0] * len(self._labels)
         self._tensors: Tensors | None = self._bind()
 
-    def __len__(self) -> int:
-        return len(self.steps)
+    def __repr__(self) -> str:
+        return "<1 array>" if len(self.steps) == 1 else f"<{len(self.steps)} arrays>"
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's views would not be views of the copied parameters.

@@ -228,6 +228,6 @@ class YellowFin(Tuned):
 
     def __repr__(self) -> str:
         return (
-            f"YellowFin(<{len(self._params)} arrays>, steps={self._steps}, lr={self.lr:.3g}, "
+            f"YellowFin({self._params!r}, steps={self._steps}, lr={self.lr:.3g}, "
             f"momentum={self.momentum:.3g})"
         )

@@ -14,6 +14,7 @@ from fastopt._saved_fields import SavedFields
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
 
 Group = dict[str, Any]
+States = dict[torch.Tensor, dict[str, Any]]
 
 
 class Members(NamedTuple):
@@ -23,7 +24,7 @@ class Members(NamedTuple):
     grads: list[torch.Tensor | None]
     states: list[dict[str, Any]]
     group_indices: list[int]
-    unsaved_states: dict[torch.Tensor, dict[str, Any]]  # New ones, kept only if the step applies.
+    unsaved_states: States  # New ones, kept only if the step applies.
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -113,24 +114,34 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _gather(self, settings: list[Any]) -> tuple[Members, list[torch.Tensor]]:
         """The members, and all the tensors that their step will write."""
         members = Members([], [], [], [], {})
-        viewed: list[torch.Tensor] = []
-        for group_index, group in enumerate(self.param_groups):
-            moments = self._moments(settings[group_index])
-            names = moments.keys()
-            for param in group["params"]:
-                grad, state = param.grad, self.state.get(param)
-                if state is None or not state.keys() >= names:
-                    if grad is None:
-                        continue
-                    fresh = {name: torch.full_like(param, start) for name, start in moments.items()}
-                    state = members.unsaved_states[param] = fresh | (state or {})
-                viewed.append(param)
-                viewed += map(state.__getitem__, names)
-                members.params.append(param)
-                members.grads.append(grad)
-                members.states.append(state)
-                members.group_indices.append(group_index)
-        return members, viewed
+        written: list[torch.Tensor] = []
+        for index, group in enumerate(self.param_groups):
+            moments = self._moments(settings[index])
+            params, states = self._members_of(group, moments, members.unsaved_states)
+            kept = [state[name] for name in moments for state in states]
+            written += params + kept
+            members.params.extend(params)
+            members.grads.extend([param.grad for param in params])
+            members.states.extend(states)
+            members.group_indices.extend([index] * len(params))
+        return members, written
+
+    def _members_of(
+        self, group: Group, moments: Mapping[str, float], unsaved: States
+    ) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
+        """Those with all their moments, and those with a gradient, which are given them."""
+        params, states = [], []
+        last_moment = [None, *moments][-1]  # A change of settings can add only that one.
+        for param in group["params"]:
+            state = self.state.get(param)
+            if state is None or (last_moment and last_moment not in state):
+                if param.grad is None:
+                    continue
+                fresh = {name: torch.full_like(param, start) for name, start in moments.items()}
+                state = unsaved[param] = fresh | (state or {})
+            params.append(param)
+            states.append(state)
+        return params, states
 
     def _view(self, members: Members, viewed: list[torch.Tensor], settings: list[Any]) -> Tensors:
         """The last step's views, unless a tensor has since been added, replaced or moved."""

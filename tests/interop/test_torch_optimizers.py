@@ -1,0 +1,222 @@
+import copy
+import io
+from pathlib import Path
+
+import pytest
+
+import fastopt
+from fastopt_kernels.generic import first_order as generic
+from tests.first_order.rules import SETTINGS, every_setting
+from tests.support.optional import need
+
+torch = need("torch")
+ours = fastopt.interop.torch
+every_class = pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "YellowFin"])
+SAVED = Path(__file__).parents[1] / "data/state"
+
+
+def network():
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(2, 3, 2), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(12, 2)
+    ).double()
+    for index, param in enumerate(model.parameters()):
+        param.data = waves(param.shape, index) / 2
+    return model
+
+
+def waves(shape, phase):
+    return torch.arange(torch.Size(shape).numel()).double().add(phase).square().sin().view(shape)
+
+
+def train(model, optimizer, steps, scheduler=None):
+    for step in steps:
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = (model(waves((5, 2, 3, 3), step)) - 1).square().mean()
+            loss.backward()
+            if step in (0, 3):
+                model[0].bias.grad = None
+            return loss
+
+        with torch.no_grad():
+            assert optimizer.step(closure).requires_grad
+        if scheduler:
+            scheduler.step()
+
+
+def assert_same(model, other, tolerance=1e-12):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
+
+
+@every_setting
+def test_groups_schedulers_and_closures_give_pytorchs_results(setting):
+    models = network(), network()
+    for library, model in zip((ours, torch.optim), models, strict=True):
+        groups = [{"params": model[0].parameters(), "lr": 0.03, "weight_decay": 0.01}]
+        optimizer = getattr(library, setting.name)(groups, **setting.keywords)
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        train(model, optimizer, range(2))
+        optimizer.add_param_group({"params": model[3].parameters()})
+        cycle = setting.moment_count > 0 and setting.name != "Adagrad"
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9, cycle_momentum=cycle)
+        train(model, optimizer, range(2, 7), scheduler)
+    assert_same(*models)
+
+
+@every_setting
+@pytest.mark.parametrize(
+    "libraries", [(ours, torch.optim), (torch.optim, ours)], ids=["to", "from"]
+)
+def test_state_dicts_load_to_and_from_pytorchs(setting, libraries):
+    model = network()
+    optimizer = getattr(libraries[0], setting.name)(model.parameters(), **setting.keywords)
+    train(model, optimizer, range(3))
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    twin = copy.deepcopy(model)
+    resumed = getattr(libraries[1], setting.name)(twin.parameters())
+    resumed.load_state_dict(torch.load(file))
+    train(model, optimizer, range(3, 6))
+    train(twin, resumed, range(3, 6))
+    assert_same(model, twin)
+
+
+def started(name):
+    model = network()
+    optimizer = getattr(ours, name)(
+        model.parameters(), **({"momentum": 0.9} if name == "SGD" else {})
+    )
+    train(model, optimizer, range(3))
+    return model, optimizer
+
+
+@every_class
+@pytest.mark.parametrize("route", ["dict", "file", "format 1", "deepcopy"])
+def test_resuming_gives_the_same_bits(name, route, tmp_path):
+    model, optimizer = started(name)
+    twin, resumed = copy.deepcopy((model, optimizer))
+    if route != "deepcopy":
+        state = optimizer.state_dict()
+        if route == "file":
+            fastopt.save_state(tmp_path / "state", state)
+            state = fastopt.load_state(tmp_path / "state")
+        if route == "format 1":
+            state = fastopt.load_state(SAVED / f"torch-{name.lower()}-format1.npz")
+        resumed = getattr(ours, name)(twin.parameters())
+        resumed.load_state_dict(state)
+    train(model, optimizer, range(3, 6))
+    train(twin, resumed, range(3, 6))
+    assert_same(model, twin, 1e-12 if route == "format 1" else 0)
+
+
+def test_channels_last_weights_stay_on_the_fused_path(monkeypatch):
+    model, optimizer = started("AdamW")
+    twin = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    resumed = ours.AdamW(twin.parameters())
+    resumed.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, range(3, 5))
+    monkeypatch.delattr(generic, "step_many")
+    train(twin, resumed, range(3, 5))
+    train(twin, ours.Adam(twin.parameters()), range(2))
+    train(model, ours.Adam(model.parameters()), range(2))
+    assert not twin[0].weight.is_contiguous()
+    assert_same(model, twin)
+
+
+def test_moved_parameters_and_replaced_moments_are_followed():
+    models = network(), network()
+    for library, model in zip((ours, torch.optim), models, strict=True):
+        optimizer = library.Adam(model.parameters(), lr=0.1)
+        train(model, optimizer, range(2))
+        model.to(memory_format=torch.channels_last)
+        train(model, optimizer, [2])
+        optimizer.state[model[3].weight]["exp_avg"] = torch.ones_like(model[3].weight)
+        train(model, optimizer, [3])
+        optimizer.state.clear()
+        train(model, optimizer, [4])
+    assert_same(*models)
+
+
+def test_yellowfin_is_the_array_optimizer_with_a_scheduled_factor():
+    model, twin = network(), network()
+    optimizer = ours.YellowFin(model.parameters(), preset="classic")
+    train(model, optimizer, range(6), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+
+    plain = fastopt.YellowFin(twin.parameters(), preset="classic", lr_factor=lambda t: 2 * 0.5**t)
+    gradients_only = torch.optim.SGD(twin.parameters(), lr=0)
+    for step in range(6):
+        train(twin, gradients_only, [step])
+        plain.step([param.grad for param in twin.parameters()])
+    assert_same(model, twin)
+    assert (optimizer.lr, optimizer.h_max) == pytest.approx((plain.lr, plain.h_max), rel=1e-12)
+
+
+def test_clipping_spans_the_groups_and_leaves_the_gradients_alone():
+    a, b = torch.zeros(1), torch.zeros(1)
+    a.grad, b.grad = torch.tensor([3.0]), torch.tensor([4.0])
+    optimizer = ours.SGD([{"params": [a]}, {"params": [b], "lr": 2}], lr=1, max_grad_norm=2.5)
+    optimizer.step()
+    assert (a.item(), b.item(), b.grad.item(), optimizer.last_step) == (-1.5, -4, 4, (True, 5))
+
+
+@every_class
+def test_a_skipped_step_makes_no_state_and_bumps_no_version(name):
+    param = torch.ones(2)
+    optimizer = getattr(ours, name)([param], skip_nonfinite=True)
+    param.grad = torch.tensor([1.0, torch.inf])
+    optimizer.step()
+    assert (optimizer.last_step.applied, len(optimizer.state), param._version) == (False, 0, 0)
+    param.grad = torch.ones(2)
+    optimizer.step()
+    assert (optimizer.last_step.applied, param._version) == (True, 1)
+
+
+@every_class
+@pytest.mark.parametrize("fault", ["sparse", "float16", "bfloat16"])
+def test_sparse_gradients_and_half_precision_are_refused_by_name(name, fault):
+    good, bad = torch.ones(2), torch.ones(2, dtype=getattr(torch, fault.replace("sparse", "float")))
+    optimizer = getattr(ours, name)([("good", good), ("bad", bad)])
+    good.grad = torch.ones(2)
+    optimizer.step()
+    before = good.clone()
+    bad.grad = torch.ones(2).to_sparse() if fault == "sparse" else torch.ones_like(bad)
+    with pytest.raises(TypeError, match=f"parameter 'bad' .*{fault}"):
+        optimizer.step()
+    assert torch.equal(good, before)
+    assert bad not in optimizer.state
+
+
+def test_bad_settings_are_refused_wherever_they_come_from():
+    model, optimizer = started("Adam")
+    with pytest.raises(ValueError, match="lr must be"):
+        optimizer.add_param_group({"params": [torch.ones(1)], "lr": -1})
+    with pytest.raises(ValueError, match="max_grad_norm covers all groups"):
+        optimizer.add_param_group({"params": [torch.ones(1)], "max_grad_norm": 1})
+    with pytest.raises(ValueError, match="beta cannot be set for a group"):
+        ours.YellowFin([{"params": [torch.ones(1)], "beta": 0.5}])
+    optimizer.param_groups[0]["betas"] = (0.9, 1.0)
+    with pytest.raises(ValueError, match="betas"):
+        train(model, optimizer, [3])
+
+
+def test_a_state_dict_that_does_not_fit_changes_nothing():
+    _, optimizer = started("Adam")
+    before = copy.deepcopy(optimizer.state_dict())
+    misshapen = copy.deepcopy(before)
+    misshapen["state"][3]["exp_avg"] = torch.ones(1)
+    misshapen["param_groups"][0]["lr"] = 5.0
+    with pytest.raises(
+        ValueError, match=r"exp_avg of parameter 3 of group 0 must have shape \(2,\)"
+    ):
+        optimizer.load_state_dict(misshapen)
+    with pytest.raises(ValueError, match="not those of Adam"):
+        optimizer.load_state_dict(started("SGD")[1].state_dict())
+    assert repr(optimizer.state_dict()) == repr(before)
+
+
+@pytest.mark.parametrize("name", sorted({setting.name for setting in SETTINGS.values()}))
+def test_the_defaults_are_pytorchs(name):
+    defaults, theirs = (getattr(lib, name)([torch.ones(1)]).defaults for lib in (ours, torch.optim))
+    assert all(theirs[key] == value for key, value in defaults.items() if key != "eps_mode")

@@ -1,0 +1,98 @@
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import fastopt
+from tests.support.optional import need
+
+TREE = {
+    "numbers": [0.1, float("inf"), float("nan"), 2**70, True, None],
+    "names": {"naïve/../x": ("a", ()), 3: {}, ("layer", 0): []},
+    "arrays": [np.arange(6, dtype="float32").reshape(2, 3).T, np.array(1.5), np.ones((0, 2), int)],
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    fastopt.save_state(tmp_path / "state", TREE)
+    return tmp_path / "state"
+
+
+def test_a_tree_comes_back_as_it_went_in_one_file(path):
+    assert repr(fastopt.load_state(path)) == repr(TREE)
+    assert list(path.parent.iterdir()) == [path]
+    with np.load(path, allow_pickle=False) as archive:
+        assert dict(archive)["fastopt_format"] == 1
+
+
+def test_other_libraries_arrays_come_back_as_numpys(backend, path):
+    tensor = need("torch").ones(2, requires_grad=True)
+    fastopt.save_state(path, {"ours": backend.array([1.0]), "theirs": tensor})
+    assert repr(fastopt.load_state(path)) == repr({"ours": np.ones(1), "theirs": np.ones(2, "f4")})
+
+
+@pytest.mark.parametrize("value", [print, {1}, 1j, np.array([None])])
+def test_what_would_need_pickle_is_refused_and_the_old_file_stays(path, value):
+    with pytest.raises(TypeError, match=r"state\['a'\]\[0\] is a .* cannot be saved"):
+        fastopt.save_state(path, {"a": [value]})
+    assert repr(fastopt.load_state(path)) == repr(TREE)
+
+
+def test_saving_keeps_a_link_and_the_files_permissions(path):
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    path.chmod(0o600)
+    fastopt.save_state(link, {"new": 1})
+    assert link.is_symlink()
+    assert (fastopt.load_state(path), path.stat().st_mode & 0o777) == ({"new": 1}, 0o600)
+
+
+def test_every_truncation_is_a_clear_error(path):
+    whole = path.read_bytes()
+    for length in range(0, len(whole), 13):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated, damaged or not a fastopt"):
+            fastopt.load_state(path)
+
+
+def test_a_flipped_bit_is_an_error_or_harmless(path):
+    whole, refusals = path.read_bytes(), 0
+    for position in range(0, len(whole), 3):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        try:
+            assert repr(fastopt.load_state(path)) == repr(TREE)
+        except ValueError as error:
+            assert "truncated, damaged or not a fastopt" in str(error)
+            refusals += 1
+    assert refusals > len(whole) / 6
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda file: np.savez(file, x=1), "not a fastopt state file"),
+        (lambda file: np.save(file, 1), "not a fastopt state file"),
+        (lambda file: np.savez(file, fastopt_format=2), "format 2.*upgrade fastopt"),
+    ],
+)
+def test_a_foreign_or_newer_file_is_a_clear_error(path, write, message):
+    with path.open("wb") as file:
+        write(file)
+    with pytest.raises(ValueError, match=message):
+        fastopt.load_state(path)
+
+
+def test_a_process_killed_while_it_saves_leaves_the_old_file_whole(path):
+    script = (
+        "import fastopt, numpy, sys; fastopt.save_state(sys.argv[1], {'x': numpy.zeros(10**8)})"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, path]) as saver:
+        while saver.poll() is None and sum(f.stat().st_size for f in path.parent.iterdir()) < 10**6:
+            time.sleep(0.001)
+        saver.kill()
+    assert saver.returncode == -signal.SIGKILL
+    assert repr(fastopt.load_state(path)) == repr(TREE)

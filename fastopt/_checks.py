@@ -79,9 +79,9 @@ def function(name: str, value: Function) -> Function:
 
 
 def _real(name: str, value: Any) -> float:
-    text_or_flag = isinstance(value, (str, bytes, bool, np.bool_))
+    shape, dtype = getattr(value, "shape", ()), str(getattr(value, "dtype", ""))
     if not (
-        text_or_flag or getattr(value, "ndim", 0) or "complex" in str(getattr(value, "dtype", ""))
+        isinstance(value, (str, bytes, bool)) or shape or "complex" in dtype or "bool" in dtype
     ):
         try:
             return float(value)

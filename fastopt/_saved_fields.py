@@ -45,7 +45,7 @@ class SavedFields:
     def number(self, key: str, **bounds: Any) -> float:
         return _checks.number(self._label(key), self[key], **bounds)
 
-    def section(self, key: str, kind: str | None = None) -> SavedFields:
+    def section(self, key: object, kind: str | None = None) -> SavedFields:
         """An entry that is itself a dict."""
         return SavedFields(self[key], kind, self._label(key))
 
@@ -79,5 +79,5 @@ class SavedFields:
             raise TypeError(f"{name} has dtype {array.dtype}; it must have dtype {np.dtype(dtype)}")
         return array
 
-    def _label(self, key: str) -> str:
+    def _label(self, key: object) -> str:
         return f"{self.name}[{key!r}]"

@@ -1,8 +1,6 @@
 """Saved state: a tree of plain values and arrays, in one `.npz` file without pickle.
 
-Format 1 holds `fastopt_format` (the version), `tree` (UTF-8 JSON) and the arrays `a0`, `a1`, ...
-In the tree, None, booleans, numbers and strings stand for themselves. All else is an object with
-one key: {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} or {"array": "a0"}.
+docs/state.md describes the format.
 """
 
 from __future__ import annotations

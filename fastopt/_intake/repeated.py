@@ -71,7 +71,7 @@ class RepeatedInputs:
         # Another library's device array is always read in full, which joins its stream to ours.
         trusts_tensors = call.device is None or call.is_led_by_tensor
         fit_layouts = self._fit_layouts
-        found = []
+        found: list[int] = []
         for position, value in zip(positions, values, strict=True):
             layout: object = None
             start = 0

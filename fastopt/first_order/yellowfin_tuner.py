@@ -181,7 +181,7 @@ def _estimate(settings: Settings, old: Tuning, measured: Measurement, scale: flo
         / debias
         / (math.sqrt(kappa) + eps if settings.sparsity_debias else 1),
         recent=recent,
-        accumulators=Accumulators(*sums, distance_sum),
+        accumulators=Accumulators._make([*sums, distance_sum]),
     )
 
 

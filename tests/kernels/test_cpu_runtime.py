@@ -46,7 +46,7 @@ def test_the_same_bits_from_any_thread_count_any_thread_and_a_fork(layer):
     script = """
         import numba, warnings
         from concurrent.futures import ThreadPoolExecutor
-        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, on forking with threads.
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about forking.
         expected = work()
         for count in (1, 2, 3):
             numba.set_num_threads(count)
@@ -70,12 +70,13 @@ def test_no_global_setting_changes_and_a_fork_after_pytorch_does_not_hang():
             signal.alarm(200)
             os._exit(len(work()))
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        errors = np.geterr()
+        before = np.geterr()
         work()
-        print(torch.get_num_threads(), multiprocessing.get_start_method(True), np.geterr() == errors)
+        assert np.geterr() == before
+        print(torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True))
     """
     output = run(WORK, script, NUMBA_NUM_THREADS="3", PYTHONWARNINGS="ignore::DeprecationWarning")
-    assert output.split() == ["32", "2", "None", "True"]
+    assert output.split() == ["32", "2", "None"]
 
 
 def test_the_cache_is_hit_notices_an_edit_elsewhere_and_may_fail(tmp_path):

@@ -134,7 +134,7 @@ def _apply_formula(c: Any, g: Any, values: Any) -> Any:
     raise NotImplementedError("only compiled code may call this")
 
 
-@overload(_apply_formula)  # type: ignore[untyped-decorator]
+@overload(_apply_formula)
 def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
     # Passing the formula as an argument instead would defeat the disk cache.
     formula = register_jitable(error_model="numpy")(

@@ -30,7 +30,7 @@ LINE = 64
 _WORDS = LINE // 8
 _MOST_ABREAST = 24
 _RACED_FROM = 1 << 17  # Below this many bytes, one serial call always wins.
-_HEATS = 4
+_HEATS = 5
 
 Addresses = tuple[int, ...]
 Pass = tuple[Addresses, Addresses, Addresses, int]
@@ -87,7 +87,8 @@ def fastest(sweeps: Sequence[Sweep], dtype: np.dtype[Any]) -> Mover:
         for threads, abreast in itertools.product(sorted(thread_counts), sorted(widths))
     ]
     wait_for_idle_threads()
-    return min(movers, key=_best_seconds)
+    heats = np.array([[_seconds(mover) for mover in movers] for _ in range(_HEATS)])
+    return movers[int(heats.min(axis=0).argmin())]
 
 
 def allocate(sweeps: Sequence[Sweep], itemsize: int) -> list[NDArray[np.uint8]]:
@@ -119,14 +120,10 @@ def _passes(
     return passes
 
 
-def _best_seconds(mover: Mover) -> float:
-    best = np.inf
+def _seconds(mover: Mover) -> float:
+    start = time.perf_counter()
     mover()
-    for _ in range(_HEATS):
-        start = time.perf_counter()
-        mover()
-        best = min(best, time.perf_counter() - start)
-    return best
+    return time.perf_counter() - start
 
 
 @intrinsic  # type: ignore[untyped-decorator]

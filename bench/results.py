@@ -38,6 +38,7 @@ class CaseResult:
         figures: By contender, then by figure.
         skipped: Why each absent contender was left out.
         failures: The traceback of each contender, or other part, that raised.
+        elapsed_seconds: How long the whole case took, set-up included.
     """
 
     family: str
@@ -52,6 +53,7 @@ class CaseResult:
     verdicts: list[Verdict] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    elapsed_seconds: float = 0
 
     @property
     def title(self) -> str:

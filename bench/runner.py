@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import importlib.util
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -49,11 +50,13 @@ def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
         case.device,
         0 if plan.tiny else plan.scale,
     )
+    started = time.perf_counter()
     with _failures_kept(result, "the case"):
         _hold(operation.build(**case.arguments(plan.scale, plan.tiny)), case, plan, result)
     if not plan.tiny:
         gc.collect()  # Optimizers may hold their arrays in cycles, and the next case needs room.
     result.verdicts = [_judge(target, result) for target in case.targets]
+    result.elapsed_seconds = time.perf_counter() - started
     return result
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from fastopt._extras import import_extra
+from fastopt._intake.streams import DeviceScope, join
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array
 
@@ -31,6 +31,8 @@ def device_of(name: str, value: Any) -> int | None:
     """The index of the CUDA device that holds an array, or None for the host."""
     if isinstance(value, np.ndarray):
         return None
+    if arrays.is_device_array(value):
+        return int(value.device.id)
     if is_tensor(value):
         if value.is_cpu or value.is_cuda:
             return None if value.is_cpu else int(value.device.index)
@@ -51,15 +53,9 @@ def cupy() -> Any:
     return import_extra(arrays.DEVICE_MODULE, extra="cuda13", purpose="An array on a CUDA device")
 
 
-def enter_device(device: int, owner: object) -> ExitStack:
+def enter_device(device: int, owner: object) -> DeviceScope:
     """Make this device, and the current stream of the library that owns an array, CuPy's."""
-    cuda = cupy().cuda
-    with ExitStack() as stack:
-        stack.enter_context(cuda.Device(device))
-        if is_tensor(owner):
-            stream = sys.modules["torch"].cuda.current_stream(device)
-            stack.enter_context(cuda.ExternalStream(stream.cuda_stream, device))
-        return stack.pop_all()
+    return DeviceScope(cupy(), device, on_torch_stream=is_tensor(owner))
 
 
 def view(name: str, value: Any, *, written: bool) -> Array:
@@ -70,8 +66,11 @@ def view(name: str, value: Any, *, written: bool) -> Array:
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
         return np.asarray(value)
     if arrays.is_device_array(value):
+        join("cupy")
         return value
     if is_tensor(value):
+        if value.is_cuda:
+            join("torch")
         return _tensor_view(name, value, written=written)
     if written and type(value).__module__.startswith("jax"):
         raise TypeError(f"{name} is a JAX array, which is immutable; it must be writable")

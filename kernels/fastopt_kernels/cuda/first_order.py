@@ -18,16 +18,13 @@ from fastopt_kernels.cpu.first_order import _flushed as flushed
 from fastopt_kernels.cpu.pointers import as_tuple, load_each, store_each
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
-    blocks_for,
     cuda,
     device_function,
-    grid_size,
     kernel,
     launch,
     narrowed,
-    thread_index,
 )
-from fastopt_kernels.cuda.tiles import ADDRESSES, TILES, find_tile, tile_table
+from fastopt_kernels.cuda.tiles import ADDRESSES, TILE, TILES, find_tile, tile_table
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 Addresses = tuple[int, ...]
@@ -38,7 +35,7 @@ def step(
     coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
 ) -> None:
     c, scales = narrowed(coefficients, grad.dtype), narrowed(split_scale(grad_scale), grad.dtype)
-    blocks = grad.size and blocks_for(grad.size)
+    blocks = -(-grad.size // TILE)
     launch(_step_one, blocks, c, scales, address(grad), tuple(map(address, written)), grad.size)
 
 
@@ -73,8 +70,8 @@ def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:
 
 @kernel
 def _step_one(c: Coefficients, scales: Scales, grad: int, written: Addresses, size: int) -> None:
-    for i in range(thread_index(), size, grid_size()):
-        _step_element(c, scales, grad, written, i)
+    start = int(np.int64(cuda.blockIdx.x)) * TILE
+    _step_tile(c, scales, grad, written, start, min(start + TILE, size))
 
 
 @kernel
@@ -85,16 +82,19 @@ def _step_tiles(
     tensor, start, stop = find_tile(table, cuda.blockIdx.x)
     c = as_tuple(coefficients[tensor], rule)
     grad, written = table[tensor, ADDRESSES], as_tuple(table[tensor, ADDRESSES + 1 :], roles)
-    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
-        _step_element(c, scales, grad, written, i)
+    _step_tile(c, scales, grad, written, start, stop)
 
 
 @device_function
-def _step_element(c: Coefficients, scales: Scales, grad: int, written: Addresses, i: int) -> None:
+def _step_tile(
+    c: Coefficients, scales: Scales, grad: int, written: Addresses, start: int, stop: int
+) -> None:
+    # A constant stride needs fewer registers than the grid's, so more loads are in flight.
     like = scales[0]
-    g = load_each((grad,), i, like)[0] * scales[0] * scales[1]
-    values = apply_formula(c, g, load_each(written, i, like))
-    store_each(written, i, flushed(c, values), like)
+    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
+        g = load_each((grad,), i, like)[0] * scales[0] * scales[1]
+        values = apply_formula(c, g, load_each(written, i, like))
+        store_each(written, i, flushed(c, values), like)
 
 
 def apply_formula(c: Any, g: Any, values: Any) -> Any:

@@ -141,13 +141,17 @@ def add_square(squares: Squares, value: float) -> Squares:
     """
     tiny, ordinary, huge = squares
     size = abs(np.float64(value))
-    if size > _HUGE:
-        huge += (size / _RESCALE) * (size / _RESCALE)
-    elif size < _TINY:
-        tiny += (size * _RESCALE) * (size * _RESCALE)
-    else:
-        ordinary += size * size
-    return tiny, ordinary, huge
+    if isinstance(value, np.float32):  # Settled while compiling: every such square fits.
+        return tiny, ordinary + size * size, huge
+    # With no branch to wait for, a loop's next loads can start early.
+    is_tiny, is_huge = size < _TINY, size > _HUGE
+    size *= _RESCALE if is_tiny else 1 / _RESCALE if is_huge else 1.0
+    square = size * size
+    return (
+        tiny + (square if is_tiny else 0.0),
+        ordinary + (0.0 if is_tiny | is_huge else square),
+        huge + (square if is_huge else 0.0),
+    )
 
 
 @device_function

@@ -38,9 +38,7 @@ from fastopt_kernels.cuda.runtime import (
 )
 
 _DEPTH = 16  # Elements of a tile for each thread.
-_PADDED_TILE = BLOCK * (
-    _DEPTH + 1
-)  # A gap after every 16 keeps reads along rows in separate banks.
+_PADDED_TILE = BLOCK * (_DEPTH + 1)  # The gaps keep reads along rows in separate banks.
 _TILES_PER_SLICE = 4
 _MOST_NORMS_FOR_ONE_BLOCK = 1 << 14
 
@@ -105,9 +103,11 @@ def _reduce_tiles(
         moments = 0.0, 0.0, 0.0
         for top in range(block_row * height, k, down * height):
             count = min((k - top - lane + lanes - 1) // lanes, _DEPTH) if column < n else 0
-            for i in range(_DEPTH):
-                value = samples[top + lane + i * lanes, column] if i < count else 0.0
-                tile[_down(i)] = value
+            # Unrolling all 16 loads would cost more in registers than it gained.
+            for i in range(count):
+                tile[_down(i)] = samples[top + lane + i * lanes, column]
+            for i in range(_DEPTH if column >= n else 0):
+                tile[_down(i)] = 0.0
             if count > 0:
                 moments = _add_rows(moments, tile, count, origin, _weight(k))
             cuda.syncthreads()
@@ -126,8 +126,8 @@ def _reduce_tiles(
 @device_function
 def _down(i: int) -> int:
     """Where the i-th element of this thread's column lies in the padded tile."""
-    position: int = i * BLOCK + cuda.threadIdx.x
-    return position + position // _DEPTH
+    thread: int = cuda.threadIdx.x
+    return i * (_PADDED_TILE // _DEPTH) + thread + thread // _DEPTH
 
 
 @device_function

@@ -19,8 +19,8 @@ def _coefficients(rule: type, make: Inputs) -> Coefficients:
 
 def _cases_for(name: str, rule: type, roles: int) -> Iterator[Case]:
     def one(kernels: FirstOrder, make: Inputs) -> object:
-        written = [make.positive(1100) for _ in range(roles)]
-        kernels.step(_coefficients(rule, make), make.normal(1100), written)
+        written = [make.positive(4200) for _ in range(roles)]
+        kernels.step(_coefficients(rule, make), make.normal(4200), written)
         return written
 
     def many(kernels: FirstOrder, make: Inputs) -> object:

@@ -97,6 +97,9 @@ class ndarray(NDArrayOperatorsMixin):
         with np.errstate(all="ignore"):
             self._host[_index(key, waits_for_masks=not np.isscalar(value))] = unwrapped(value)
 
+    def __imatmul__(self, other):
+        return self @ other  # CuPy has no product in place, so `@=` makes a new array.
+
     def __len__(self):
         return len(self._host)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Activity:
     launches: list = field(default_factory=list)
+    joins: list = field(default_factory=list)  # (stream waited for, waiting one, launches so far)
     waits: int = 0
     uploads: int = 0
     operations: int = 0

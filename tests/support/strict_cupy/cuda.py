@@ -1,7 +1,8 @@
-"""Devices and streams. They only keep track of which one is current."""
+"""Devices and streams. They only keep track of which is current, and of which waits for which."""
 
 import itertools
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 from tests.support.strict_cupy.activity import activity
 
@@ -28,9 +29,27 @@ class Device:
         activity.waits += 1
 
 
+class Event:
+    def __init__(self, stream):
+        self._stream = stream
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else next(_pointers)
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls()
+        version, stream.ptr = obj.__cuda_stream__()
+        assert version == 0
+        return stream
+
+    def record(self):
+        return Event(self.ptr)
+
+    def wait_event(self, event):
+        activity.joins.append((event._stream, self.ptr, len(activity.launches)))
 
     def __enter__(self):
         _streams.set((*_streams.get(), self))
@@ -43,10 +62,11 @@ class Stream:
         activity.waits += 1
 
 
-class ExternalStream(Stream):
-    def __init__(self, ptr, device_id=-1):
-        self.ptr = ptr
-
-
 def get_current_stream():
     return (Stream(null=True), *_streams.get())[-1]
+
+
+runtime = SimpleNamespace(
+    getDevice=lambda: Device().id,
+    getDeviceProperties=lambda _: {"name": b"Emulated card", "major": 9, "minor": 0},
+)

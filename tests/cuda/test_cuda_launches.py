@@ -1,0 +1,124 @@
+"""What the public calls cost a card, and the shapes at which the kernels change their plan."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import fastopt
+from fastopt_kernels.interface.norms import NORMS
+from fastopt_kernels.interface.statistics import STATISTICS
+from tests.support.backends import EMULATED, only
+from tests.support.optional import need
+
+runtime = need("fastopt_kernels.cuda.runtime")
+statistics = need("fastopt_kernels.cuda.statistics")
+norms = need("fastopt_kernels.cuda.norms")
+
+SIZES = [4095, 0, 4096, 1, 0, 0, 4097, 3, 9000, 0]  # Around the edges of tiles.
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype("float32")
+
+
+def test_an_adam_step_is_one_launch_and_nothing_else(cuda_backend):
+    x, g, m, v = (cuda_backend.array(abs(normal(70, 70, seed=seed))) for seed in range(4))
+    with cuda_backend.expect(launches=1, waits=0, uploads=0, operations=0):
+        fastopt.adam_step(x, g, m, v, step=1)
+
+
+def test_an_empty_step_launches_nothing(cuda_backend):
+    arrays = [cuda_backend.array([], "float32") for _ in range(4)]
+    with cuda_backend.expect(launches=0):
+        fastopt.adam_step(*arrays, step=1)
+
+
+@pytest.mark.parametrize(("sizes", "uploads"), [(SIZES, 1), ([5000], 0)])
+def test_an_optimizer_steps_all_its_tensors_in_one_launch(cuda_backend, sizes, uploads):
+    expected = [normal(size) for size in sizes]
+    params = [cuda_backend.array(each) for each in expected]
+    grads = [normal(size, seed=1) for size in sizes]
+    ours, oracle = fastopt.Adam(params, lr=0.1), fastopt.Adam(expected, lr=0.1)
+    # The first tensor falls a step behind, and so needs coefficients of its own.
+    for given in ([None, *grads[1:]], grads):
+        on_device = [grad if grad is None else cuda_backend.array(grad) for grad in given]
+        with cuda_backend.counting() as counts:
+            ours.step(on_device)
+        with fastopt.use_backend("generic"):
+            oracle.step(given)
+    if cuda_backend.variant in EMULATED:
+        assert (counts.launches, counts.waits, counts.uploads) == (1, 0, uploads)
+    for param, wanted in zip(params, expected, strict=True):
+        np.testing.assert_allclose(cuda_backend.host(param), wanted, rtol=0, atol=1e-6)
+
+
+def test_clipping_waits_once(cuda_backend):
+    grads = [cuda_backend.array(normal(size)) for size in SIZES]
+    with cuda_backend.expect(launches=3, waits=1, operations=0):
+        fastopt.clip_by_global_norm(grads, 2.0)
+    assert fastopt.global_norm(grads) == pytest.approx(2.0, rel=1e-6)
+
+
+def test_blocks_that_take_several_tiles_miss_none(cuda_backend, monkeypatch):
+    monkeypatch.setattr(norms, "MOST_PARTIALS", 2)
+    pairs = [[normal(size, seed=seed).round() for size in SIZES] for seed in (0, 1)]
+    on_device = [[cuda_backend.array(each) for each in role] for role in pairs]
+    expected = NORMS.on("generic").measure(*pairs)
+    np.testing.assert_allclose(cuda_backend.host(norms.measure(*on_device)), expected, rtol=1e-14)
+    assert float(norms.global_norm(on_device[0])) == pytest.approx(expected[0], rel=1e-14)
+
+
+@pytest.mark.parametrize("most_blocks", [1056, 3], ids=["full grid", "blocks loop"])
+@pytest.mark.parametrize(
+    ("shape", "launches"),
+    [
+        ((1, 1), 3),
+        ((3, 0), 2),
+        ((17, 16), 3),
+        ((300, 17), 3),
+        ((2, 129), 2),
+        ((33, 256), 2),
+        ((17, 1025), 3),
+        ((70, 257), 4),
+        ((4000, 3), 3),
+        ((2**14 + 1, 2), 5),
+    ],
+)
+def test_statistics_of_every_shape(cuda_backend, monkeypatch, shape, launches, most_blocks):
+    monkeypatch.setattr(statistics, "MOST_PARTIALS", most_blocks)
+    samples = normal(*shape) + np.float32(1000)
+    on_device = cuda_backend.array(samples)
+    counts = {"launches": launches} if most_blocks > 3 else {}
+    with cuda_backend.expect(waits=1, uploads=0, operations=0, **counts):
+        stats = fastopt.gradient_stats(on_device)
+    mean, variance, summary = STATISTICS.on("generic").gradient_stats(samples)
+    np.testing.assert_allclose(cuda_backend.host(stats.mean), mean, rtol=2e-7)
+    np.testing.assert_allclose(cuda_backend.host(stats.variance), variance, rtol=2e-7)
+    np.testing.assert_allclose(stats[2:], summary, rtol=1e-10)
+
+
+def test_launches_go_to_the_current_stream(cuda_backend):
+    stream = cuda_backend.xp.cuda.Stream(non_blocking=True)
+    with stream, cuda_backend.expect(streams={stream.ptr}):
+        assert fastopt.global_norm(cuda_backend.array([3.0, 4.0])) == 5
+    with cuda_backend.expect(streams={0}):
+        assert fastopt.global_norm(cuda_backend.array([3.0, 4.0])) == 5
+
+
+def test_small_grids_are_not_warned_of_and_numba_keeps_its_setting(cuda_backend):
+    before = runtime.settings.CUDA_LOW_OCCUPANCY_WARNINGS
+    with warnings.catch_warnings(action="error"):
+        fastopt.global_norm(cuda_backend.array([3.0, 4.0]))
+    assert before == runtime.settings.CUDA_LOW_OCCUPANCY_WARNINGS
+
+
+@only("cuda-card")
+def test_indices_beyond_32_bits(backend):
+    size = 2**31 + 5000
+    if backend.xp.cuda.runtime.memGetInfo()[0] < 10 * size:
+        pytest.skip("this needs 20 GiB of free device memory")
+    param, grad = backend.xp.zeros(size, "float32"), backend.xp.zeros(size, "float32")
+    grad[-1] = 3
+    fastopt.sgd_step(param, grad, lr=1.0)
+    assert (float(param[-1]), fastopt.global_norm(param)) == (-3, 3)

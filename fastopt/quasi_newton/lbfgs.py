@@ -116,6 +116,10 @@ class LBFGS:
             out: Receives the result, and is returned. It must have v's shape and H's dtype, and
                 must not overlap v.
         """
+        if out is None and self._history and self._takes_as_it_is(v):
+            product = np.empty(self._n, v.dtype)
+            self._history.apply(v, product)
+            return product
         with Call(v=v, out=out, H=self._like) as call:
             v = call.read("v", v, dtype=self._dtype, any_layout=True)
             if not 1 <= v.ndim <= 2 or len(v) != self._n:
@@ -198,6 +202,17 @@ class LBFGS:
         operator = cls(history.ring.rows.shape[1], memory=history.memory, gamma=gamma)
         operator._settle(call, history)
         return operator
+
+    def _takes_as_it_is(self, v: Any) -> bool:
+        """Whether v needs no intake, which takes as long as a product of dimension 1000 does."""
+        return (
+            type(v) is np.ndarray
+            and self._like is not None
+            and self._device is None
+            and v.shape == (self._n,)
+            and v.dtype == self._dtype
+            and v.flags.carray
+        )
 
     def _multiply(self, call: Call, name: str, v: Array, out: Array | None = None) -> Array:
         """H v for a checked operand of H's dtype. It and `out` may have any strides."""

@@ -14,7 +14,7 @@ from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_ke
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.interface.bfgs import LARGEST_SHIFT, Summary
 
-_THREADED_FROM = 1 << 16
+_THREADED_FROM = 3 << 16
 _SUMMARY_SIZE = len(Summary._fields)
 
 
@@ -56,7 +56,7 @@ def _wide_product(H: Array, v: Array) -> Array:
 @kernel
 def _multiply(H: Array, v: Array, out: Array, first_row: int, end_row: int) -> None:
     for row in range(first_row, end_row, 4):
-        four_dots(H, row, end_row, v, 0, v.size, out)
+        four_dots(H, row, end_row, v, np.int64(0), v.size, out)
 
 
 @threaded_kernel

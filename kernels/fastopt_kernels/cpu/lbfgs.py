@@ -19,8 +19,8 @@ from fastopt_kernels.cpu.runtime import (
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
 
-_BLOCK = 2048  # Columns of a vector that stay in the first-level cache while all rows go by.
-_THREADED_FROM = 1 << 16
+_BLOCK = 1024  # Columns of a vector that stay in the first-level cache while all rows go by.
+_THREADED_FROM = 3 << 16
 _SUMMARY_SIZE = len(Summary._fields)
 
 
@@ -50,10 +50,6 @@ def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Ar
 
 
 def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
-    threads = _threads(2 * count + 2, v.size)
-    if threads == 1:
-        _product(*ring, count, gamma, scale, v, out)
-        return
     partials = np.empty((-(-v.size // _BLOCK), 2 * count))
     _complete(ring, 0, 2 * count, partials, gamma, scale, v, out)
 
@@ -82,17 +78,12 @@ def _complete(
     out: Array,
 ) -> None:
     """Make a product, for which `partials` lacks only this range of rows."""
-    blocks, used = partials.shape
-    threads = _threads(used + 2, v.size)
+    threads = _threads(partials.shape[1] + 2, v.size)
+    # Numba takes a plain tuple faster than a named one.
     if threads > 1:
-        _project_threaded(ring.rows, first_row, end_row, v, partials, threads)
+        _product_threaded(tuple(ring), first_row, end_row, partials, gamma, scale, v, out, threads)
     else:
-        _project(ring.rows, first_row, end_row, v, partials, 0, blocks)
-    weights = _weights(ring.inverse, ring.gram, ring.curvature, gamma, scale, partials)
-    if threads > 1:
-        _combine_threaded(ring.rows, weights, scale * gamma, v, out, threads)
-    else:
-        _combine(ring.rows, weights, scale * gamma, v, out, 0, blocks)
+        _product(tuple(ring), first_row, end_row, partials, gamma, scale, v, out)
 
 
 def _threads(rows: int, n: int) -> int:
@@ -101,22 +92,42 @@ def _threads(rows: int, n: int) -> int:
 
 @kernel
 def _product(
-    rows: Array,
-    inverse: Array,
-    gram: Array,
-    curvature: Array,
-    count: int,
+    ring: tuple[Array, ...],
+    first_row: int,
+    end_row: int,
+    partials: Array,
     gamma: float,
     scale: float,
     v: Array,
     out: Array,
 ) -> None:
-    """The whole product in one call, since a small one takes no longer than three calls do."""
-    blocks = -(-v.size // _BLOCK)
-    partials = np.empty((blocks, 2 * count))
-    _project(rows, 0, 2 * count, v, partials, 0, blocks)
+    rows, inverse, gram, curvature = ring
+    start = np.int64(0)  # A literal would have Numba compile the next kernels a second time.
+    _project(rows, first_row, end_row, v, partials, start, len(partials))
     weights = _weights(inverse, gram, curvature, gamma, scale, partials)
-    _combine(rows, weights, scale * gamma, v, out, 0, blocks)
+    _combine(rows, weights, scale * gamma, v, out, start, len(partials))
+
+
+@threaded_kernel
+def _product_threaded(
+    ring: tuple[Array, ...],
+    first_row: int,
+    end_row: int,
+    partials: Array,
+    gamma: float,
+    scale: float,
+    v: Array,
+    out: Array,
+    threads: int,
+) -> None:
+    rows, inverse, gram, curvature = ring
+    for thread in prange(threads):
+        first, end = share(len(partials), np.int64(thread), threads)
+        _project(rows, first_row, end_row, v, partials, first, end)
+    weights = _weights(inverse, gram, curvature, gamma, scale, partials)
+    for thread in prange(threads):
+        first, end = share(len(partials), np.int64(thread), threads)
+        _combine(rows, weights, scale * gamma, v, out, first, end)
 
 
 @kernel
@@ -135,15 +146,6 @@ def _project(
         sums = partials[block]
         for row in range(first_row, end_row, 4):
             four_dots(rows, row, end_row, v, start, stop, sums)
-
-
-@threaded_kernel
-def _project_threaded(
-    rows: Array, first_row: int, end_row: int, v: Array, partials: Array, threads: int
-) -> None:
-    for thread in prange(threads):
-        first, end = share(len(partials), np.int64(thread), threads)
-        _project(rows, first_row, end_row, v, partials, first, end)
 
 
 @kernel
@@ -194,15 +196,6 @@ def _combine(
                 )
         for i in range(size):
             out[start + i] = sums[i]
-
-
-@threaded_kernel
-def _combine_threaded(
-    rows: Array, weights: Array, of_v: float, v: Array, out: Array, threads: int
-) -> None:
-    for thread in prange(threads):
-        first, end = share(-(-v.size // _BLOCK), np.int64(thread), threads)
-        _combine(rows, weights, of_v, v, out, first, end)
 
 
 @kernel

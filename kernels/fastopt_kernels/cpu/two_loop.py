@@ -84,7 +84,7 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
 @kernel
 def _recurse(S: Array, Y: Array, q: Array, notes: Array, partials: Array, gamma: float) -> None:
     for step in range(2 * len(S) + 1):
-        _sweep(S, Y, q, notes, partials, step, 0, len(partials))
+        _sweep(S, Y, q, notes, partials, step, np.int64(0), len(partials))
         _finish_sweep(notes, partials, step, len(S), gamma)
 
 

@@ -25,7 +25,7 @@ from fastopt.studies.rounds import Callback, Rounds, shares_samples
 from fastopt.studies.summary import issue_warnings
 from fastopt.studies.trajectory import Course, PathWorker, Route
 
-_CURVE_POINTS = 100
+_CURVE_POINTS = 50
 _VARIANCE_SAMPLES = 16
 
 
@@ -77,7 +77,7 @@ def compare(
             object that has `step`, `x`, `estimator` and `replicate`. If it raises `StopIteration`,
             the study ends with every path at that step.
         record_every: How many steps each point of the curves sums up. By default there are up to
-            100 points.
+            50 points.
 
     Example:
         >>> from fastopt import studies

@@ -20,6 +20,10 @@ _RESAMPLES = 999
 _FEWEST_TO_RESAMPLE = 6  # Below this, too many resamples repeat one unit and so have no spread.
 _WIDENING = 2.0
 
+# Effective samples that suffice however many were drawn. Along paths it takes more, since a rare
+# path can have a heavier tail than any that was run. Both were set by simulation.
+ENOUGH_AT_A_POINT, ENOUGH_ALONG_PATHS = 200, 1000
+
 
 class Interval(NamedTuple):
     """An estimate and the ends of its 95% confidence interval. What cannot be known is NaN."""
@@ -38,21 +42,23 @@ class Evidence(NamedTuple):
         counts: The number of samples in each unit.
         effective_samples: (Σq)² / Σq² over single squared deviations q. It is a third of the
             samples for a normal variable, and near 1 if one sample holds all the variance.
+        enough: See `is_dominated`.
     """
 
     value: float
     units: Array
     counts: Array
     effective_samples: float
+    enough: int = ENOUGH_AT_A_POINT
 
     @property
     def is_dominated(self) -> bool:
-        return bool(is_dominated(self.effective_samples, self.counts.sum()))
+        return bool(is_dominated(self.effective_samples, self.counts.sum(), self.enough))
 
 
-def is_dominated(effective_samples: Any, n_samples: float) -> Any:
+def is_dominated(effective_samples: Any, n_samples: float, enough: int = ENOUGH_AT_A_POINT) -> Any:
     """Whether so few samples carry a variance that its tail has probably not been seen."""
-    return effective_samples < min(max(n_samples / 12, 20), 300)
+    return effective_samples < min(max(n_samples / 12, 20), enough)
 
 
 def variance_interval(evidence: Evidence) -> Interval:

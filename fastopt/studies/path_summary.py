@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fastopt.studies.intervals import Evidence, Interval, mean_interval, variance_interval
+from fastopt.studies.intervals import (
+    ENOUGH_ALONG_PATHS,
+    Evidence,
+    Interval,
+    mean_interval,
+    variance_interval,
+)
 from fastopt.studies.result import Curve, Study
 from fastopt.studies.summary import Findings, summarise
 from fastopt.studies.trajectory import Trajectory
@@ -47,7 +53,7 @@ def _findings(name: str, paths: Sequence[Trajectory], stopped: bool) -> Findings
         # Only whole replicates are independent of each other, as the steps of one share a path.
         counts = np.full(len(paths), tally.count / len(paths))
         evidence = [
-            each._replace(units=units, counts=counts)
+            each._replace(units=units, counts=counts, enough=ENOUGH_ALONG_PATHS)
             for each, units in zip(evidence, sums.T, strict=True)
         ]
 

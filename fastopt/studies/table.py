@@ -113,6 +113,8 @@ def _notes(study: Study) -> list[str]:
             "With one replicate, the intervals hold for this path alone. Another seed gives "
             "another path: use more replicates to allow for that."
         )
+    if constant := [printable(name) for name in study if study[name].mean_variance.value == 0]:
+        notes.append(f"Never varied, though a rare draw might: {', '.join(constant)}.")
     if settings["reference_kind"] is None:
         notes.append("Bias was not tested, as there is no reference. Low variance can hide it.")
     else:

@@ -1,0 +1,42 @@
+"""A whole variance study."""
+
+from __future__ import annotations
+
+import warnings
+
+from bench.registry import Case, Contest, Report, Size, Trial, operation
+from bench.targets import AtMost
+from fastopt import studies
+
+
+@operation(
+    Case(once=True, steps=Size(1_000, tiny=3, power=0)),
+    Case(AtMost("seconds", 30), once=True, long=True, steps=Size(10_000, tiny=4, power=0)),
+)
+def variance_study(steps: int) -> Contest:
+    """One batched replicate of the change-point study: three estimators, 16 samples a step."""
+    problem = studies.ChangePoint(studies.coal_disasters())
+
+    def study(steps: int) -> Report:
+        with warnings.catch_warnings(action="ignore", category=studies.ReliabilityWarning):
+            result = studies.compare(
+                problem.batched_estimators,
+                problem.x0,
+                steps,
+                replicates=1,
+                reference=problem.gradient,
+                objective=problem.elbo,
+                maximize=True,
+                lr=0.001,
+                n_variance_samples=16,
+                batched=True,
+                seed=0,
+                progress=False,
+            )
+        return Report(figures={"boundary_elbo": problem.elbo(result["boundary"].runs[0].x)})
+
+    def ours() -> Trial:
+        study(2)  # Loads the kernels, as a case that runs once gets no warm-up.
+        return Trial(lambda: study(steps))
+
+    return Contest(ours)

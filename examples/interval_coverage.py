@@ -1,0 +1,126 @@
+"""How often the studies' 95% intervals hold the truth, and how often the bias test cries wolf.
+
+    python examples/interval_coverage.py points [--text-messages CSV]
+    python examples/interval_coverage.py paths [--steps N --lr RATE]
+
+docs/studies.md has the results.
+"""
+
+import argparse
+import warnings
+
+import numpy as np
+
+from fastopt import studies
+
+UNBIASED = ("score", "boundary")
+QUANTITIES = ("mean_variance", "norm_variance", "mean_variance_ratio")
+
+
+def point(mu, sigma):
+    return np.column_stack([mu, np.log(np.expm1(sigma))]).ravel()
+
+
+def known_points(text_messages):
+    """Yield a name, a problem, a point, and the three estimators' mean variances, if known."""
+    yield "one jump", studies.OneJump(), [0.0], (76.74722, 1.0, 1.0)
+    yield "oblique jump", studies.ObliqueJump(), studies.ObliqueJump().x0, None
+    if text_messages:
+        counts = np.loadtxt(text_messages, delimiter=",", skiprows=1, usecols=1)
+        problem = studies.ChangePoint(counts, stride=2)
+        fitted = point([3.2, 2.9, -0.4], [0.1, 0.1, 0.3])
+        # By quadrature: at the start, no feasible number of samples would be precise enough.
+        yield "text, near the fit", problem, fitted, (3300315, 698.258, 4441.50)
+        yield "text, at the start", problem, problem.x0, (1415780, 147402.2, 163593.6)
+
+
+def truths(results, mean_variances=None):
+    """Each quantity's true value. What is not known is the mean of the results given."""
+    truth = {
+        (name, quantity): np.mean([getattr(result[name], quantity).value for result in results])
+        for name in results[0]
+        for quantity in QUANTITIES[:2]
+    }
+    for name, value in zip(results[0], mean_variances or (), strict=False):
+        truth[name, "mean_variance"] = value
+    for name in ("reparam", "boundary"):
+        ratio = truth[name, "mean_variance"] / truth["score", "mean_variance"]
+        truth[name, "mean_variance_ratio"] = ratio
+    return truth
+
+
+def print_row(case, size, results, truth):
+    held, silent_misses, warned = {quantity: [] for quantity in QUANTITIES}, [], []
+    for result in results:
+        doubted = {name for name in result for text in result.warnings if repr(name) in text}
+        warned += [name in doubted for name in result]
+        for (name, quantity), value in truth.items():
+            _, low, high = getattr(result[name], quantity)
+            held[quantity].append(low <= value <= high)
+            involved = {name, "score"} if quantity.endswith("ratio") else {name}
+            silent_misses.append(not (low <= value <= high or involved & doubted))
+    alarms = [result[name].bias_p_value < 0.05 for result in results for name in UNBIASED]
+    found = [result["reparam"].bias_p_value < 0.05 for result in results]
+    shares = [*held.values(), warned, silent_misses, alarms, found]
+    cells = [case, size, *(f"{np.mean(share):.1%}" for share in shares)]
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def at_points(args):
+    for case, problem, x, mean_variances in known_points(args.text_messages):
+        options = {"reference": problem.gradient, "batched": True, "progress": False}
+        estimators = problem.batched_estimators
+        large = studies.measure(
+            estimators, x, n_samples=10_000 * args.repeats, seed=args.repeats, **options
+        )
+        truth = truths([large], mean_variances)
+        for n in (16, 100, 1000, 10_000):
+            results = [
+                studies.measure(estimators, x, n_samples=n, seed=seed, **options)
+                for seed in range(args.repeats)
+            ]
+            print_row(case, f"{n:,} samples", results, truth)
+
+
+def along_paths(args):
+    coal = studies.ChangePoint(studies.coal_disasters())
+    for case, problem in {"oblique jump": studies.ObliqueJump(), "coal disasters": coal}.items():
+        options = {"reference": problem.gradient, "batched": True, "progress": False}
+        options |= {"lr": args.lr, "maximize": True, "record_every": args.steps}
+        results = {
+            replicates: [
+                studies.compare(
+                    problem.batched_estimators,
+                    problem.x0,
+                    args.steps,
+                    replicates=replicates,
+                    seed=replicates * args.repeats + repeat,
+                    **options,
+                )
+                for repeat in range(args.repeats)
+            ]
+            for replicates in (3, 8)
+        }
+        truth = truths(results[3] + results[8])
+        for replicates, repeats in results.items():
+            print_row(case, f"{replicates} replicates", repeats, truth)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("kind", choices=["points", "paths"])
+    parser.add_argument("--repeats", type=int, default=400)
+    parser.add_argument("--text-messages", metavar="CSV", help="74 rows of day,count")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--lr", type=float, default=0.1)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", studies.ReliabilityWarning)
+    print(
+        "| problem | size | mean variance held | norm variance held | ratio held | warned "
+        "| missed with no warning | false alarms | reparam flagged |\n" + "|---" * 9 + "|"
+    )
+    (at_points if args.kind == "points" else along_paths)(args)
+
+
+if __name__ == "__main__":
+    main()

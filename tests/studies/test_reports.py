@@ -1,0 +1,128 @@
+import csv
+import io
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from fastopt import studies
+from tests.support.optional import need
+from tests.support.study_helpers import assert_same_bits, in_parts, normal, small_samples
+
+pytestmark = small_samples
+
+AWKWARD = ["<b>&</b>", "=SUM(A1)", " @x", 'a,"b"\nc', r"_$\nope{$", "σ²"]
+
+
+def at_point(names=("plain",), **options):
+    estimators = dict.fromkeys(names, normal) | {"parts": in_parts}
+    return studies.measure(estimators, [[1.0, 2.0]], n_samples=100, **options)
+
+
+def along_paths(names=("plain",), **options):
+    estimators = dict.fromkeys(names, normal) | {"shifted": lambda x, rng: normal(x, rng) + 5}
+    defaults = {"replicates": 3, "objective": sum, "reference": lambda x: x, "seed": 0}
+    return studies.compare(estimators, [1.0, 2.0], 6, **defaults | options)
+
+
+def test_the_table_shows_figures_verdicts_and_warnings():
+    study = along_paths(label="Trial")
+    text, (value, low, high) = str(study), study["plain"].mean_variance
+    plain, shifted = text.split("\n\n")[1].splitlines()[2:]
+    assert text.startswith("Trial: 3 replicates of 6 Adam steps")
+    assert f"{value:.3g} [{low:.3g}, {high:.3g}]" in plain
+    assert "none found" in plain
+    assert "BIASED" in shifted
+    assert "final sum" in text
+    assert "not tested" in str(at_point())
+    assert "Warning: 'g': a few samples" in str(studies.measure({"g": normal}, [0.0], n_samples=5))
+
+
+def test_names_stay_text():
+    study = at_point(AWKWARD, label="<i>\x1b", reference=AWKWARD[0])
+    page = study._repr_html_()
+    assert "<b>" not in page
+    assert "<i>" not in page
+    assert "&lt;b&gt;&amp;&lt;/b&gt;</td>" in page
+    assert "\x1b" not in str(study)
+    names = {row["estimator"] for row in csv.DictReader(io.StringIO(study.to_csv()))}
+    assert names == {"'=SUM(A1)", "' @x", AWKWARD[0], *AWKWARD[3:], "parts"}
+    assert {row["estimator"] for row in json.loads(study.to_json())} == set(study)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_pandas_reads_the_tables_as_they_are(suffix, tmp_path):
+    pandas = need("pandas")
+
+    def read(study, table):
+        path = tmp_path / f"{table}.{suffix}"
+        getattr(study, f"to_{suffix}")(path, table=table)
+        return getattr(pandas, f"read_{suffix}")(path)
+
+    study = at_point(["σ²"])
+    summary = read(study, "summary").set_index(["estimator", "quantity"]).sort_index()
+    assert set(summary.seed) == {study.seed}
+    assert set(summary.n_samples) == {100}
+    row = summary.loc["σ²", "mean_variance"][["value", "low", "high"]]
+    np.testing.assert_allclose(np.ravel(row).astype(float), study["σ²"].mean_variance)
+    assert list(summary.loc["parts", "part_mean_variance"].part) == ["noise", "signal"]
+    components = read(study, "components").query("estimator == 'parts' and quantity == 'variance'")
+    np.testing.assert_allclose(components.value, study["parts"].variance.ravel())
+
+    study = along_paths(lr=0.25)
+    curve = read(study, "curves").query("estimator == 'plain' and quantity == 'objective'")
+    found = curve[["step", "value", "low", "high"]].to_numpy().T
+    np.testing.assert_allclose(found, study["plain"].curves["objective"])
+    assert set(curve.lr) == {0.25}
+
+
+def test_json_is_strict():
+    study = studies.measure({"exact": lambda x, rng: x}, [1.0], n_samples=5)
+    rows = json.loads(study.to_json(), parse_constant=pytest.fail)
+    assert [row["value"] for row in rows if row["quantity"] == "signal_to_noise"] == [None]
+
+
+def test_unknown_tables_and_names_are_refused():
+    study = at_point()
+    with pytest.raises(ValueError, match="table must be one of"):
+        study.to_csv(table="other")
+    with pytest.raises(ValueError, match="no curves"):
+        study.to_json(table="curves")
+    with pytest.raises(KeyError, match="there are"):
+        study["other"]
+
+
+def test_a_study_can_be_pickled():
+    study = along_paths()
+    assert_same_bits(pickle.loads(pickle.dumps(study)), study)
+
+
+def test_the_plot_has_each_curve_with_its_band(tmp_path):
+    need("matplotlib")
+    study = along_paths([AWKWARD[4]])
+    figure = study.plot(tmp_path / "study.png")
+    assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
+    quantities = ("objective", "mean_variance", "norm_variance")
+    for panel, quantity in zip(figure.axes, quantities, strict=True):
+        assert len(panel.collections) == 2
+        for line, found in zip(panel.lines, study.values(), strict=True):
+            np.testing.assert_array_equal(line.get_data(), found.curves[quantity][:2])
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert labels == [r"_\$\nope{\$", "shifted (biased)"]
+
+
+def test_plots_with_little_to_show():
+    need("matplotlib")
+    sparse = along_paths(objective=None, replicates=1, n_variance_samples=1, drive="plain")
+    for study in (at_point(), sparse):
+        figure = study.plot()
+        assert len(figure.axes) == 2
+        assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ImportError, match=r"\[plot\]"):
+        at_point().plot()

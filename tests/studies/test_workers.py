@@ -1,0 +1,78 @@
+"""Studies on real processes and on a real Dask cluster."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import fastopt
+from fastopt import studies
+from tests.support.cluster import local_cluster
+from tests.support.study_helpers import assert_same_bits, in_parts, normal, small_samples
+
+pytestmark = small_samples
+
+TOY = studies.ObliqueJump()
+
+
+def at_point(estimators=TOY.estimators, **options):
+    options = {"n_samples": 150, "reference": TOY.gradient, "seed": 1} | options
+    return studies.measure({**estimators}, TOY.x0, **options)
+
+
+def along_paths(estimators=TOY.batched_estimators, **options):
+    defaults = {"replicates": 2, "reference": TOY.gradient, "batched": True, "seed": 1}
+    defaults |= {"objective": lambda x: TOY.elbo(x), "lr": lambda step: 0.1 / step}
+    return studies.compare(estimators, TOY.x0, 10, **defaults | options)
+
+
+STUDIES = {
+    "samples": lambda **options: at_point({**TOY.estimators, "parts": in_parts}, **options),
+    "batches": lambda **options: at_point(
+        TOY.batched_estimators, n_samples=2500, batched=True, **options
+    ),
+    "paths": along_paths,
+    "one path": lambda **options: along_paths(
+        TOY.estimators, batched=False, replicates=1, drive="boundary", **options
+    ),
+}
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_processes_give_the_serial_bits(study):
+    assert_same_bits(study(workers=2), study())
+
+
+def test_a_cluster_gives_the_serial_bits_even_if_a_worker_is_killed(tmp_path):
+    killed, parent, reparam = tmp_path / "killed", os.getpid(), TOY.batched_estimators["reparam"]
+
+    def deadly(x, rng, k):
+        if os.getpid() != parent and (x != TOY.x0).any():
+            try:
+                killed.touch(exist_ok=False)
+            except FileExistsError:
+                pass
+            else:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return reparam(x, rng, k)
+
+    estimators = {**TOY.batched_estimators, "reparam": deadly}
+    with local_cluster(n_workers=2) as client:
+        for study in STUDIES.values():
+            assert_same_bits(study(workers=client), study())
+        assert_same_bits(along_paths(estimators, workers=client), along_paths())
+        assert killed.exists()
+        assert len(client.nthreads()) == 1
+
+
+def test_a_dead_process_is_an_error():
+    with pytest.raises(fastopt.SamplingError) as caught:
+        at_point({"g": normal, "deadly": lambda x, rng: os._exit(7)}, workers=2)
+    assert (caught.value.exit_code, caught.value.partial) == (7, None)
+
+
+def test_a_captured_generator_is_warned_of():
+    captured = np.random.default_rng(0)
+    with pytest.warns(RuntimeWarning, match="identical samples"):
+        at_point({"g": lambda x, rng: captured.standard_normal(4)}, workers=2)

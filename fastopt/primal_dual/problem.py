@@ -28,7 +28,8 @@ class Assessment(NamedTuple):
         fun: F(x).
         bound: [h(Dx) − ⟨y, Dx⟩] + ‖g(x) + Dᵀy‖·max(‖x‖, R). By convexity, it bounds F(x) − F*
             once ‖x − x*‖ ≤ max(‖x‖, R).
-        error: `bound` relative to F(x), or to 1e-12·F(0) if that is larger.
+        error: `bound` relative to F(x), or to 1e-12·F(0) if that is larger. Since F* ≥ 0, the gap
+            is also at most F(x), which is what ends a run that fits its data exactly.
     """
 
     fun: float
@@ -96,7 +97,7 @@ class Problem:
             fun = self.loss.value(z) + penalty
             reach = max(math.sqrt(x2), self.length)
             bound = max(penalty - pairing, 0.0) + math.sqrt(residual2) * reach
-            error = bound / max(fun, 1e-12 * self._fun_at_zero) if bound else 0.0
+            error = min(bound, fun) / max(fun, 1e-12 * self._fun_at_zero) if bound else 0.0
             self._assessed = x, y, Assessment(fun, bound, error)
         return self._assessed[2]
 
@@ -134,6 +135,8 @@ class Problem:
                 f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
                 f"the loss at 0 is {self._fun_at_zero:.3g}; rescale them"
             )
+        if not self.dual_radius < high:
+            raise ValueError("lam is too large to work with; a far smaller one has the same effect")
         # Any positive number bounds the norm of a D with no rows.
         self.d = known_norm or spectral_norm(self.D) or 1.0
         self.length = pull / self.L

@@ -44,8 +44,10 @@ class Site:
 
     def dots(self, *pairs: tuple[Array, Array]) -> list[float]:
         """Inner products over all parts, for one wait on the device and one on the network."""
-        # Not `@`, which would wake BLAS's threads to spin against the kernels' own.
-        sums = [(first * second).sum() for first, second in pairs]
-        here = np.array(sums) if self.xp is np else to_host(self.xp.stack(sums))
+        if self.xp is np:
+            # Not `@`, which would wake BLAS's threads to spin against the kernels' own.
+            here = np.array([np.einsum("i,i", first, second) for first, second in pairs])
+        else:
+            here = to_host(self.xp.stack([(first * second).sum() for first, second in pairs]))
         totals: list[float] = self.add_up(here).tolist()
         return totals

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from fastopt.primal_dual.methods.protocol import Iterates, extrapolate
 from fastopt.primal_dual.problem import Problem
 from fastopt_kernels.arrays import Array
@@ -13,7 +11,7 @@ _ROUNDING = 1e-15  # A duality gap this small, beside h itself, cannot be told f
 
 
 class Nested:
-    """FISTA with adaptive restart, whose prox is found by accelerated ascent in the dual.
+    """FISTA with full momentum and restarts, whose prox is found by accelerated ascent in the dual.
 
     With τ = 1/L, σ = L/d² and c = z − τg(z), the inner steps j = 1, 2, … are
 
@@ -21,11 +19,14 @@ class Nested:
 
     until h(Dx⁺) − ⟨y⁺, Dx⁺⟩ ≤ ‖x⁺ − z‖²/(4τ). D(c − τDᵀw) is the same extrapolation of the last
     two Dx⁺, so that an inner step costs one product by D and one by Dᵀ.
+
+    Then z⁺ = x⁺ + (x⁺ − x), unless ⟨x⁺ − z, x⁺ − x⟩ < 0 shows that the momentum has carried x
+    uphill, when z⁺ = x⁺. This greedy rule spends no steps on building momentum up after a restart.
     """
 
     def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
         D, tau, sigma = problem.D, 1 / problem.L, problem.L / problem.d**2
-        z, t, push = x, 1.0, tau * D.adjoint(y)
+        z, push = x, tau * D.adjoint(y)
         while True:
             c = z - tau * problem.gradient(z)
             y_before = y
@@ -43,8 +44,5 @@ class Nested:
                 )
                 if not penalty - pairing > move2 / (4 * tau) + _ROUNDING * penalty:
                     break
-            if agreement < 0:  # The momentum has carried x uphill.
-                t = 1.0
-            t_new = (1 + math.sqrt(1 + 4 * t * t)) / 2
-            x, z, t = x_new, x_new + (t - 1) / t_new * advance, t_new
+            x, z = x_new, x_new if agreement < 0 else x_new + advance
             yield x, y

@@ -146,9 +146,11 @@ class _Crew:
             raise WorkerLostError(f"a Dask worker could not be reached: {error}") from error
 
     def dismiss(self) -> None:
-        for future in self._inputs + self._placed:
+        # Releasing an actor would not do, since a traceback can keep its handle alive.
+        if self._client.status == "running":
+            self._client.cancel(self._placed)
+        for future in self._inputs:
             future.release()
-        self._actors.clear()
 
     def _connect(self) -> None:
         from distributed import Actor

@@ -24,12 +24,13 @@ from fastopt_kernels.cuda.runtime import (
 from fastopt_kernels.interface.groups import Segments
 
 _ITEMS_PER_THREAD = 4
+_MOST_ITEMS_PER_THREAD = 1024  # Or the card would idle while one long run among short ones ends.
 _shrinkage = device_function(formulas.shrinkage)
 
 
 def group_norms(values: Array, groups: Segments) -> Array:
     norms = device_module().empty(groups.count, np.float64)
-    blocks, width = teams_for(groups.count, groups.elements)
+    blocks, width = teams_for(groups.count, groups.elements, groups.longest)
     launch(_norms, blocks, values, groups.starts, width, norms)
     return norms
 
@@ -39,14 +40,16 @@ def dual_step(dual: Array, ascent: Array, step: float, groups: Segments, radii: 
     if groups.longest == 1:
         launch(_clip, blocks_for(dual.size), dual, ascent, float(step), radii, out)
     else:
-        blocks, width = teams_for(groups.count, groups.elements)
+        blocks, width = teams_for(groups.count, groups.elements, groups.longest)
         launch(_project, blocks, dual, ascent, float(step), groups.starts, radii, width, out)
     return out
 
 
-def teams_for(runs: int, elements: int) -> tuple[int, int]:
+def teams_for(runs: int, elements: int, longest: int) -> tuple[int, int]:
     """The blocks to launch, and the threads in a team, for so many runs of so many elements."""
-    busy_threads = max(1, elements // max(1, runs * _ITEMS_PER_THREAD))
+    busy_threads = max(
+        1, elements // max(1, runs * _ITEMS_PER_THREAD), longest // _MOST_ITEMS_PER_THREAD
+    )
     width = min(BLOCK, 1 << (busy_threads - 1).bit_length())
     return -(-runs * width // BLOCK), width
 

@@ -31,7 +31,7 @@ def dense_product(matrix: Array, x: Array) -> Array:
     if matrix.itemsize == 8:
         return matrix @ x
     out = device_module().empty(len(matrix), np.float64)
-    blocks, width = teams_for(len(matrix), matrix.size)
+    blocks, width = teams_for(len(matrix), matrix.size, x.size)
     launch(_dense_rows, blocks, matrix, x, width, out)
     return out
 
@@ -40,7 +40,7 @@ def dense_adjoint(matrix: Array, y: Array) -> Array:
     if matrix.itemsize == 8:
         return y @ matrix
     n, p = matrix.shape
-    # A thread for each column would leave the card idle, so rows are cut into bands too.
+    # A thread for each column would leave the card idle, so rows are dealt into bands too.
     bands = max(1, min(n // _FEWEST_ROWS_IN_A_BAND, MOST_PARTIALS * BLOCK // max(p, 1)))
     sums = device_module().empty((bands, p), np.float64)
     launch(_dense_columns, -(-sums.size // BLOCK), matrix, y, sums)
@@ -50,7 +50,7 @@ def dense_adjoint(matrix: Array, y: Array) -> Array:
 def sparse_product(matrix: SparseRows, x: Array) -> Array:
     values, columns, rows = matrix
     out = device_module().empty(rows.count, np.float64)
-    blocks, width = teams_for(rows.count, rows.elements)
+    blocks, width = teams_for(rows.count, rows.elements, rows.longest)
     launch(_sparse_rows, blocks, values, columns, rows.starts, x, width, out)
     return out
 
@@ -84,7 +84,7 @@ def _dense_columns(matrix: Array, y: Array, sums: Array) -> None:
     band, column = thread_index() // p, thread_index() % p
     if band < bands:
         total = 0.0
-        for i in range(y.size * band // bands, y.size * (band + 1) // bands):
+        for i in range(band, y.size, bands):
             total += matrix[i, column] * y[i]
         sums[band, column] = total
 

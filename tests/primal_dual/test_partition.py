@@ -1,0 +1,216 @@
+"""Partitioned solves, on real Dask clusters of several processes on loopback."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import fastopt
+from fastopt import SolverStatus, primal_dual
+from fastopt.primal_dual.partition import coordinator
+from fastopt.primal_dual.partition.layout import split
+from tests.primal_dual.problems import FUSED, LASSO, LATENT, LOGISTIC, OVERLAP
+from tests.support.backends import activated
+from tests.support.cluster import local_cluster, worker_pids
+from tests.support.optional import need
+
+
+@pytest.fixture(scope="module")
+def client():
+    """Three workers, so that one has two neighbours. The last test kills one."""
+    with local_cluster(3) as client:
+        yield client
+
+
+def assert_same(found, expected, tolerance=1e-10):
+    assert (found.nit, found.status, found.method) == (
+        expected.nit,
+        expected.status,
+        expected.method,
+    )
+    for name in ("x", "dual") + (("latent",) if expected.latent is not None else ()):
+        array = getattr(expected, name)
+        np.testing.assert_allclose(getattr(found, name), array, atol=tolerance, strict=True)
+    np.testing.assert_allclose(found.history.fun, expected.history.fun, rtol=1e-12)
+    np.testing.assert_allclose(found.history.error, expected.history.error, atol=1e-10)
+    assert found.zero_blocks.tolist() == expected.zero_blocks.tolist()
+
+
+def wait_until_clean(client):
+    def leftovers(dask_worker):
+        threads = [thread for thread in threading.enumerate() if thread.name == "fastopt-part"]
+        return len(threads) + len(dask_worker.state.actors) + len(dask_worker.data)
+
+    deadline = time.monotonic() + 30
+    while any(client.run(leftovers).values()):
+        assert time.monotonic() < deadline, "a worker still holds a part"
+        time.sleep(0.05)
+
+
+def test_cuts_are_even_and_only_crossing_blocks_borrow():
+    edges = [(9, 8), (0, 1), (3, 4), (5, 6), (9, 4), (2, 4)]
+    parts = split(primal_dual.GraphFusedLasso(1, edges, l1_weight=1)._structure(10), 10, 3)
+    assert [part.columns.indices.tolist() for part in parts] == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    assert [part.halo.ghosts.tolist() for part in parts] == [[4], [], [4]]
+    assert {k: places.tolist() for k, places in parts[1].halo.lends.items()} == {0: [0], 2: [0]}
+    assert [part.halo for part in split(primal_dual.L1(1)._structure(10), 10, 3)] == [None] * 3
+
+
+def test_a_whole_solve_matches(client):
+    found = LOGISTIC.solve(workers=client, tol=1e-3)
+    assert found.success
+    assert_same(found, LOGISTIC.solve(tol=1e-3))
+    assert found.zero_blocks.tolist() == LOGISTIC.zero_blocks
+    wait_until_clean(client)
+
+
+@pytest.mark.parametrize(
+    ("reference", "keywords"),
+    [
+        (FUSED, {"method": "restarted"}),
+        (LATENT, {"method": "nested"}),
+        (OVERLAP, {"method": "fb", "kappa": -0.5, "average": True}),
+        (LASSO, {"method": "fbf"}),
+        (OVERLAP, {"method": "accelerated", "preset": "midpoint", "bounded": False}),
+        (LOGISTIC, {"method": "stochastic", "seed": 0, "penalty_keep": 0.7}),
+        (OVERLAP, {"method": "stochastic", "seed": 0, "mask": "elements", "penalty_keep": 0.7}),
+    ],
+    ids=lambda value: getattr(value, "name", None) or value["method"],
+)
+def test_every_method_takes_the_same_steps(client, reference, keywords):
+    steps = 12 if keywords["method"] == "restarted" else 4  # Enough to pass a restart.
+    keywords = {"maxiter": steps, "warm_start": reference.solve(maxiter=3), **keywords}
+    assert_same(reference.solve(workers=client, **keywords), reference.solve(**keywords))
+
+
+@pytest.mark.parametrize(
+    ("p", "penalty"),
+    [
+        (2, primal_dual.L1(3)),  # A worker with no variables.
+        (6, primal_dual.GroupLasso(3, [range(6)])),  # Two workers with no rows.
+        (6, primal_dual.LatentGroupLasso(3, [[5, 0], [4, 0, 2]])),
+        (6, primal_dual.GraphFusedLasso(3, [(0, 2), (5, 2), (1, 2)], l1_weight=0.5)),
+        (6, primal_dual.GraphFusedLasso(3, [])),
+    ],
+    ids=repr,
+)
+def test_empty_blocks_and_shared_variables(client, p, penalty):
+    arguments = LASSO.A[:, :p], LASSO.b, penalty
+    found = primal_dual.solve(*arguments, maxiter=4, workers=client)
+    assert_same(found, primal_dual.solve(*arguments, maxiter=4))
+
+
+def test_sparse_blocks_on_the_generic_back_end(client):
+    A = scipy.sparse.csc_array(np.where(abs(OVERLAP.A) > 1, OVERLAP.A, 0))
+    with fastopt.use_backend("generic"):
+        assert_same(OVERLAP.solve(A, maxiter=5, workers=client), OVERLAP.solve(A, maxiter=5))
+
+
+@pytest.mark.parametrize("kind", ["float32", "sparse", "narrow"])
+def test_a_dask_array_is_built_on_the_workers_alone(client, kind):
+    da = need("dask.array")
+    A = LASSO.A[:, :2] if kind == "narrow" else LASSO.A.astype("float32")
+    convert = scipy.sparse.csr_array if kind == "sparse" else np.asarray
+    here = os.getpid()
+
+    def load(chunk):
+        assert os.getpid() != here
+        return convert(chunk)
+
+    lazy = da.from_array(A, chunks=(25, 17)).map_blocks(load, meta=convert(A[:0, :0]))
+    found = LASSO.solve(lazy, da.from_array(LASSO.b), maxiter=5, workers=client)
+    assert_same(found, LASSO.solve(A, maxiter=5), tolerance=1e-6)
+    with pytest.raises(ValueError, match="pass its Client as workers"):
+        LASSO.solve(lazy)
+
+
+def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
+    resume, sizes = coordinator._Crew.resume, {"add": [], "swap": [], "report": [], "done": []}
+
+    def spy(crew, replies):
+        messages = resume(crew, replies)
+        for kind, content in messages:
+            arrays = {"add": lambda c: [c], "swap": dict.values}.get(kind, lambda c: [])(content)
+            sizes[kind].append(sum(array.size for array in arrays))
+        return messages
+
+    monkeypatch.setattr(coordinator._Crew, "resume", spy)
+    A, p = np.random.default_rng(0).standard_normal((7, 3000)), 3000
+    chain = primal_dual.GraphFusedLasso(1, [(i, i + 1) for i in range(p - 1)])
+    primal_dual.solve(A, A[:, 0], chain, maxiter=9, workers=client)
+    assert (max(sizes["add"]), max(sizes["swap"])) == (7, 1)
+    assert len(sizes["report"]) == 3 * 2
+
+
+def test_the_callback_runs_here_and_can_stop(client):
+    states = []
+
+    def stop(state):
+        states.append(state)
+        if state.step == 4:
+            raise StopIteration
+
+    result = LASSO.solve(workers=client, callback=stop)
+    assert (result.status, result.nit, len(states)) == (SolverStatus.STOPPED, 4, 4)
+    np.testing.assert_allclose(states[1].x, LASSO.solve(maxiter=2).x, atol=1e-12)
+
+
+def test_errors_come_home_and_leave_nothing_behind(client):
+    A = LASSO.A.copy()
+    A[7, 45] = np.nan
+    with pytest.raises(ValueError, match=r"A\[7, 45\] is nan"):
+        LASSO.solve(A, workers=client)
+    with pytest.raises(ValueError, match="breaks the convergence condition"):
+        LASSO.solve(workers=client, method="fb", tau=1.0)
+
+    def interrupt(state):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        LASSO.solve(workers=client, callback=interrupt)
+
+    def unreadable(chunk):
+        raise FileNotFoundError("no such block")
+
+    lazy = need("dask.array").from_array(LASSO.A).map_blocks(unreadable, meta=LASSO.A)
+    with pytest.raises(FileNotFoundError, match="no such block"):
+        LASSO.solve(lazy, workers=client)
+    wait_until_clean(client)
+
+
+def test_blocks_may_be_device_arrays(client):
+    def enter(dask_worker):
+        from tests.support.backends import activated
+
+        dask_worker.stand_in = activated("cuda-generic")
+        dask_worker.stand_in.__enter__()
+
+    client.run(enter)
+    try:
+        with activated("cuda-generic") as backend:
+            A, b = backend.array(OVERLAP.A), backend.array(OVERLAP.b)
+            x = backend.host(OVERLAP.solve(A, b, maxiter=5, workers=client).x)
+    finally:
+        client.run(lambda dask_worker: dask_worker.stand_in.__exit__(None, None, None))
+    np.testing.assert_allclose(x, OVERLAP.solve(maxiter=5).x, atol=1e-12)
+
+
+def test_a_lost_worker_is_an_error_with_the_last_check(client):
+    address, pid = sorted(worker_pids(client).items())[1]
+
+    def kill(state):
+        if state.step == 13:
+            os.kill(pid, signal.SIGKILL)
+
+    with pytest.raises(primal_dual.WorkerLostError, match=address) as caught:
+        OVERLAP.solve(workers=client, callback=kill)
+    partial = caught.value.partial
+    assert partial.step == 10
+    np.testing.assert_allclose(partial.x, OVERLAP.solve(maxiter=10).x, atol=1e-12)
+    wait_until_clean(client)
+    resumed = OVERLAP.solve(workers=client, warm_start=partial, maxiter=3)
+    assert_same(resumed, OVERLAP.solve(warm_start=partial, maxiter=3))

@@ -11,8 +11,11 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
 from fastopt_kernels.cpu.sums import euclidean_norm, total
 
-_BLOCK = 1024  # Columns whose running moments stay in the first-level cache.
+_BLOCK = 4096  # Columns whose running moments, and a few rows of them, stay in a core's cache.
+_ABREAST = 4  # Rows read at once. One alone cannot keep enough loads in flight.
 _THREADED_FROM = 1 << 15
+
+Pair = tuple[float, float]
 
 
 def gradient_stats(samples: Array) -> tuple[Array, Array, Array]:
@@ -50,10 +53,10 @@ def _reduce(
             offset[j] = 0.0
             spread[j] = 0.0 if k > 1 else math.nan
         block_norms[0, block] = euclidean_norm(origin)
-        for i in range(1, k):
-            row = samples[i, start:stop]
-            _add_row(row, origin, offset, spread, i, k)
-            block_norms[i, block] = euclidean_norm(row)
+        for first_row in range(1, k, _ABREAST):
+            _add_rows(samples, first_row, start, offset, spread)
+            for i in range(first_row, min(first_row + _ABREAST, k)):
+                block_norms[i, block] = euclidean_norm(samples[i, start:stop])
         block_mean, block_variance = mean[start:stop], variance[start:stop]
         for j in range(offset.size):
             block_mean[j] = origin[j] + offset[j]
@@ -62,13 +65,39 @@ def _reduce(
 
 
 @kernel
-def _add_row(row: Array, origin: Array, offset: Array, spread: Array, i: int, k: int) -> None:
-    """Welford's update by row i of k. Measuring from the first row removes a large mean."""
-    mean_gain, spread_gain = 1 / (i + 1), i / ((i + 1) * (k - 1))
-    for j in range(row.size):
-        deviation = (np.float64(row[j]) - np.float64(origin[j])) - offset[j]
-        offset[j] += mean_gain * deviation
-        spread[j] += spread_gain * deviation * deviation
+def _add_rows(samples: Array, i: int, start: int, offset: Array, spread: Array) -> None:
+    """Welford's update by four rows from row i. Measuring from row 0 removes a large mean."""
+    stop = start + offset.size
+    origin = samples[0, start:stop]
+    a, b = _weighted_row(samples, i, start, stop), _weighted_row(samples, i + 1, start, stop)
+    c, d = _weighted_row(samples, i + 2, start, stop), _weighted_row(samples, i + 3, start, stop)
+    for j in range(offset.size):
+        base, moments = np.float64(origin[j]), (offset[j], spread[j])
+        moments = _welford(moments, a[0][j] - base, a[1])
+        moments = _welford(moments, b[0][j] - base, b[1])
+        moments = _welford(moments, c[0][j] - base, c[1])
+        offset[j], spread[j] = _welford(moments, d[0][j] - base, d[1])
+
+
+@kernel
+def _weighted_row(samples: Array, i: int, start: int, stop: int) -> tuple[Array, Pair]:
+    """Part of row i, with its gains. Past the last row, a stand-in that has no weight."""
+    k = len(samples)
+    if i >= k:
+        return samples[0, start:stop], (0.0, 0.0)
+    return samples[i, start:stop], _gains(i, k)
+
+
+@kernel
+def _gains(i: int, k: int) -> Pair:
+    """What sample i of k adds to the mean, and to the final variance, for a deviation of one."""
+    return 1 / (i + 1), i / ((i + 1) * (k - 1))
+
+
+@kernel
+def _welford(moments: Pair, value: float, gains: Pair) -> Pair:
+    deviation = value - moments[0]
+    return moments[0] + gains[0] * deviation, moments[1] + gains[1] * deviation * deviation
 
 
 @threaded_kernel
@@ -89,10 +118,8 @@ def _reduce_threaded(
 def _summarise(block_norms: Array, block_variances: Array, n: int, summary: Array) -> None:
     k = len(block_norms)
     origin = euclidean_norm(block_norms[0])
-    offset, spread = 0.0, 0.0 if k > 1 else math.nan
+    moments = 0.0, 0.0 if k > 1 else math.nan
     for i in range(1, k):
-        deviation = (euclidean_norm(block_norms[i]) - origin) - offset
-        offset += deviation / (i + 1)
-        spread += i / ((i + 1) * (k - 1)) * deviation * deviation
+        moments = _welford(moments, euclidean_norm(block_norms[i]) - origin, _gains(i, k))
     summary[0] = total(block_variances) / n
-    summary[1] = spread
+    summary[1] = moments[1]

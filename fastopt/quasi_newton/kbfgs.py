@@ -123,7 +123,7 @@ class KBFGS:
         self._engine.warm_start(self._parameters, self._rates, watch)
 
     def step(self, evaluate: Callable[[], tuple[Any, Sequence[Sequence[Any]]]]) -> float:
-        """Take one step. If it raises, for any reason, weights and state are as they were.
+        """Take one step. If it is refused, or a pass raises, weights and state are as they were.
 
         Args:
             evaluate: Runs forward and backward at the current weights, and returns

@@ -1,4 +1,4 @@
-"""The K-BFGS step over all layers, which happens whole or not at all.
+"""The K-BFGS step over all layers, which either pass can abandon without a trace.
 
 The array and PyTorch optimizers differ only in how they watch a pass, and both run this.
 """

@@ -42,8 +42,8 @@ class TorchProducts(Products):
         h, gram = _tensor(rows), _tensor(out)
         for start in range(0, len(out), _BAND):
             stop = start + _BAND
-            torch.mm(h[:, start:stop].T, h[:, :stop], out=gram[start:stop, :stop])
-            gram[:start, start:stop] = gram[start:stop, :start].T
+            torch.mm(h[:, :stop].T, h[:, start:stop], out=gram[:stop, start:stop])
+            gram[start:stop, :start] = gram[:start, start:stop].T
 
 
 def _tensor(array: Array) -> Any:

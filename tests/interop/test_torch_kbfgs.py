@@ -284,11 +284,15 @@ def test_models_that_cannot_be_trained_are_refused_by_name():
         def forward(self, input):
             return 2 * super().forward(input)
 
+    class Replicated(nn.parallel.DistributedDataParallel):
+        __init__ = nn.Module.__init__  # Spares the test a process group.
+
     tied, normed = stack(2, 2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     tied[1].weight = tied[0].weight
     for model, error, message in [
         (stack(2, 2).append(nn.LayerNorm(2)), ValueError, r"1.weight \(LayerNorm\), 1.bias"),
         (nn.Sequential(Doubled(2, 2)), ValueError, r"0.weight \(Doubled\)"),
+        (Replicated(), ValueError, "replicas would drift apart"),
         (normed, ValueError, "parametrizations.weight.original0"),
         (tied, ValueError, "1.weight is tied to 0.weight"),
         (stack(2, 2).requires_grad_(False), ValueError, "no nn.Linear layer"),

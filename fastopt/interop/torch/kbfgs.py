@@ -103,7 +103,7 @@ class KBFGS(torch.optim.Optimizer):
         self._engine.warm_start(self._parameters, _rates(self.param_groups[0]), watch)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
-        """Take one step. If it raises, for any reason, weights and state are as they were.
+        """Take one step. If it is refused, or a pass raises, weights and state are as they were.
 
         Args:
             closure: Zeroes the gradients, runs backward on the batch-mean loss, and returns that

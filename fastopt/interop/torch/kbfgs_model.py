@@ -18,6 +18,11 @@ def trained_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """The linear layers that have something to train, by name. Refuse what K-BFGS cannot train."""
     layers, owners, others = {}, dict[Tensor, str](), []
     for layer_name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "K-BFGS cannot train a DistributedDataParallel model: each process would learn "
+                "its own curvature, and the replicas would drift apart"
+            )
         is_plain = type(module).forward is nn.Linear.forward
         for role, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if not parameter.requires_grad:

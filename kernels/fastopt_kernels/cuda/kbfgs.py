@@ -42,8 +42,7 @@ def column_means(rows: Array, means: Array, fault: Array) -> None:
 def average_inputs(
     new: Array, old: Array, gram: Array, means: Array, c: Blend, fault: Array
 ) -> None:
-    border = means.astype(new.dtype)
-    launch(_average_inputs, blocks_for(new.size), new, old, gram, border, c, fault)
+    launch(_average_inputs, blocks_for(new.size), new, old, gram, means, c, fault)
 
 
 def average_gradient(
@@ -81,12 +80,15 @@ def _finish_means(partials: Array, count: int, means: Array, fault: Array) -> No
 
 @kernel
 def _average_inputs(
-    new: Array, old: Array, gram: Array, border: Array, c: Blend, fault: Array
+    new: Array, old: Array, gram: Array, means: Array, c: Blend, fault: Array
 ) -> None:
     n, k = new.shape[0], gram.shape[0]
     for item in range(thread_index(), new.size, grid_size()):
         i, j = item // n, item % n
-        term = c.gain * gram[i, j] if max(i, j) < k else c.extra_gain * border[min(i, j)]
+        if i < k and j < k:
+            term = c.gain * gram[i, j]
+        else:
+            term = c.extra_gain * new.dtype.type(means[min(i, j)])
         _store(new, i, j, _flushed(c, c.keep * old[i, j] + term), fault)
 
 

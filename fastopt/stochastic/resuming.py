@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ class SavedWalk:
     """Ties a walk to its checkpoint.
 
     A function cannot be compared with the one of an earlier process, but its results can. So the
-    file also holds a witness, the first sample of the latest step, which is drawn again on resuming.
+    file also holds a witness, the first sample of the latest step, to draw again on resuming.
     """
 
     def __init__(self, checkpoint: Checkpoint, walk: Walk, space: Space) -> None:
@@ -53,13 +54,18 @@ class SavedWalk:
             return
         step, x, saved = self._loaded_witness
         again = to_host(draw(x, step).total[0])
-        # Rounding may differ, as it does between machines and between thread counts.
-        tolerance = np.finfo(saved.dtype).eps ** 0.5 * np.abs(saved).max()
-        if not np.allclose(again, saved, rtol=0, atol=tolerance):
+        if _alike(again, saved):
+            return
+        if _alike(to_host(draw(x, step).total[0]), again):
             raise self._checkpoint.refusal(
-                f"grad now gives another sample at step {step}, so it has changed, or it draws "
-                "from something other than its rng argument"
+                f"grad has changed, and gives other samples at step {step}"
             )
+        warnings.warn(
+            "grad draws from something other than its rng argument, so it cannot be checked "
+            "against the checkpoint, and the resumed run will differ from an unbroken one",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     def note(self, step: int, x: Array, samples: Samples) -> None:
         """Take note of the step just finished, which started at `x`."""
@@ -74,3 +80,9 @@ class SavedWalk:
             witness = dict(zip(("step", "x", "sample"), self._witness, strict=True))
             self._checkpoint.save({"walk": self._walk.state_dict(), "witness": witness})
             self._saved_step = self._walk.step
+
+
+def _alike(sample: Array, other: Array) -> bool:
+    """Equal but for rounding, which differs between machines and between thread counts."""
+    tolerance = np.finfo(other.dtype).eps ** 0.5 * np.abs(other).max()
+    return np.allclose(sample, other, rtol=0, atol=tolerance)

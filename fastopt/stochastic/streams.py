@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
+from fastopt._intake import is_array, is_tensor
 
 _SEED_BITS = 53  # A seed that we choose survives being read as a float, from JSON or a spreadsheet.
 _globals_lock = threading.RLock()
@@ -100,6 +101,9 @@ def seed_globals(f: Callable[..., Any]) -> Callable[..., Any]:
     stream, and puts the caller's states back afterwards. A Generator that `f` has captured is out
     of reach: draw from `rng` instead. With `batched=True`, `f` is called as `f(x, k)`.
 
+    A Dask worker draws from `random` for its own ends, so there only NumPy's and PyTorch's numbers
+    can be repeated.
+
     Example:
         >>> import fastopt, numpy as np
         >>> grad = fastopt.seed_globals(lambda x: x + np.random.randn(2))
@@ -118,14 +122,14 @@ class _GloballySeeded:
 
     def __call__(self, x: Any, rng: np.random.Generator, *count: int) -> Any:
         words = rng.integers(1 << 32, size=10, dtype=np.uint32)
-        # The threads of a Dask worker share the global generators.
-        with _globals_lock:
-            if "torch" in sys.modules:
-                return self._call_seeded(words, x, *count)
-            # If this call is the one that loads PyTorch, it drew from an unseeded generator.
-            spare = x.copy() if hasattr(x, "copy") else x
+        spare = x.clone() if is_tensor(x) else x.copy() if is_array(x) else x
+        with _globals_lock:  # The threads of a Dask worker share the global generators.
+            generators = len(_torch_generators())
             result = self._call_seeded(words, x, *count)
-            return self._call_seeded(words, spare, *count) if "torch" in sys.modules else result
+            if len(_torch_generators()) == generators:
+                return result
+            # That call loaded PyTorch or started CUDA, and so drew from an unseeded generator.
+            return self._call_seeded(words, spare, *count)
 
     def _call_seeded(self, words: Any, *arguments: Any) -> Any:
         with ExitStack() as restore:
@@ -141,8 +145,4 @@ class _GloballySeeded:
 
 def _torch_generators() -> list[Any]:
     torch = sys.modules.get("torch")
-    if torch is None:
-        return []
-    if torch.cuda.is_available():
-        torch.cuda.init()  # Until then its devices have no generators to seed.
-    return [torch.default_generator, *torch.cuda.default_generators]
+    return [] if torch is None else [torch.default_generator, *torch.cuda.default_generators]

@@ -1,23 +1,33 @@
-"""Pickling a function so that a fresh interpreter can run it, wherever it was defined."""
+"""Pickling a function so that a fresh interpreter can run it, wherever it was defined.
+
+This uses cloudpickle and not pathos's dill, which copies local modules, cannot copy a script's
+enumerations, drops a named tuple's methods, and gives a generic class's subclass the wrong bases.
+"""
 
 from __future__ import annotations
 
-import importlib
+import functools
 import io
-import pickle
+import marshal
 import sys
 import threading
-from collections.abc import Iterator
+from contextlib import ExitStack
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import dill
+import cloudpickle
 
 from fastopt.stochastic.errors import describe
-from fastopt.stochastic.pools.protocol import encode
 
-modules_lock = threading.RLock()
-"""Held while `sys.modules` is altered for a moment."""
+_GLOBAL_GENERATORS = {
+    "random": "_inst",
+    "numpy.random.mtrand": "_rand",
+    "torch": "default_generator",
+}
+_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_CACHED_FUNCTION = type(functools.cache(print))
+
+_registry_lock = threading.RLock()
 
 
 def pickled(task: object) -> bytes:
@@ -27,83 +37,75 @@ def pickled(task: object) -> bytes:
         TypeError: It holds something that cannot leave this process.
     """
     file = io.BytesIO()
-    pickler = _Pickler(file)
-    with modules_lock:
+    with _registry_lock, ExitStack() as undo:
         try:
-            pickler.dump(task)
+            _Pickler(file, undo).dump(task)
         except Exception as error:
             raise TypeError(
                 f"the gradient function cannot be sent to workers ({describe(error)}). Let it "
                 "make or open that object itself, or use workers=1"
             ) from error
-        finally:
-            sys.modules.update(pickler.hidden)
-    return encode(_Parcel(sorted(pickler.submodules()), file.getvalue()))
+    return file.getvalue()
 
 
-class _Parcel:
-    """Unpickles as the task, after importing some modules."""
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's, which also copes with what research scripts tend to hold."""
 
-    def __init__(self, modules: list[str], task: bytes) -> None:
-        self._contents = (modules, task)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, self._contents
-
-
-def _unpack(modules: list[str], task: bytes) -> Any:
-    for name in modules:
-        importlib.import_module(name)
-    return dill.loads(task, ignore=True)
-
-
-class _Pickler(dill.Pickler):  # type: ignore[misc]
-    """dill's, with three corrections.
-
-    A module goes by name, where dill would copy any that lies outside site-packages. A function
-    from a file that was loaded by its path goes by value, since its name would mean nothing to a
-    worker. And a function that says `package.submodule.f` has that submodule imported for it.
-    """
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL, recurse=True)
-        self.hidden: dict[str, ModuleType] = {}
-        self._importable: dict[str, bool] = {"__main__": False}
-        self._packages: set[str] = set()
-        self._names_used: set[str] = set()
+    def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
+        super().__init__(file)
+        self._undo = undo
+        self._modules_seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._global_generators = {
+            id(getattr(sys.modules[home], name)): (sys.modules[home], name)
+            for home, name in _GLOBAL_GENERATORS.items()
+            if hasattr(sys.modules.get(home), name)
+        }
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType):
-            if sys.modules.get(value.__name__) is value and self._can_import(value.__name__):
-                self._packages.add(value.__name__)
-                return importlib.import_module, (value.__name__,)
-        elif isinstance(value, CodeType):
-            self._names_used.update(value.co_names)
-        elif isinstance(value, (FunctionType, type)):
-            home = value.__module__
-            if home != "__main__" and home in sys.modules and not self._can_import(home):
-                # dill copies whatever it fails to find under its own name.
-                self.hidden[home] = sys.modules.pop(home)
-        return NotImplemented
+        # `from numpy.random import randn` captures a global generator, as a SciPy distribution
+        # does. It must stand for the worker's own, which `seed_globals` seeds, and not for a copy.
+        if id(value) in self._global_generators:
+            return getattr, self._global_generators[id(value)]
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if type(value) in _LOCKS:
+            return _new_lock, (_LOCKS[type(value)],)
+        if type(value) is _CACHED_FUNCTION and not _has_a_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, (FunctionType, type)):
+            self._copy_unless_importable(value.__module__)
+        elif isinstance(value, ModuleType):
+            self._copy_unless_importable(value.__name__)
+        return super().reducer_override(value)
 
-    def submodules(self) -> Iterator[str]:
-        """The loaded submodules that the copied code may reach through the modules that it holds."""
-        packages = list(self._packages)
-        for package in packages:
-            for name in self._names_used:
-                submodule = f"{package}.{name}"
-                if sys.modules.get(submodule) is not None:
-                    packages.append(submodule)
-                    yield submodule
+    def _copy_unless_importable(self, name: str) -> None:
+        """The name of a file that was loaded by its path would mean nothing to a worker."""
+        if name in self._modules_seen:
+            return
+        self._modules_seen.add(name)
+        module = sys.modules.get(name)
+        if getattr(module, "__name__", None) == name and not _importable(name):
+            cloudpickle.register_pickle_by_value(module)
+            self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
 
-    def _can_import(self, module: str) -> bool:
-        """Whether importing this name afresh would find what is loaded under it."""
-        top = module.partition(".")[0]
-        if top not in self._importable:
-            loaded = getattr(sys.modules.get(top), "__spec__", None)
-            specs = (finder.find_spec(top, None) for finder in sys.meta_path)
-            found = next(filter(None, specs), None)
-            self._importable[top] = found is not None and (
-                loaded is None or loaded.origin == found.origin
-            )
-        return self._importable[top]
+
+def _importable(module: str) -> bool:
+    """Whether importing this name afresh would find the package that is loaded under it."""
+    package = module.partition(".")[0]
+    if package == "__main__":
+        return False
+    loaded = getattr(sys.modules.get(package), "__spec__", None)
+    found = next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
+    return found is not None and (loaded is None or loaded.origin == found.origin)
+
+
+def _has_a_name(function: Any) -> bool:
+    return "<" not in function.__qualname__ and _importable(function.__module__)
+
+
+def _new_lock(kind: str) -> Any:
+    return getattr(threading, kind)()
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -16,6 +16,7 @@ from fastopt.stochastic.pools.cores import limit_threads
 from fastopt.stochastic.pools.protocol import ReceivedTask
 
 _HAS_SIGNAL_MASK = hasattr(signal, "pthread_sigmask")
+_starting = threading.Lock()
 
 
 class Worker:
@@ -79,9 +80,7 @@ def _main_module_hidden() -> Iterator[None]:
     """Keep a new process from running the user's script again, which would need a guard."""
     from pathos.helpers import mp
 
-    from fastopt.stochastic.pools.shipping import modules_lock
-
-    with modules_lock:
+    with _starting:
         main = sys.modules["__main__"]
         start_method = mp.get_start_method(allow_none=True)
         try:

@@ -1,0 +1,173 @@
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import fastopt
+from fastopt import SamplingError, stochastic_adam
+from tests.support.backends import only
+from tests.support.sampling import (
+    ROOT,
+    assert_same_bits,
+    finish,
+    noisy,
+    noisy_parts,
+    start_script,
+    wait_until,
+)
+
+X0 = np.array([1.0, -2.0, 0.5])
+OPTIONS = {"lr": 0.1, "n_samples": 2, "n_variance_samples": 3, "seed": 0, "trajectory_every": 2}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.npz"
+
+
+def run(steps, grad=noisy_parts, x0=X0, **options):
+    return stochastic_adam(grad, x0, steps, **{**OPTIONS, **options})
+
+
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, path):
+    source = f"""
+        import sys, time, fastopt
+        from tests.support.sampling import noisy_parts
+
+        fastopt.stochastic_adam(
+            noisy_parts, {X0.tolist()}, 10**9, **{OPTIONS | {"seed": None}},
+            checkpoint=sys.argv[1], callback=lambda state: time.sleep(0.005),
+        )
+    """
+
+    def saved_step():
+        return fastopt.load_state(path)["state"]["walk"]["step"] if path.exists() else 0
+
+    process = start_script(tmp_path, source, path)
+    try:
+        wait_until(lambda: saved_step() > 1 or process.poll() is not None)
+    finally:
+        process.kill()
+    _, errors = finish(process)
+    assert process.returncode == -signal.SIGKILL, errors
+
+    done, seen = saved_step(), []
+    resumed = run(done + 5, seed=None, checkpoint=path, callback=lambda s: seen.append(s.step))
+    assert seen == list(range(done + 1, done + 6))
+    assert_same_bits(resumed, run(done + 5, seed=resumed.seed))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keep_samples": True},
+        {"trajectory_every": None, "n_samples": 1, "n_variance_samples": 1},
+        {"x0": np.ones((2, 2), "float32"), "lr": lambda step: 1 / step},
+        {"grad": lambda x, rng, k: x + rng.random((k, 3)), "batched": True},
+    ],
+    ids=["samples", "least", "schedule", "batched"],
+)
+def test_a_run_can_be_extended_and_a_finished_one_is_read_back(path, options):
+    for steps in (3, 3, 4, 9):
+        assert_same_bits(run(steps, checkpoint=path, **options), run(steps, **options))
+    assert [file.name for file in path.parent.iterdir()] == [path.name]
+
+
+@only("cuda-generic", "cuda-card")
+def test_a_run_on_a_device_resumes_there(backend, path):
+    def grad(x, rng):
+        return x + backend.array(rng.random(3))
+
+    options = {"grad": grad, "x0": backend.array(X0), "keep_samples": True}
+    run(3, checkpoint=path, **options)
+    resumed, unbroken = run(5, checkpoint=path, **options), run(5, **options)
+    for name in ("x", "trajectory", "samples"):
+        np.testing.assert_array_equal(
+            *(backend.host(getattr(r, name)) for r in (resumed, unbroken))
+        )
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, SamplingError, SystemExit, StopIteration])
+def test_every_way_out_saves_the_finished_steps(path, ending):
+    def callback(state):
+        if state.step == 5:
+            raise ending("enough")
+
+    if ending is StopIteration:
+        run(9, checkpoint=path, callback=callback)
+    else:
+        with pytest.raises(ending):
+            run(9, checkpoint=path, callback=callback)
+    seen = []
+    assert_same_bits(run(9, checkpoint=path, callback=lambda s: seen.append(s.step)), run(9))
+    assert seen == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0.2}, "lr was 0.1 and is now 0.2"),
+        ({"betas": (0.5, 0.999)}, "betas was"),
+        ({"eps": 1e-7}, "eps was"),
+        ({"eps_mode": "uncorrected"}, "eps_mode was"),
+        ({"maximize": True}, "maximize was"),
+        ({"n_samples": 1}, "n_samples was"),
+        ({"n_variance_samples": 4}, "n_variance_samples was"),
+        ({"seed": 1}, "seed was"),
+        ({"batched": True}, "batched was"),
+        ({"trajectory_every": 1}, "trajectory_every was"),
+        ({"keep_samples": True}, "keep_samples was"),
+        ({"x0": X0 + 1}, "x0 differs"),
+        ({"x0": X0[:, None]}, "x0 differs"),
+        ({"x0": X0.astype("float32")}, "dtype was"),
+        ({"steps": 3}, "it is at step 4, but steps is 3"),
+        ({"grad": noisy}, "grad has changed"),
+    ],
+)
+def test_other_settings_are_refused_and_the_file_is_kept(path, change, message):
+    run(4, checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"made with other settings: {message}"):
+        run(**{"steps": 4, **change}, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_another_schedule_is_refused(path):
+    run(4, lr=lambda step: 0.1, checkpoint=path)
+    with pytest.raises(ValueError, match=r"took step 3 with lr 0\.1, but lr now gives 0\.2"):
+        run(9, lr=lambda step: 0.1 if step < 3 else 0.2, checkpoint=path)
+
+
+def test_a_function_with_randomness_of_its_own_resumes_with_a_warning(path):
+    captured = np.random.default_rng(0)
+    run(3, lambda x, rng: noisy(x, captured), checkpoint=path)
+    with pytest.warns(RuntimeWarning, match="other than its rng argument"):
+        assert run(5, lambda x, rng: noisy(x, captured), checkpoint=path).steps == 5
+
+
+def test_a_damaged_or_foreign_file_is_refused_and_kept(path):
+    def refused(message):
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match=message):
+            run(9, checkpoint=path)
+        assert path.read_bytes() == before
+
+    run(4, checkpoint=path)
+    whole, state = path.read_bytes(), fastopt.load_state(path)
+    path.write_bytes(whole[: len(whole) // 2])
+    refused("truncated")
+    fastopt.save_state(path, {"kind": "Adam"})
+    refused("is of kind 'Adam'")
+    state["state"]["walk"]["adam"] = np.zeros((3, 2))
+    fastopt.save_state(path, state)
+    refused(r"has shape \(3, 2\)")
+
+
+def test_a_format_1_file_still_resumes(path):
+    shutil.copy(ROOT / "tests/data/state/stochastic_adam.npz", path)
+    seen = []
+    resumed = run(6, checkpoint=path, callback=lambda state: seen.append(state.step))
+    assert seen == [4, 5, 6]
+    np.testing.assert_allclose(resumed.trajectory, run(6).trajectory, rtol=1e-12)
+    np.testing.assert_allclose(resumed.parts["jump"], run(6).parts["jump"], rtol=1e-12)

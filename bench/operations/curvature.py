@@ -116,8 +116,9 @@ def bfgs_update(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
     def exact() -> Floats:
         s, y = S[0].astype("float64"), Y[0].astype("float64")
         cross = np.outer(s, y / (s @ y))
-        H: Floats = np.eye(n) - cross - cross.T
-        return H + np.outer(s, s * (1 + y @ y / (s @ y)) / (s @ y))
+        H: Floats = np.outer(s, s * (1 + y @ y / (s @ y)) / (s @ y))
+        H += np.eye(n) - cross - cross.T
+        return H
 
     return Contest(
         ours,

@@ -13,7 +13,7 @@ from fastopt._intake import FLOATS, Call
 from fastopt_kernels.arrays import Array, to_host
 from fastopt_kernels.interface.bfgs import BFGS, Bfgs, Summary
 
-LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
+LARGEST: dict[np.dtype[Any], float] = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
 _THRESHOLD = 1e-4
 
 

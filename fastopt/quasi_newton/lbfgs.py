@@ -187,11 +187,13 @@ class LBFGS:
             raise TypeError(f"state has dtype {dtype}, but this LBFGS has dtype {self._dtype}")
         history = None
         if saved["history"] is not None:
+            if dtype is None:
+                raise ValueError("state has pairs, so its dtype must not be None")
             with Call(H=self._like) as call:
                 history = History(call.xp, self._n, self._memory, dtype, fixed_gamma)
                 history.load(saved.section("history"))
         self._fixed_gamma, self._history = fixed_gamma, history
-        self._dtype = history.dtype if history else dtype or self._dtype
+        self._dtype = dtype or self._dtype
         if history is None:
             self._like = None
 

@@ -18,8 +18,8 @@ from fastopt_kernels.cpu.runtime import (
     threaded_kernel,
 )
 
-RESCALE = 2.0**600
-_SMALLEST_SAFE_SUM = 2.0**-900
+RESCALE = 2.0**1000
+_SMALLEST_SAFE_SUM = 2.0**-960
 _BLOCK = 4096
 _THREADED_FROM = 1 << 15
 

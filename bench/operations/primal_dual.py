@@ -101,7 +101,7 @@ def _copt(data: _Data) -> Solver:
     return solve
 
 
-def _pyproximal(data: _Data, share: float = 0.5, ratio: float = 16.0) -> Solver:
+def _pyproximal(data: _Data) -> Solver:
     """Chambolle-Pock on K = [A; cD], with c and the ratio of its steps tuned for these data."""
     # PyLops would import CuPy's linear algebra, which fails where there is no cuBLAS.
     os.environ.setdefault("CUPY_PYLOPS", "0")
@@ -111,6 +111,7 @@ def _pyproximal(data: _Data, share: float = 0.5, ratio: float = 16.0) -> Solver:
     from scipy.sparse import csr_array
 
     n, m = len(data.b), data.members.size
+    share, ratio = 0.7, 12.0  # The best of a grid search.
 
     def solve(steps: int, watch: Watcher | None) -> Any:
         norm = data.rough_norm()
@@ -176,10 +177,8 @@ def group_lasso_solve(n: int, groups: int) -> Contest:
             start = time.perf_counter()
             x, steps = solve()
             seconds = time.perf_counter() - start
-            # The gap's product would leave BLAS's threads spinning under the next call.
-            figures.setdefault("steps", steps)
-            if "gap" not in figures:
-                figures["gap"] = gap(x)
+            if not figures:  # Once, or the gap's product would leave BLAS's threads spinning.
+                figures.update(steps=steps, gap=gap(x))
             return Report(seconds, figures)
 
         figures: dict[str, float] = {}

@@ -189,14 +189,21 @@ def test_blocks_may_be_device_arrays(client):
         dask_worker.stand_in = activated("cuda-generic")
         dask_worker.stand_in.__enter__()
 
+    def upload(chunk):
+        from fastopt_kernels.arrays import device_module
+
+        return device_module().asarray(chunk)
+
+    lazy = need("dask.array").from_array(OVERLAP.A, chunks=(-1, OVERLAP.p // 3))
     client.run(enter)
     try:
+        from_chunks = OVERLAP.solve(lazy.map_blocks(upload, meta=lazy), maxiter=5, workers=client).x
         with activated("cuda-generic") as backend:
             A, b = backend.array(OVERLAP.A), backend.array(OVERLAP.b)
             x = backend.host(OVERLAP.solve(A, b, maxiter=5, workers=client).x)
     finally:
         client.run(lambda dask_worker: dask_worker.stand_in.__exit__(None, None, None))
-    np.testing.assert_allclose(x, OVERLAP.solve(maxiter=5).x, atol=1e-12)
+    np.testing.assert_allclose([x, from_chunks], [OVERLAP.solve(maxiter=5).x] * 2, atol=1e-12)
 
 
 def test_a_lost_worker_is_an_error_with_the_last_check(client):

@@ -62,7 +62,9 @@ def solve_partitioned(
             )
             first = part.columns.indices[0] if part.columns.indices.size else 0
             block = A[:, first : first + part.columns.indices.size]
-            crew.place(address, block, Assignment(part, loss, plan, own_start, generic, on_device))
+            threads = crew.threads[address]
+            assignment = Assignment(part, loss, plan, own_start, generic, on_device, threads)
+            crew.place(address, block, assignment)
         return _relay(crew, parts, monitor)
     except WorkerLostError as error:
         error.partial = monitor.last_checked()
@@ -114,7 +116,8 @@ class _Crew:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self.addresses = sorted(client.nthreads())
+        self.threads: dict[str, int] = client.nthreads()
+        self.addresses = sorted(self.threads)
         self._inputs: list[Any] = []
         self._placed: list[Any] = []
         self._actors: list[Any] = []

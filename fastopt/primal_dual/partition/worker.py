@@ -20,7 +20,7 @@ from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.partition.layout import Part
 from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
 from fastopt.primal_dual.problem import Problem
-from fastopt.primal_dual.site import Site
+from fastopt.primal_dual.site import Site, serial_kernels
 from fastopt_kernels.arrays import Array, device_module, to_host
 
 Kind = Literal["add", "swap", "report", "done", "failed"]
@@ -41,6 +41,7 @@ class Assignment:
     Attributes:
         generic: The user asked for the generic back end.
         on_device: The user's A was on a card, so the block, which came by the host, goes on one.
+        threads: How many Dask gives this worker.
     """
 
     part: Part
@@ -49,6 +50,7 @@ class Assignment:
     start: tuple[Array | None, Array | None]
     generic: bool
     on_device: bool
+    threads: int
 
 
 class PartActor:
@@ -129,7 +131,8 @@ def _portable(error: BaseException) -> BaseException:
 def _solve_part(block: Any, assignment: Assignment, line: _Line) -> Outcome:
     part = assignment.part
     leader = device_module().empty(0) if assignment.on_device else intake.leader(block)
-    with Call(A=leader) as call:
+    by_blas = not intake.is_sparse(block) and block.dtype != np.float32
+    with Call(A=leader) as call, serial_kernels(by_blas or assignment.threads == 1):
         site = Site.of(call, line.add_up)
         design = ColumnBlock(intake.design_for(site, intake.read_matrix(call, block), part.columns))
         coupling = coupling_for(site, part, line.swap)

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 LINE = 64
 _WORDS = LINE // 8
-_MOST_ABREAST = 24
-_RACED_FROM = 1 << 17  # Below this many bytes, one serial call always wins.
+_MOST_ABREAST = 8
+_RACED_FROM = 1 << 17  # Below this many bytes, the fewest serial calls win.
 _HEATS = 5
 
 Addresses = tuple[int, ...]
@@ -79,7 +79,8 @@ def fastest(sweeps: Sequence[Sweep], dtype: np.dtype[Any]) -> Mover:
     arrays = allocate(sweeps, dtype.itemsize)
     size = sum(array.size for array in arrays)
     if size < _RACED_FROM:
-        return Mover(sweeps, dtype.itemsize, arrays, _MOST_ABREAST, 1)
+        abreast = _MOST_ABREAST if len(arrays) <= _MOST_ABREAST else 1
+        return Mover(sweeps, dtype.itemsize, arrays, abreast, 1)
     widths = {min(width, len(arrays)) for width in (1, 4, _MOST_ABREAST)}
     thread_counts = {1, thread_count(size, _RACED_FROM)}
     movers = [
@@ -92,13 +93,14 @@ def fastest(sweeps: Sequence[Sweep], dtype: np.dtype[Any]) -> Mover:
 
 
 def allocate(sweeps: Sequence[Sweep], itemsize: int) -> list[NDArray[np.uint8]]:
-    """Aligned arrays enough for every sweep, filled so that each has pages of its own."""
-    arrays = []
-    for position in range(max(sweep.arrays for sweep in sweeps)):
-        lines = max(_lines(sweep, itemsize) for sweep in sweeps if position < sweep.arrays)
-        padded = np.ones((lines + 1) * LINE, np.uint8)
-        arrays.append(padded[-address(padded) % LINE :][: lines * LINE])
-    return arrays
+    """Aligned arrays enough for every sweep, end to end, and filled so that they have pages."""
+    sizes = [
+        LINE * max(_lines(sweep, itemsize) for sweep in sweeps if position < sweep.arrays)
+        for position in range(max(sweep.arrays for sweep in sweeps))
+    ]
+    padded = np.ones(sum(sizes) + LINE, np.uint8)
+    aligned = padded[-address(padded) % LINE :]
+    return np.split(aligned, list(itertools.accumulate(sizes)))[:-1]
 
 
 def _lines(sweep: Sweep, itemsize: int) -> int:
@@ -109,15 +111,21 @@ def _passes(
     sweep: Sweep, itemsize: int, arrays: Sequence[NDArray[np.uint8]], abreast: int
 ) -> list[Pass]:
     roles = "r" * sweep.reads + "u" * sweep.updates + "w" * sweep.writes
-    streams = list(zip(roles, map(address, arrays), strict=False))
-    passes = []
-    for first in range(0, len(streams), abreast):
-        group = streams[first : first + abreast]
-        reads, updates, writes = (
-            tuple(start for role, start in group if role == wanted) for wanted in "ruw"
-        )
-        passes.append((reads, updates, writes, _lines(sweep, itemsize)))
-    return passes
+    streams, lines = list(zip(roles, map(address, arrays), strict=False)), _lines(sweep, itemsize)
+    if abreast > 1:
+        return [_pass(streams[i : i + abreast], lines) for i in range(0, len(streams), abreast)]
+    # The arrays of one role lie end to end, so a single call can walk as much as they all hold.
+    return [
+        _pass([streams[roles.index(role)]], lines * roles.count(role))
+        for role in dict.fromkeys(roles)
+    ]
+
+
+def _pass(streams: Sequence[tuple[str, int]], lines: int) -> Pass:
+    reads, updates, writes = (
+        tuple(start for role, start in streams if role == wanted) for wanted in "ruw"
+    )
+    return reads, updates, writes, lines
 
 
 def _seconds(mover: Mover) -> float:

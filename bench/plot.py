@@ -22,8 +22,8 @@ def draw(results: Results, path: Path) -> None:
     cases = drawn_cases(results.cases)
     if not cases:
         raise ValueError("there is nothing to plot: no case has a rival or a byte limit")
-    figure = Figure(figsize=(10, 1.3 + _ROW_INCHES * len(cases)), layout="constrained")
-    speedups, shares = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1.2])
+    figure = Figure(figsize=(9.5, 1.3 + _ROW_INCHES * len(cases)), layout="constrained")
+    speedups, shares = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1.4])
     _draw_speedups(speedups, cases)
     _draw_shares(shares, cases)
     speedups.set_yticks(range(len(cases)), [case.title for case in cases])

@@ -39,7 +39,7 @@ def _on_a_card(*targets: Target) -> Case:
 
 @operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), _on_a_card())
 def adam_moments(n: int, device: str = "cpu") -> Contest:
-    """Adam's two moments, beside PyTorch's in-place operations and jitted optax."""
+    """Adam's two float32 moments, beside PyTorch's in-place operations and jitted optax."""
     weights = Weights([n], device)
 
     def sampled(*moments: Any) -> list[Any]:
@@ -89,7 +89,7 @@ def adam_moments(n: int, device: str = "cpu") -> Contest:
     _on_a_card(LEVEL_WITH_TORCH),
 )
 def adam_step(n: int, device: str = "cpu") -> Contest:
-    """One Adam step, beside PyTorch's with `fused=True` and jitted optax."""
+    """A float32 Adam step, beside PyTorch's with `fused=True` and jitted optax."""
     weights = Weights([n], device)
 
     def ours() -> Trial:
@@ -118,7 +118,7 @@ def adam_step(n: int, device: str = "cpu") -> Contest:
     _on_a_card(LEVEL_WITH_TORCH),
 )
 def sgd_step(n: int, device: str = "cpu") -> Contest:
-    """One step with momentum, beside the same rivals."""
+    """A float32 SGD step with momentum, beside fused PyTorch and jitted optax."""
     weights = Weights([n], device)
 
     def ours() -> Trial:
@@ -153,7 +153,7 @@ def sgd_step(n: int, device: str = "cpu") -> Contest:
     _on_a_card(LEVEL_WITH_TORCH),
 )
 def adagrad_step(n: int, device: str = "cpu") -> Contest:
-    """One Adagrad step, beside the same rivals."""
+    """A float32 Adagrad step, beside fused PyTorch and jitted optax."""
     weights = Weights([n], device)
 
     def ours() -> Trial:
@@ -188,7 +188,7 @@ def adagrad_step(n: int, device: str = "cpu") -> Contest:
 
 @operation(Case(n=MEDIUM), Case(n=LARGE), _on_a_card())
 def global_norm(n: int, device: str = "cpu") -> Contest:
-    """A gradient's norm. fastopt sums in float64, and the rivals in float32."""
+    """A float32 gradient's norm. fastopt sums in float64, and the rivals in float32."""
     weights = Weights([n], device)
 
     def ours() -> Trial:
@@ -223,7 +223,7 @@ def global_norm(n: int, device: str = "cpu") -> Contest:
 
 @operation(Case(Speedup(1.3, over="torch"), NO_TEMPORARY, n=LARGE), _on_a_card(LEVEL_WITH_TORCH))
 def clipped_adamw(n: int, device: str = "cpu") -> Contest:
-    """`AdamW` with `max_grad_norm`, beside `clip_grad_norm_` and then the fused step."""
+    """`AdamW` with `max_grad_norm` in float32, beside `clip_grad_norm_` and then the fused step."""
     weights = Weights([n], device)
 
     def ours(params: list[Any]) -> Any:
@@ -247,7 +247,7 @@ def clipped_adamw(n: int, device: str = "cpu") -> Contest:
 
 
 _SPACINGS: dict[str, Callable[..., Any]] = {"geometric": np.geomspace, "even": np.linspace}
-_TENSORS, _LARGEST = Size(200, tiny=3), Size(50_000, tiny=100, power=0)
+_TENSORS = Size(200, tiny=2)
 
 
 @operation(
@@ -255,19 +255,16 @@ _TENSORS, _LARGEST = Size(200, tiny=3), Size(50_000, tiny=100, power=0)
         Speedup(1.8, over="torch"),
         Speedup(1.3, over="torch", of=THROUGH_TORCH),
         tensors=_TENSORS,
-        largest=_LARGEST,
         spacing="geometric",
     ),
-    Case(tensors=_TENSORS, largest=_LARGEST, spacing="even"),
+    Case(tensors=_TENSORS, spacing="even"),
     # XLA takes a quarter of a minute to compile a step of this many shapes.
-    Case(tensors=_TENSORS, largest=_LARGEST, spacing="geometric", optax=True, long=True),
-    Case(LEVEL_WITH_TORCH, tensors=_TENSORS, largest=_LARGEST, spacing="geometric", device="cuda"),
+    Case(tensors=_TENSORS, spacing="geometric", optax=True, long=True),
+    Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),
 )
-def adamw_many(
-    tensors: int, largest: int, spacing: str, optax: bool = False, device: str = "cpu"
-) -> Contest:
-    """`AdamW` over many tensors, of 64 elements and up, in a random order."""
-    sizes = _SPACINGS[spacing](64, largest, tensors).round().astype(int)
+def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "cpu") -> Contest:
+    """`AdamW` over many float32 tensors, of 64 to 50,000 elements, in a random order."""
+    sizes = _SPACINGS[spacing](64, 50_000, tensors).round().astype(int)
     weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), device)
 
     def ours(params: list[Any]) -> Any:
@@ -293,7 +290,7 @@ def adamw_many(
 
 @operation(Case(n=MEDIUM), Case(ShareOfLimit(0.8), NO_TEMPORARY, n=LARGE), _on_a_card())
 def yellowfin(n: int, device: str = "cpu") -> Contest:
-    """A `YellowFin` step: one pass to measure the gradient against its average, and one to move."""
+    """A float32 `YellowFin` step: a pass over the gradient and its average, then the update."""
     weights = Weights([n], device)
     return Contest(
         lambda: fastopt_trial(weights, lambda params: fastopt.YellowFin(params, lr0=LR), None),

@@ -38,6 +38,16 @@ def test_arrays_that_are_only_read_are_read_in_full_even_one_at_a_time():
     assert checksum == sum((view + 1).sum() for view in [*views, views[0][:16]])
 
 
+@pytest.mark.parametrize("abreast", [1, 4])
+def test_each_role_keeps_to_its_own_arrays_however_they_are_grouped(abreast):
+    sweeps = [Sweep(64, reads=3, updates=2, writes=2)]
+    arrays, views, _ = words(sweeps)
+    for view in views:
+        view[:] = -100
+    limit_loops.Mover(sweeps, 8, arrays, abreast, threads=1)()
+    assert [np.count_nonzero(view != -100) for view in views] == [0, 0, 0, 64, 64, 64, 64]
+
+
 def test_sweeps_share_aligned_arrays_that_cover_the_longest():
     arrays = limit_loops.allocate([Sweep(100, reads=1), Sweep(17, reads=1, updates=1)], 4)
     assert [array.size for array in arrays] == [448, 128]

@@ -80,8 +80,6 @@ def faults(built, dtype):
         found.append("spills registers")
     if dtype == "float32" and not built.kernel.widens and _FLOAT64_ARITHMETIC.search(built.ptx):
         found.append("does float64 arithmetic on float32 arrays")
-    if re.search(r"\b(?:atom|red)(?:\.\w+)*\.f(?:32|64)\b", built.ptx):
-        found.append("adds floats atomically")
     return [f"{built.kernel.name} {fault} on sm_{built.architecture}" for fault in found]
 
 

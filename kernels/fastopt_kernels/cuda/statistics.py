@@ -38,6 +38,7 @@ from fastopt_kernels.cuda.runtime import (
 )
 
 _DEPTH = 16  # Elements of a tile for each thread.
+_BURST = 8  # Loads in flight at once. All 16 would leave registers for only one resident block.
 _PADDED_TILE = BLOCK * (_DEPTH + 1)  # The gaps keep reads along rows in separate banks.
 _TILES_PER_SLICE = 4
 _MOST_NORMS_FOR_ONE_BLOCK = 1 << 14
@@ -103,13 +104,15 @@ def _reduce_tiles(
         moments = 0.0, 0.0, 0.0
         for top in range(block_row * height, k, down * height):
             count = min((k - top - lane + lanes - 1) // lanes, _DEPTH) if column < n else 0
-            # Unrolling all 16 loads would cost more in registers than it gained.
-            for i in range(count):
-                tile[_down(i)] = samples[top + lane + i * lanes, column]
-            for i in range(_DEPTH if column >= n else 0):
-                tile[_down(i)] = 0.0
+            for first in range(0, count, _BURST):
+                # Rereading the last row, where a test could skip it, lets the loads start together.
+                for i in range(_BURST):
+                    row = top + lane + min(first + i, count - 1) * lanes
+                    tile[_down(first + i)] = samples[row, column]
             if count > 0:
                 moments = _add_rows(moments, tile, count, origin, _weight(k))
+            for i in range(_DEPTH if column >= n else 0):
+                tile[_down(i)] = 0.0
             cuda.syncthreads()
             _add_norms(tile, width, norm_partials[top:, block_column], left >= across * width)
         if column < n and slices.size:
@@ -158,9 +161,8 @@ def _add_norms(tile: Array, width: int, norms: Array, has_earlier_columns: bool)
     row = thread // threads_per_row
     writes = thread % threads_per_row == 0 and row < norms.size
     squares = NO_SQUARES
-    if row < norms.size:
-        for i in range(_DEPTH):
-            squares = add_square(squares, tile[thread * (_DEPTH + 1) + i])
+    for i in range(_DEPTH if row < norms.size else 0):  # Under an `if`, it unrolls into registers.
+        squares = add_square(squares, tile[thread * (_DEPTH + 1) + i])
     if writes and has_earlier_columns:
         squares = add_square(squares, norms[row])
     norm = group_norm(root(squares), threads_per_row)

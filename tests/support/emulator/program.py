@@ -91,7 +91,7 @@ def _for_host(source, barriers):
     source = re.sub(r'@"__nv_(isnan|isinf|signbit)d"', r'@"__\1"', source)
     source = re.sub(r'@"__nv_(?:isfinited|finite)"', '@"finite"', source)
     source = source.replace('@"__nv_', '@"')  # The rest of libdevice has libm's names.
-    if unsupported := set(re.findall(r"llvm\.nvvm[\w.]+| asm ", source)):
+    if unsupported := set(re.findall(r"llvm\.nvvm[\w.]+| asm |atomicrmw fadd", source)):
         raise NotImplementedError(f"the emulator lacks {sorted(unsupported)}")
     return source
 

@@ -1,0 +1,43 @@
+"""The one command for a machine with a card."""
+
+import pytest
+
+from tests.cuda import card
+from tests.support.backends import why_no_card
+
+_WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(
+    "pathos multiprocess dill dask distributed optax jax hypothesis sklearn mlxtend pandas copt "
+    "pyproximal matplotlib torch".split()
+))
+from tests.cuda.card import run_tests
+raise SystemExit(run_tests("--collect-only", "-m", "gpu"))
+"""
+
+
+def test_without_a_card_it_fails_instead_of_skipping_everything(capfd):
+    if not why_no_card():
+        pytest.skip("there is a card")
+    assert card.main([]) == 1
+    assert "there is no CUDA card" in capfd.readouterr().err
+
+
+def test_every_stage_runs_and_one_failure_fails_the_command(monkeypatch, capsys):
+    commands = []
+
+    def run_python(*arguments):
+        commands.append(arguments)
+        return int("info" in arguments)
+
+    monkeypatch.setattr(card, "run_python", run_python)
+    assert card.main(["--tiny"]) == 1
+    assert commands[-1] == ("-m", "bench", "--device", "cuda", "--tiny")
+    assert capsys.readouterr().out == "self-check: FAILED\ntests: passed\nbenchmark: passed\n"
+
+
+def test_the_card_tests_are_found_without_any_optional_package(capfd):
+    status = card.run_python("-c", _WITHOUT_EXTRAS)
+    output = capfd.readouterr().out
+    assert status == 0, output[-3000:]
+    assert "test_steps.py" in output  # It holds property tests too.

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 import fastopt
 from bench.data import copy_to, normal
+from bench.limits import Sweep, byte_limit
 from bench.problems import MORE_GARBOW_HILLSTROM, Problem, logistic_regression
 from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from bench.targets import AtMost, Speedup
 
 _MEMORY = 10
 _GTOL = 1e-5
-_ITERATIONS = Size(30, tiny=3, power=0)
+_ITERATIONS = Size(25, tiny=2, power=0)
 _FASTER = (Speedup(4, over="scipy"), Speedup(2, over="torch"))
 
 
@@ -26,22 +28,29 @@ class _TimedQuadratic:
     def __init__(self, curvatures: Any, *, blas: bool) -> None:
         self._curvatures = curvatures
         self._blas = blas
-        self._seconds = 0.0
+        self._calls: list[tuple[float, float]] = []
 
     def __call__(self, x: Any) -> tuple[float, Any]:
         begun = time.perf_counter()
         gradient = self._curvatures * x
         value = float(gradient @ x if self._blas else np.einsum("i,i", gradient, x)) / 2
-        self._seconds += time.perf_counter() - begun
+        self._calls.append((begun, time.perf_counter()))
         return value, gradient
 
-    def trial(self, solve: Callable[[], int]) -> Trial:
-        """Time a solver that returns its number of iterations."""
+    def trial(self, solve: Callable[[int], int], iterations: int) -> Trial:
+        """Time the iterations that follow the filling of the history.
+
+        `solve(maxiter)` returns the number of iterations that it made. A shorter run first tells
+        at which evaluation the clock is to start.
+        """
+        filling = solve(_MEMORY + 1)
+        first = len(self._calls) - 1
 
         def run() -> Report:
-            self._seconds, begun = 0.0, time.perf_counter()
-            iterations = solve()
-            return Report(seconds=(time.perf_counter() - begun - self._seconds) / iterations)
+            self._calls.clear()
+            timed = solve(filling + iterations) - filling
+            gaps = (begun - ended for (_, ended), (begun, _) in pairwise(self._calls[first:]))
+            return Report(seconds=sum(gaps) / timed)
 
         return Trial(run)
 
@@ -53,25 +62,32 @@ class _TimedQuadratic:
     Case(n=Size(10_000_000), iterations=_ITERATIONS, blas=True, device="cuda"),
 )
 def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str = "cpu") -> Contest:
-    """Time an L-BFGS iteration outside the objective: float64, 10 pairs, set-up included.
+    """Time an L-BFGS iteration outside the objective: float64, with a full history of 10 pairs.
 
     With `blas` the objective calls BLAS, whose idle threads then spin against the solver's.
+    The limit only reads the history twice, as every contender must.
     """
     curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
 
     def ours() -> Trial:
         fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
-        options = {"jac": True, "gtol": 0.0, "maxiter": iterations, "memory": _MEMORY}
-        return fun.trial(lambda: int(fastopt.minimize(fun, start, **options).nit))
+        options = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
+
+        def solve(maxiter: int) -> int:
+            return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)
+
+        return fun.trial(solve, iterations)
 
     def scipy() -> Trial:
         from scipy.optimize import minimize
 
         fun = _TimedQuadratic(curvatures, blas=blas)
-        options = {"gtol": 0, "ftol": 0, "maxiter": iterations, "maxcor": _MEMORY}
-        return fun.trial(
-            lambda: int(minimize(fun, x0, jac=True, method="L-BFGS-B", options=options).nit)
-        )
+
+        def solve(maxiter: int) -> int:
+            options = {"gtol": 0, "ftol": 0, "maxiter": maxiter, "maxcor": _MEMORY}
+            return int(minimize(fun, x0, jac=True, method="L-BFGS-B", options=options).nit)
+
+        return fun.trial(solve, iterations)
 
     def pytorch() -> Trial:
         import torch
@@ -80,12 +96,12 @@ def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str 
         weights = curvatures if on_host else torch.tensor(curvatures, device=device)
         fun = _TimedQuadratic(weights, blas=blas)
 
-        def solve() -> int:
+        def solve(maxiter: int) -> int:
             x = torch.tensor(x0, device=device)
             optimizer: Any = torch.optim.LBFGS(
                 [x],
-                max_iter=iterations,
-                max_eval=25 * iterations,
+                max_iter=maxiter,
+                max_eval=25 * maxiter,
                 tolerance_grad=0,
                 tolerance_change=0,
                 history_size=_MEMORY,
@@ -100,10 +116,15 @@ def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str 
             optimizer.step(closure)
             return int(optimizer.state[x]["n_iter"])
 
-        return fun.trial(solve)
+        return fun.trial(solve, iterations)
 
     host_rivals = [Rival("scipy", scipy)] if device == "cpu" else []
-    return Contest(ours, [*host_rivals, Rival("torch", pytorch, needs=["torch"])], generic=True)
+    history = Sweep(n, reads=2 * _MEMORY)
+    return Contest(
+        ours,
+        rivals=[*host_rivals, Rival("torch", pytorch, needs=["torch"])],
+        limit=byte_limit(history, history, dtype="float64", device=device),
+    )
 
 
 _AS_FEW = (AtMost("evaluations", 1.15, times="scipy"), AtMost("unsolved", 0))

@@ -49,7 +49,8 @@ class Descent:
     def start(self, objective: Objective) -> None:
         """Evaluate the first point."""
         self.value, gradient = objective(self.x.reshape(self.shape).copy())
-        _, self.gradient_size = _measure(gradient, self._direction, self.gradient)
+        self.gradient[...] = gradient
+        _, self.gradient_size = _measure(self.gradient, self._direction)
         self._note_records()
 
     @property
@@ -67,22 +68,22 @@ class Descent:
 
     def iterate(self, line: SearchLine) -> Failure | None:
         """Move to the next point, or say why that is impossible."""
-        found = not self.curvature.is_empty and line.search(self._direction, 1.0) is None
+        direction = self._direction
+        found = not self.curvature.is_empty and line.search(direction, 1.0) is None
         if not found:
             # Scaled, since the gradient's own square might overflow or vanish.
-            steepest = (self.gradient.astype("float64") / self.gradient_size).astype(self.x.dtype)
-            length = math.sqrt(_measure(steepest, steepest)[0])
-            if failure := line.search(steepest, self._stride / length):
+            direction = (self.gradient.astype("float64") / self.gradient_size).astype(self.x.dtype)
+            length = math.sqrt(_measure(direction, direction)[0])
+            if failure := line.search(direction, self._stride / length):
                 return failure
             self._stride = line.last.step * length
             self.curvature.forget()
 
-        _kernels_for(self.x).curvature_pair(line.x, line.gradient, self.x, self.gradient)
-        s, y = self.x, self.gradient
-        self.x, self.value = line.x, line.last.value
-        self.gradient, self.gradient_size = line.gradient, line.gradient_size
+        step, self.value, _ = line.last
+        self.gradient_size = line.gradient_size
+        s, y = direction, line.spare_vector()
+        _kernels_for(s).take_step(self.x, direction, step, self.gradient, line.gradient, y)
         self.curvature.learn_and_apply(s, y, self.gradient, out=self._direction)
-        line.x, line.gradient = s, y  # Reused, since new memory costs more than a pass over it.
         self.nit += 1
         self._note_records()
         return None
@@ -130,61 +131,76 @@ class Descent:
 
 
 class SearchLine:
-    """Turns steps into numbers for the line search, and keeps the last step's vectors."""
+    """Turns steps from a run's current point into numbers for the line search.
+
+    Attributes:
+        last: The latest trial, which after a successful search is the accepted one.
+        gradient: The gradient there. It is the objective's own array, good until the next call.
+        gradient_size: max|gradient|.
+    """
 
     def __init__(self, origin: Descent, objective: Objective, max_trials: int) -> None:
-        self.x: Array = namespace(origin.x).empty_like(origin.x)
-        self.gradient: Array = namespace(origin.x).empty_like(origin.x)
-        self._lent: Array = namespace(origin.x).empty_like(origin.x)
-        self.gradient_size = math.nan
         self.last = Trial(0.0, math.nan, math.nan)
+        self.gradient: Array = None
+        self.gradient_size = math.nan
         self._origin, self._objective, self._max_trials = origin, objective, max_trials
+        self._spare: Array = namespace(origin.x).empty_like(origin.x)
+        self._placed: float | None = None  # The step whose point lies unused in `_spare`.
+        self._overflowed = False
 
     def search(self, direction: Array, step: float) -> Failure | None:
-        """Search along x - step · direction. On success, the attributes hold the point found."""
-        origin = self._origin
-        ascent, _ = _measure(origin.gradient, direction)
+        """Search along x - step · direction, from this step."""
+        ascent, value = self._place(direction, step), self._origin.value
         if not math.isfinite(ascent):
             return Failure.NON_FINITE
         if ascent <= 0:  # Rounding has cost H its definiteness.
             return Failure.NO_DECREASE
         outcome = strong_wolfe(
             lambda step: self._evaluate(direction, step),
-            Trial(0.0, origin.value, -ascent),
+            Trial(0.0, value, -ascent),
             step,
             # Trust three quarters of a value's digits.
-            noise=float(np.finfo(self.x.dtype).eps) ** 0.75 * abs(origin.value),
+            noise=float(np.finfo(direction.dtype).eps) ** 0.75 * abs(value),
             max_trials=self._max_trials,
         )
         return outcome if isinstance(outcome, Failure) else None
 
-    def _evaluate(self, direction: Array, step: float) -> Trial:
-        lent = self._array_to_lend()
-        overflows = _kernels_for(lent).trial_point(self._origin.x, direction, step, self.x, lent)
-        if to_host(overflows)[0]:
-            return Trial(step, math.nan, math.nan)
-        value, gradient = self._objective(lent.reshape(self._origin.shape))
-        ascent, self.gradient_size = _measure(gradient, direction, self.gradient)
-        self.last = Trial(step, value, -ascent)
-        return self.last
-
-    def _array_to_lend(self) -> Array:
+    def spare_vector(self) -> Array:
         """The objective's last argument again, unless it has kept that or a view of it.
 
         The C library would return a freed array's pages, and faulting them in again takes several
         times as long as filling them. CuPy has a pool, which also knows when a stream is done.
         """
-        if is_device_array(self.x) or sys.getrefcount(self._lent) > _UNSHARED:
-            self._lent = namespace(self.x).empty_like(self.x)
-        return self._lent
+        if sys.getrefcount(self._spare) > _UNSHARED or is_device_array(self._spare):
+            self._spare = namespace(self._spare).empty_like(self._spare)
+        return self._spare
+
+    def _place(self, direction: Array, step: float) -> float:
+        """Form a trial point. The same pass gives gradient · direction at the origin."""
+        self.gradient = None  # Its memory can serve the next one.
+        origin, point = self._origin, self.spare_vector()
+        summary = _kernels_for(point).trial_point(origin.x, direction, step, origin.gradient, point)
+        ascent, overflows = to_host(summary).tolist()
+        self._placed, self._overflowed = step, overflows > 0
+        return float(ascent)
+
+    def _evaluate(self, direction: Array, step: float) -> Trial:
+        if step != self._placed:
+            self._place(direction, step)
+        if self._overflowed:
+            return Trial(step, math.nan, math.nan)
+        self._placed = None
+        value, self.gradient = self._objective(self._spare.reshape(self._origin.shape))
+        ascent, self.gradient_size = _measure(self.gradient, direction)
+        self.last = Trial(step, value, -ascent)
+        return self.last
 
 
 def _kernels_for(vector: Array) -> Line:
     return LINE.on(backend_for(on_device=is_device_array(vector)))
 
 
-def _measure(gradient: Array, direction: Array, kept: Array | None = None) -> tuple[float, float]:
-    """gradient · direction and max|gradient|, copying the gradient to `kept` on the way."""
-    summary = _kernels_for(gradient).measure_gradient(gradient, direction, kept)
-    dot, largest = to_host(summary).tolist()
+def _measure(gradient: Array, direction: Array) -> tuple[float, float]:
+    """gradient · direction and max|gradient|."""
+    dot, largest = to_host(_kernels_for(gradient).measure_gradient(gradient, direction)).tolist()
     return dot, largest

@@ -31,7 +31,7 @@ class InverseHessian(Protocol):
         """Whether it holds no pair, and so knows nothing of the objective's scale."""
 
     def learn_and_apply(self, s: Array, y: Array, v: Array, out: Array) -> None:
-        """Offer a pair, and then write H v to `out`, unless H is still empty."""
+        """Offer a pair, and then write H v to `out`, which may be s, unless H is still empty."""
 
     def forget(self) -> None:
         """Become empty."""

@@ -58,7 +58,7 @@ def test_an_iteration_on_a_device_moves_only_numbers(backend, method):
             )
         return np.array([result.nfev, counts.waits, counts.uploads])
 
-    assert list(cost(4) - cost(3)) == [1, 5, 0]
+    assert list(cost(4) - cost(3)) == [1, 4, 0]
 
 
 @METHODS
@@ -245,7 +245,8 @@ def test_the_same_bits_for_any_thread_count_and_from_several_threads(monkeypatch
 @pytest.mark.parametrize(
     ("n", "options", "vectors"), [(70_000, {"memory": 5}, 10), (600, {"method": "bfgs"}, 600)]
 )
-def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors):
+def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors, monkeypatch):
+    monkeypatch.setattr(pacing, "_WINDOW", np.inf)  # Stay serial, so that nothing more compiles.
     long_run(n, 2, **options)
     tracemalloc.start()
     try:
@@ -253,7 +254,7 @@ def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert vectors <= peak / (8 * n) <= 1.02 * vectors + 13
+    assert vectors <= peak / (8 * n) <= 1.02 * vectors + 10
 
 
 def test_importing_it_loads_only_numpy():

@@ -9,62 +9,76 @@ from numba import prange
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
-from fastopt_kernels.cpu.sums import dot
+from fastopt_kernels.cpu.sums import dot, total
 
 _BLOCK = 1024  # Elements that stay in the first-level cache from one loop over them to the next.
 _THREADED_FROM = 1 << 16
 
 
-def trial_point(x: Array, direction: Array, step: float, kept: Array, lent: Array) -> Array:
+def trial_point(x: Array, direction: Array, step: float, gradient: Array, out: Array) -> Array:
+    partials = np.empty((2, -(-x.size // _BLOCK)))
     threads = thread_count(x.size, _THREADED_FROM)
     if threads > 1:
-        return np.array([_move_threaded(x, direction, step, kept, lent, threads)])
-    return np.array([_move(x, direction, step, kept, lent)])
+        _place_threaded(x, direction, step, gradient, out, partials, threads)
+    else:
+        _place(x, direction, step, gradient, out, partials, 0, partials.shape[1])
+    return _summarise(partials, False)
 
 
-def measure_gradient(gradient: Array, direction: Array, kept: Array | None) -> Array:
-    blocks = -(-gradient.size // _BLOCK)
-    partials = np.empty((2, blocks))
-    if kept is None:
-        kept = direction[:0]  # An empty array spares a second compilation.
+def measure_gradient(gradient: Array, direction: Array) -> Array:
+    partials = np.empty((2, -(-gradient.size // _BLOCK)))
     threads = thread_count(gradient.size, _THREADED_FROM)
     if threads > 1:
-        _measure_threaded(gradient, direction, kept, partials, threads)
+        _measure_threaded(gradient, direction, partials, threads)
     else:
-        _measure(gradient, direction, kept, partials, 0, blocks)
-    summary = np.empty(2)
-    _summarise(partials, summary)
-    return summary
+        _measure(gradient, direction, partials, 0, partials.shape[1])
+    return _summarise(partials, True)
 
 
-def curvature_pair(new_x: Array, new_gradient: Array, x: Array, gradient: Array) -> None:
+def take_step(
+    x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array
+) -> None:
     threads = thread_count(x.size, _THREADED_FROM)
     if threads > 1:
-        _subtract_threaded(new_x, new_gradient, x, gradient, threads)
+        _move_threaded(x, direction, step, gradient, new, y, threads)
     else:
-        _subtract(new_x, new_gradient, x, gradient)
+        _move(x, direction, step, gradient, new, y)
 
 
 @kernel
-def _move(x: Array, direction: Array, step: float, kept: Array, lent: Array) -> float:
-    non_finite = 0
-    for i in range(x.size):
-        value = x.dtype.type(x[i] - step * direction[i])
-        kept[i] = value
-        lent[i] = value
-        non_finite += not math.isfinite(value)
-    return float(non_finite)
+def _place(
+    x: Array,
+    direction: Array,
+    step: float,
+    gradient: Array,
+    out: Array,
+    partials: Array,
+    first: int,
+    end: int,
+) -> None:
+    for block in range(first, end):
+        span = slice(block * _BLOCK, (block + 1) * _BLOCK)
+        origin, heading, point = x[span], direction[span], out[span]
+        non_finite = 0
+        for i in range(point.size):
+            point[i] = origin[i] - step * heading[i]
+            non_finite += not math.isfinite(point[i])
+        partials[0, block], partials[1, block] = dot(gradient[span], heading), non_finite
 
 
 @threaded_kernel
-def _move_threaded(
-    x: Array, direction: Array, step: float, kept: Array, lent: Array, threads: int
-) -> float:
-    non_finite = 0.0
+def _place_threaded(
+    x: Array,
+    direction: Array,
+    step: float,
+    gradient: Array,
+    out: Array,
+    partials: Array,
+    threads: int,
+) -> None:
     for thread in prange(threads):
-        i, j = share(x.size, np.int64(thread), threads)
-        non_finite += _move(x[i:j], direction[i:j], step, kept[i:j], lent[i:j])
-    return non_finite
+        first, end = share(partials.shape[1], np.int64(thread), threads)
+        _place(x, direction, step, gradient, out, partials, first, end)
 
 
 @kernel
@@ -77,44 +91,41 @@ def _largest_magnitude(values: Array) -> float:
 
 
 @kernel
-def _measure(
-    gradient: Array, direction: Array, kept: Array, partials: Array, first: int, end: int
-) -> None:
+def _measure(gradient: Array, direction: Array, partials: Array, first: int, end: int) -> None:
     for block in range(first, end):
-        start, stop = block * _BLOCK, (block + 1) * _BLOCK
-        source, copy = gradient[start:stop], kept[start:stop]
-        partials[0, block] = dot(source, direction[start:stop])
-        partials[1, block] = _largest_magnitude(source)
-        for i in range(copy.size):
-            copy[i] = source[i]
+        span = slice(block * _BLOCK, (block + 1) * _BLOCK)
+        partials[0, block] = dot(gradient[span], direction[span])
+        partials[1, block] = _largest_magnitude(gradient[span])
 
 
 @threaded_kernel
-def _measure_threaded(
-    gradient: Array, direction: Array, kept: Array, partials: Array, threads: int
-) -> None:
+def _measure_threaded(gradient: Array, direction: Array, partials: Array, threads: int) -> None:
     for thread in prange(threads):
         first, end = share(partials.shape[1], np.int64(thread), threads)
-        _measure(gradient, direction, kept, partials, first, end)
+        _measure(gradient, direction, partials, first, end)
 
 
 @kernel
-def _summarise(partials: Array, summary: Array) -> None:
-    summary[0] = partials[0].sum()
-    summary[1] = _largest_magnitude(partials[1])
+def _summarise(partials: Array, maximum: bool) -> Array:
+    """The sum of the first row, and the sum or the maximum of the second."""
+    summary = np.empty(2)
+    summary[0] = total(partials[0])
+    summary[1] = _largest_magnitude(partials[1]) if maximum else total(partials[1])
+    return summary
 
 
 @kernel
-def _subtract(new_x: Array, new_gradient: Array, x: Array, gradient: Array) -> None:
+def _move(x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array) -> None:
     for i in range(x.size):
-        x[i] = new_x[i] - x[i]
-        gradient[i] = new_gradient[i] - gradient[i]
+        new_x = x.dtype.type(x[i] - step * direction[i])
+        direction[i], y[i] = new_x - x[i], new[i] - gradient[i]
+        x[i], gradient[i] = new_x, new[i]
 
 
 @threaded_kernel
-def _subtract_threaded(
-    new_x: Array, new_gradient: Array, x: Array, gradient: Array, threads: int
+def _move_threaded(
+    x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array, threads: int
 ) -> None:
     for thread in prange(threads):
         i, j = share(x.size, np.int64(thread), threads)
-        _subtract(new_x[i:j], new_gradient[i:j], x[i:j], gradient[i:j])
+        _move(x[i:j], direction[i:j], step, gradient[i:j], new[i:j], y[i:j])

@@ -19,59 +19,65 @@ from fastopt_kernels.cuda.reduction import (
 from fastopt_kernels.cuda.runtime import (
     blocks_for,
     cuda,
+    device_function,
     float64_kernel,
     grid_size,
-    kernel,
     launch,
     thread_index,
 )
 
 
-def trial_point(x: Array, direction: Array, step: float, kept: Array, lent: Array) -> Array:
-    partials = new_partials(x.size, 1)
-    launch(_move, partials.shape[-1], x, direction, step, kept, lent, partials)
+def trial_point(x: Array, direction: Array, step: float, gradient: Array, out: Array) -> Array:
+    partials = new_partials(x.size, 2)
+    launch(_place, partials.shape[-1], x, direction, step, gradient, out, partials)
     return finish_sums(partials)
 
 
-def measure_gradient(gradient: Array, direction: Array, kept: Array | None) -> Array:
+def measure_gradient(gradient: Array, direction: Array) -> Array:
     partials = new_partials(gradient.size, 2)
-    keep = kept is not None  # A flag spares a second compilation.
-    copy = kept if keep else gradient
-    launch(_measure, partials.shape[-1], gradient, direction, copy, keep, partials)
+    launch(_measure, partials.shape[-1], gradient, direction, partials)
     summary = device_module().empty(2, np.float64)
     launch(_summarise, 1, partials, summary)
     return summary
 
 
-def curvature_pair(new_x: Array, new_gradient: Array, x: Array, gradient: Array) -> None:
-    launch(_subtract, blocks_for(x.size), new_x, new_gradient, x, gradient)
+def take_step(
+    x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array
+) -> None:
+    launch(_move, blocks_for(x.size), x, direction, step, gradient, new, y)
+
+
+@device_function
+def _along(origin: float, heading: float, step: float) -> float:
+    """One expression for both kernels, so that the compiler contracts it alike."""
+    return np.float64(origin) - step * np.float64(heading)
 
 
 @float64_kernel
-def _move(
-    x: Array, direction: Array, step: float, kept: Array, lent: Array, partials: Array
+def _place(
+    x: Array, direction: Array, step: float, gradient: Array, out: Array, partials: Array
 ) -> None:
-    non_finite = 0.0
+    dot, non_finite = 0.0, 0.0
     for i in range(thread_index(), x.size, grid_size()):
-        value = x.dtype.type(np.float64(x[i]) - step * np.float64(direction[i]))
-        kept[i] = value
-        lent[i] = value
+        heading = direction[i]
+        dot += np.float64(gradient[i]) * np.float64(heading)
+        value = x.dtype.type(_along(x[i], heading, step))
+        out[i] = value
         if not math.isfinite(value):
             non_finite += 1.0
-    total = block_sum(non_finite)
+    dot, non_finite = block_sum(dot), block_sum(non_finite)
     if cuda.threadIdx.x == 0:
-        partials[0, cuda.blockIdx.x] = total
+        partials[0, cuda.blockIdx.x] = dot
+        partials[1, cuda.blockIdx.x] = non_finite
 
 
 @float64_kernel
-def _measure(gradient: Array, direction: Array, copy: Array, keep: bool, partials: Array) -> None:
+def _measure(gradient: Array, direction: Array, partials: Array) -> None:
     dot, largest = 0.0, 0.0
     for i in range(thread_index(), gradient.size, grid_size()):
-        value = gradient[i]
-        dot += np.float64(value) * np.float64(direction[i])
-        largest = larger(largest, abs(np.float64(value)))
-        if keep:
-            copy[i] = value
+        value = np.float64(gradient[i])
+        dot += value * np.float64(direction[i])
+        largest = larger(largest, abs(value))
     dot, largest = block_sum(dot), block_max(largest)
     if cuda.threadIdx.x == 0:
         partials[0, cuda.blockIdx.x] = dot
@@ -86,8 +92,10 @@ def _summarise(partials: Array, summary: Array) -> None:
         summary[1] = largest
 
 
-@kernel
-def _subtract(new_x: Array, new_gradient: Array, x: Array, gradient: Array) -> None:
+@float64_kernel
+def _move(x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array) -> None:
     for i in range(thread_index(), x.size, grid_size()):
-        x[i] = new_x[i] - x[i]
-        gradient[i] = new_gradient[i] - gradient[i]
+        old_x, new_gradient = x[i], new[i]
+        new_x = x.dtype.type(_along(old_x, direction[i], step))
+        direction[i], y[i] = new_x - old_x, new_gradient - gradient[i]
+        x[i], gradient[i] = new_x, new_gradient

@@ -12,24 +12,28 @@ class Line(Protocol):
     """All arrays are contiguous vectors of one dtype and one length n >= 1."""
 
     def trial_point(
-        self, x: Array, direction: Array, step: float, kept: Array, lent: Array
+        self, x: Array, direction: Array, step: float, gradient: Array, out: Array
     ) -> Array:
-        """Write x - step · direction, formed in float64, to both `kept` and `lent`.
+        """Write x - step · direction, formed in float64, to `out`.
 
         Returns:
-            One float64 number in an array: how many of the entries written are not finite.
+            Two float64 numbers in one array: gradient · direction, and how many of the entries
+            written are not finite.
         """
 
-    def measure_gradient(self, gradient: Array, direction: Array, kept: Array | None) -> Array:
-        """Reduce a gradient, and copy it to `kept` if that is given.
+    def measure_gradient(self, gradient: Array, direction: Array) -> Array:
+        """Two float64 numbers in one array: gradient · direction, and max|gradient|.
 
-        Returns:
-            Two float64 numbers in one array: gradient · direction, and max|gradient|, which is NaN
-            if any entry is.
+        The maximum is NaN if any entry is.
         """
 
-    def curvature_pair(self, new_x: Array, new_gradient: Array, x: Array, gradient: Array) -> None:
-        """Overwrite `x` with s = new_x - x, and `gradient` with y = new_gradient - gradient."""
+    def take_step(
+        self, x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array
+    ) -> None:
+        """Move `x` to the very bits of the trial point, and copy the `new` gradient to `gradient`.
+
+        The change in x replaces `direction`, and the change in the gradient goes to `y`.
+        """
 
 
 LINE = Family[Line]("line")

@@ -10,18 +10,17 @@ _N = 1100
 
 @case(moves="4n")
 def trial_point(kernels: Line, make: Inputs) -> object:
-    kept, lent = make.normal(_N), make.normal(_N)
-    return kernels.trial_point(make.normal(_N), make.normal(_N), 0.3, kept, lent), kept, lent
+    x, direction, gradient, out = (make.normal(_N) for _ in range(4))
+    return kernels.trial_point(x, direction, 0.3, gradient, out), out
 
 
-@case(moves="3n")
+@case(moves="2n")
 def measure_gradient(kernels: Line, make: Inputs) -> object:
-    kept = make.normal(_N)
-    return kernels.measure_gradient(make.normal(_N), make.normal(_N), kept), kept
+    return kernels.measure_gradient(make.normal(_N), make.normal(_N))
 
 
-@case(moves="6n")
-def curvature_pair(kernels: Line, make: Inputs) -> object:
-    x, gradient = make.normal(_N), make.normal(_N)
-    kernels.curvature_pair(make.normal(_N), make.normal(_N), x, gradient)
-    return x, gradient
+@case(moves="8n")
+def take_step(kernels: Line, make: Inputs) -> object:
+    x, direction, gradient, new, y = (make.normal(_N) for _ in range(5))
+    kernels.take_step(x, direction, 0.3, gradient, new, y)
+    return x, direction, gradient, y

@@ -20,6 +20,7 @@ from fastopt.stochastic.sampler import Sampler
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space
 from fastopt.stochastic.walk import Walk
+from fastopt_kernels.pacing import Pacer
 
 Callback = Callable[[SamplingState], object]
 
@@ -142,19 +143,20 @@ def _take_steps(
     advance_bar: Callable[[int], object],
 ) -> bool:
     """Walk on to step `steps`, and say whether the callback stopped that."""
-    for step in range(walk.step + 1, steps + 1):
-        x = walk.x
-        samples = draw(x, step)
-        walk.advance(samples)
-        saved.note(step, x, samples)
-        del samples  # They may be large, and the next ones would be drawn beside them.
-        saved.save(if_due=True)
-        advance_bar(1)
-        if callback is not None:
-            try:
-                callback(walk.latest())
-            except StopIteration:
-                return True
+    with Pacer() as pacer:  # Our threads must not compete with those of a `grad` that uses BLAS.
+        for step in range(walk.step + 1, steps + 1):
+            x = walk.x
+            samples = draw(x, step)
+            walk.advance(samples)
+            saved.after_step(step, x, samples)
+            del samples  # They may be large, and the next would be drawn beside them.
+            advance_bar(1)
+            pacer.lap()
+            if callback is not None:
+                try:
+                    callback(walk.latest())
+                except StopIteration:
+                    return True
     return False
 
 

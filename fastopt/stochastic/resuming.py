@@ -67,16 +67,16 @@ class SavedWalk:
             stacklevel=3,
         )
 
-    def note(self, step: int, x: Array, samples: Samples) -> None:
-        """Take note of the step just finished, which started at `x`."""
+    def after_step(self, step: int, x: Array, samples: Samples) -> None:
+        """Take note of the step just finished, which started at `x`, and save if it is time."""
         if self._checkpoint.path is not None:
             self._witness = (step, x, samples.total[0].copy())
+            if self._checkpoint.due():
+                self.save()
 
-    def save(self, *, if_due: bool = False) -> None:
-        """Write the steps that the file lacks."""
-        if self._witness is None or self._walk.step == self._saved_step:
-            return
-        if not if_due or self._checkpoint.due():
+    def save(self) -> None:
+        """Write the file, unless it already has every step."""
+        if self._witness is not None and self._walk.step != self._saved_step:
             witness = dict(zip(("step", "x", "sample"), self._witness, strict=True))
             self._checkpoint.save({"walk": self._walk.state_dict(), "witness": witness})
             self._saved_step = self._walk.step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -68,28 +69,23 @@ class Sampler:
         return self.draw(x, step, 0, count)
 
     def _draw_each(self, x: Array, step: int, start: int, stop: int) -> Samples:
-        space, grad, stream = self._space, self._grad, self._streams.at
+        space, grad = self._space, self._grad
         shape, dtype = space.shape, space.dtype
-        fresh_x = x.reshape(shape).copy if space.is_numpy else lambda: space.export(x)
+        fresh_x = x.reshape(shape).copy if space.is_numpy else partial(space.export, x)
         samples = self._empty(stop - start)
         shaped = samples.total.reshape((stop - start, *shape))
-        plain = space.device is None and self._part_names == ()
+        usual = np.ndarray if space.device is None and self._part_names == () else None
         summed = False
-        for row, index in enumerate(range(start, stop)):
+        for row, rng in enumerate(self._streams.each(step, start, stop)):
             try:
-                value = grad(fresh_x(), stream(step, index))
+                value = grad(fresh_x(), rng)
             except Exception as error:
-                raise self._raised(error, step, index) from error
-            # The usual case is stored here, since even a call costs as much as a cheap gradient.
-            if (
-                plain
-                and type(value) is np.ndarray
-                and value.shape == shape
-                and value.dtype == dtype
-            ):
+                raise self._raised(error, step, start + row) from error
+            # The usual result is stored here, since even a call costs as much as a cheap gradient.
+            if type(value) is usual and value.dtype is dtype and value.shape == shape:
                 shaped[row] = value
             else:
-                summed = self._store(value, samples, row, step, index)
+                summed = self._store(value, samples, row, step, start + row)
         return _with_total(samples) if summed else samples
 
     def _draw_batch(self, x: Array, step: int, start: int, stop: int) -> Samples:

@@ -26,12 +26,15 @@ class Space:
     def __init__(self, name: str, x: Array, call: Call) -> None:
         self.shape: tuple[int, ...] = x.shape
         self.size = math.prod(self.shape)
-        self.dtype = x.dtype
+        self.dtype = np.dtype(x.dtype.name)  # NumPy's one shared instance, for quick comparisons.
         self.device = call.device
         self._name = name
         # It leads every later `Call`, which then has the caller's device and kind of array.
         self._model = call.result(call.xp.zeros(1, x.dtype))
         self._makes_tensors = is_tensor(self._model)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, dtype=np.dtype(state["dtype"].name))
 
     @classmethod
     def of(cls, name: str, value: Any) -> tuple[Space, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt._intake import is_array, is_tensor
+from fastopt.stochastic.philox import state_words
 
 _SEED_BITS = 53  # A seed that we choose survives being read as a float, from JSON or a spreadsheet.
 _globals_lock = threading.RLock()
@@ -36,7 +37,7 @@ class Streams:
 
     Philox (Salmon et al., 2011) encrypts a counter of four words, under a key that here comes from
     the seed. Drawing advances word 0 and `jumped` advances word 2, which leaves words 1 and 3 for
-    the index and the step. Setting them is some twenty times cheaper than seeding a Generator.
+    the index and the step. Setting them is far cheaper than seeding a Generator.
     """
 
     def __init__(self, seed: int) -> None:
@@ -46,6 +47,7 @@ class Streams:
         np.random.bit_generator.ISpawnableSeedSequence.register(_Spawner)
         self._bits = np.random.Philox(self._spawner)  # type: ignore[arg-type]
         self._generator = np.random.Generator(self._bits)
+        self._words = state_words(self._bits)
         # NumPy reads lists faster than arrays. The buffer is marked as used up.
         self._state: Any = {
             "bit_generator": "Philox",
@@ -63,6 +65,20 @@ class Streams:
         self._spawner.spawned = 0
         self._bits.state = self._state
         return self._generator
+
+    def each(self, step: int, start: int, stop: int) -> Iterator[np.random.Generator]:
+        """The same for samples `start` to `stop - 1` in turn, and faster."""
+        words, counter, spawner = self._words, self._counter, self._spawner
+        if words is None:
+            yield from (self.at(step, index) for index in range(start, stop))
+            return
+        generator = self.at(step, start)
+        unused = memoryview(words.tobytes()).cast("Q")
+        for index in range(start, stop):
+            words[:] = unused
+            words[-3] = counter[1] = index
+            spawner.spawned = 0
+            yield generator
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Streams, (self._seed,)

@@ -14,7 +14,7 @@ from fastopt.stochastic.run import Run, SamplingState, Variances
 from fastopt.stochastic.samples import Samples, require_same_parts
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space, stacked
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array, namespace, to_host
 from fastopt_kernels.interface.first_order import FIRST_ORDER
 from fastopt_kernels.interface.statistics import STATISTICS
 
@@ -57,7 +57,8 @@ class Walk:
         settings, space = self._settings, self._space
         finished, adam = self._position
         step, lr = finished + 1, settings.lr_at(finished + 1)
-        self._agree_on_parts(samples, step)
+        if samples.parts or self._part_names:
+            self._agree_on_parts(samples, step)
         backend = space.backend
         gradient, variances = self._measure(samples, STATISTICS.on(backend).gradient_stats)
         if settings.n_variance_samples > 1 and not math.isfinite(sum(variances)):
@@ -65,8 +66,9 @@ class Walk:
 
         adam = adam.copy()
         coefficients = settings.rule.coefficients(lr, step, space.dtype)
-        FIRST_ORDER.on(backend).step(coefficients, gradient, (adam[0], adam[1], adam[2]))
-        if not space.xp.isfinite(adam).all():
+        x = adam[0]
+        FIRST_ORDER.on(backend).step(coefficients, gradient, (x, adam[1], adam[2]))
+        if not _all_finite(adam):
             samples.require_finite(step)
             largest = float(abs(samples.total[: settings.n_samples]).max())
             raise SamplingError(
@@ -78,7 +80,7 @@ class Walk:
         self._figures[finished:] = [[lr, *variances]]
         every = settings.trajectory_every
         if every is not None and step % every == 0:
-            self._points[step // every :] = [adam[0].copy()]
+            self._points[step // every :] = [x.copy()]
         if settings.keep_samples:
             self._samples[finished:] = [samples.total]
         self._position = (step, adam)
@@ -151,7 +153,7 @@ class Walk:
     def _agree_on_parts(self, samples: Samples, step: int) -> None:
         if step == 1:
             self._part_names = tuple(samples.parts)
-        elif samples.parts or self._part_names:
+        else:
             try:
                 require_same_parts(self._part_names, samples.parts)
             except SampleValueError as error:
@@ -192,3 +194,9 @@ class Walk:
             space = self._space
             return space.xp.empty((0, self._settings.n_draws, space.size), space.dtype)
         return stacked(self._samples[: self.step])
+
+
+def _all_finite(array: Array) -> bool:
+    if type(array) is np.ndarray:  # Counting takes half the time of `all` on a short array.
+        return bool(np.count_nonzero(np.isfinite(array)) == array.size)
+    return bool(namespace(array).isfinite(array).all())

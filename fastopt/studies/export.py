@@ -90,15 +90,18 @@ def _tidy(study: Study, table: str) -> tuple[list[str], Iterator[Row]]:
     rows_of, columns = _TABLES[_checks.choice("table", table, _TABLES)]
     if table == "curves" and not any(estimate.curves for estimate in study.values()):
         raise ValueError("a study at one point has no curves; they come from studies.compare")
-    constants = dict(study.settings)
-    if table == "summary":
-        constants["warnings"] = " ".join(f"Warning: {text}" for text in study.warnings) or None
     rows = (
-        (name, *row, *constants.values())
+        (name, *row, *study.settings.values(), _warnings_about(study, name))
         for name, estimate in study.items()
         for row in rows_of(estimate)
     )
-    return ["estimator", "quantity", *columns, *constants], rows
+    return ["estimator", "quantity", *columns, *study.settings, "warnings"], rows
+
+
+def _warnings_about(study: Study, name: str) -> str | None:
+    prefix = f"{name!r}: "
+    own = [text.removeprefix(prefix) for text in study.warnings if text.startswith(prefix)]
+    return " ".join(own) or None
 
 
 def _csv_cell(cell: Any) -> Any:

@@ -78,6 +78,13 @@ def test_pandas_reads_the_tables_as_they_are(suffix, tmp_path):
     assert set(curve.lr) == {0.25}
 
 
+def test_each_row_carries_its_estimators_warnings():
+    study = studies.measure({"few": normal, "exact": lambda x, rng: x}, [1.0], n_samples=5)
+    warnings = {row["estimator"]: row["warnings"] for row in json.loads(study.to_json())}
+    assert warnings["few"].startswith("a few samples dominate")
+    assert warnings["exact"] is None
+
+
 def test_json_is_strict():
     study = studies.measure({"exact": lambda x, rng: x}, [1.0], n_samples=5)
     rows = json.loads(study.to_json(), parse_constant=pytest.fail)

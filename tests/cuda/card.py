@@ -4,7 +4,6 @@ It runs `fastopt info --check cuda`, the tests marked `gpu`, and the benchmark, 
 further arguments. Each runs even if an earlier one failed, unless there is no usable card.
 """
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -19,16 +18,17 @@ _FIND_CARD = "from tests.support.backends import why_no_card; raise SystemExit(w
 def run_tests(*arguments):
     import pytest
 
-    if importlib.util.find_spec("hypothesis") is None:
+    try:
+        import hypothesis
+    except ImportError:
         # Only the property tests need it, so the others in their modules must still run.
-        hypothesis = MagicMock(__path__=[])
+        hypothesis = MagicMock(__path__=[], __spec__=None, __loader__=None)
         hypothesis.given = lambda *_, **__: pytest.mark.skip(reason="hypothesis is not installed")
         hypothesis.settings.side_effect = hypothesis.example.side_effect = _no_decoration
         for name in ("", ".strategies", ".extra", ".extra.numpy"):
             sys.modules[f"hypothesis{name}"] = hypothesis
-    return pytest.main(
-        ["--quiet", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *arguments]
-    )
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The machine's plug-ins are not ours.
+    return pytest.main(["--quiet", "-p", "no:cacheprovider", *arguments, "tests"])
 
 
 def _no_decoration(*_, **__):

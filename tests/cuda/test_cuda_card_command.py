@@ -6,11 +6,14 @@ from tests.cuda import card
 from tests.support.backends import why_no_card
 
 _WITHOUT_EXTRAS = """
-import sys
-sys.modules.update(dict.fromkeys(
+from importlib.machinery import PathFinder
+
+hidden = (
     "pathos multiprocess dill dask distributed optax jax hypothesis sklearn mlxtend pandas copt "
-    "pyproximal matplotlib torch".split()
-))
+    "pyproximal matplotlib torch"
+).split()
+find = PathFinder.find_spec
+PathFinder.find_spec = classmethod(lambda _, name, *a: None if name in hidden else find(name, *a))
 from tests.cuda.card import run_tests
 raise SystemExit(run_tests("--collect-only", "-m", "gpu"))
 """
@@ -38,6 +41,6 @@ def test_every_stage_runs_and_one_failure_fails_the_command(monkeypatch, capsys)
 
 def test_the_card_tests_are_found_without_any_optional_package(capfd):
     status = card.run_python("-c", _WITHOUT_EXTRAS)
-    output = capfd.readouterr().out
+    output = "".join(capfd.readouterr())
     assert status == 0, output[-3000:]
     assert "test_steps.py" in output  # It holds property tests too.

@@ -113,6 +113,18 @@ def test_small_grids_are_not_warned_of_and_numba_keeps_its_setting(cuda_backend)
     assert before == runtime.settings.CUDA_LOW_OCCUPANCY_WARNINGS
 
 
+@only("cuda-forwards", "cuda-card")
+def test_a_kernel_compiled_earlier_is_loaded_from_disk(backend, monkeypatch):
+    values = backend.array([3.0, 4.0])
+    fastopt.global_norm(values)
+    fresh = runtime.jit_kernel(norms._norm_tiles.dispatcher.py_func)
+    monkeypatch.setattr(norms._norm_tiles, "dispatcher", fresh)
+    runtime._configured.cache_clear()
+    assert fastopt.global_norm(values) == 5
+    runtime._configured.cache_clear()
+    assert (len(fresh._cache_hits), len(fresh._cache_misses)) == (1, 0)
+
+
 @only("cuda-card")
 def test_indices_beyond_32_bits(backend):
     size = 2**31 + 5000

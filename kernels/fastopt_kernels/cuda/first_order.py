@@ -102,7 +102,7 @@ def apply_formula(c: Any, g: Any, values: Any) -> Any:
     return formulas.FORMULAS[type(c), len(values)](c, g, *values)
 
 
-@overload(apply_formula, target="cuda")  # type: ignore[untyped-decorator]
+@overload(apply_formula, target="cuda")
 def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
     formula = device_function(formulas.FORMULAS[c.instance_class, len(values)])
     return lambda c, g, values: formula(c, g, *values)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastopt_kernels.arrays import Array, is_device_array, to_host
 from fastopt_kernels.interface import Backend
@@ -13,12 +12,12 @@ TOLERANCE = 256
 """In units of the dtype's epsilon, times the largest entry of the expected array."""
 
 
-def disagreement(case: Case, backend: Backend, dtype: DTypeLike) -> str | None:
+def disagreement(case: Case, backend: Backend, dtype: str) -> str | None:
     """How a back end's result differs from that of `generic` on the host, or None if it agrees."""
     found, expected = _leaves(case.run(backend, dtype)), _leaves(case.run("generic", dtype))
     if len(found) != len(expected) or not found:
         return f"it gave {len(found)} results, and generic gave {len(expected)}"
-    tolerance = TOLERANCE * float(np.finfo(np.dtype(dtype)).eps)
+    tolerance = TOLERANCE * float(np.finfo(dtype).eps)
     for position, pair in enumerate(zip(found, expected, strict=True)):
         if difference := _difference(*pair, tolerance):
             return f"result {position} {difference}"

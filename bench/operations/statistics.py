@@ -15,8 +15,8 @@ from bench.targets import AtMost, ShareOfLimit, Speedup
 
 @operation(
     Case(k=16, n=Size(100)),
-    # The two results take 16 MB, and the samples 128 MB.
-    Case(Speedup(6, over="numpy"), AtMost("extra_bytes", 17e6), k=16, n=Size(1_000_000)),
+    # The results take 16 MB, or up to 20 in huge pages. A copy of one sample would add 8.
+    Case(Speedup(6, over="numpy"), AtMost("extra_bytes", 21e6), k=16, n=Size(1_000_000)),
     Case(ShareOfLimit(0.9), Speedup(3, over=GENERIC), k=16, n=Size(6_250_000), device="cuda"),
 )
 def gradient_stats(k: int, n: int, device: str = "cpu") -> Contest:

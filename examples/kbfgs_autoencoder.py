@@ -146,8 +146,9 @@ def plot(curves: Mapping[str, Curve], path: Path, faint: tuple[str, ...] = ()) -
     later = [loss for curve in curves.values() for loss in curve.losses[1:] if math.isfinite(loss)]
     by_steps.set(xlabel="steps", ylabel="training loss", ylim=(0.9 * min(later), 1.05 * max(later)))
     by_seconds.set(xlabel="seconds of training")
+    by_steps.set_xlim(0, min(curve.steps[-1] for curve in curves.values()))
+    by_seconds.set_xlim(left=0)
     for axes in (by_steps, by_seconds):
-        axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
     by_steps.legend(frameon=False)
     figure.savefig(path, dpi=100)

@@ -3,7 +3,7 @@
 from fastopt._intake.call import FLOATS, Call
 from fastopt._intake.overlap import Footprint
 from fastopt._intake.repeated import RepeatedInputs, are_plain
-from fastopt._intake.views import is_array, is_tensor, on_host
+from fastopt._intake.views import is_array, is_tensor, mark_changed, on_host
 
 __all__ = [
     "FLOATS",
@@ -13,5 +13,6 @@ __all__ = [
     "are_plain",
     "is_array",
     "is_tensor",
+    "mark_changed",
     "on_host",
 ]

@@ -72,8 +72,7 @@ class Call:
         if self._entered is not None:
             self._entered.close()
         if self._tensors and error_type is None:
-            # Autograd can then tell that a tensor which it saved has changed.
-            sys.modules["torch"].autograd.graph.increment_version(self._tensors)
+            views.mark_changed(self._tensors)
 
     def written(self, name: str, value: Any, like: Array | None = None) -> Array:
         """A view of an array that the call will write, with the shape and dtype of `like`."""

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
 from fastopt_kernels.table import Column
 
 _C_ORDER_ALIGNED_WRITABLE = 0x1 | 0x100 | 0x400  # NumPy's flag bits.
+_ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides")
+_DEVICE_ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides", "device.id")
 
 
 def are_plain(values: Sequence[Any]) -> bool:
@@ -67,29 +71,16 @@ class RepeatedInputs:
                 arrays[i] = call.read(self._names[position], values[i], self._likes[position])
             return arrays[i]
 
-        tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
-        # Another library's device array is always read in full, which joins its stream to ours.
-        trusts_tensors = call.device is None or call.is_led_by_tensor
-        fit_layouts = self._fit_layouts
-        found: list[int] = []
-        for position, value in zip(positions, values, strict=True):
-            layout: object = None
-            start = 0
-            if type(value) is np.ndarray:
-                layout, start = (value.dtype, value.shape, value.strides), address(value)
-            elif type(value) is tensor_type:
-                if trusts_tensors:
-                    layout, start = _locate_tensor(value)
-            elif is_device_array(value) and not call.is_led_by_tensor:
-                layout = (value.dtype, value.shape, value.strides, value.device.id)
-                start = address(value)
-            if not start or layout != fit_layouts[position]:
-                checked = address(array_at(len(found)))
-                fit_layouts[position] = layout if checked == start else None
-                start = checked
-            found.append(start)
+        layouts, starts = _locate(call, values)
+        fit = [self._fit_layouts[position] for position in positions]
+        if layouts != fit or not all(starts):
+            for i, position in enumerate(positions):
+                if layouts[i] != fit[i] or not starts[i]:
+                    checked = address(array_at(i))
+                    self._fit_layouts[position] = layouts[i] if checked == starts[i] else None
+                    starts[i] = checked
 
-        addresses, sizes = np.array(found, np.int64), self._likes.take(positions).sizes
+        addresses, sizes = np.array(starts, np.int64), self._likes.take(positions).sizes
         doubtful = self._footprint.may_overlap(addresses, addresses + sizes * self._itemsize)
         for i in np.flatnonzero(doubtful | (addresses % self._itemsize != 0)).tolist():
             addresses[i] = address(array_at(i))
@@ -97,10 +88,18 @@ class RepeatedInputs:
         return Column(array_at, sizes, addresses)
 
 
-def _locate_tensor(tensor: Any) -> tuple[object, int]:
-    try:
-        place = tensor.is_cpu or tensor.device
-        layout = (tensor.dtype, place, tensor.shape, tensor.stride())
-        return layout, 0 if tensor.is_neg() else tensor.data_ptr()
-    except RuntimeError:  # A sparse tensor has no address.
-        return None, 0
+def _locate(call: Call, values: list[Any]) -> tuple[list[object], list[int]]:
+    """Each value's layout and address, or None and 0 unless all are of one familiar kind."""
+    kinds = set(map(type, values))
+    on_host, torch = call.device is None, sys.modules.get("torch")
+    if kinds == {np.ndarray}:
+        return list(map(_ARRAY_LAYOUT, values)), addresses_of(values)
+    # Another library's device array is always read in full, which joins its stream to ours.
+    if len(kinds) == 1 and is_device_array(values[0]) and not call.is_led_by_tensor:
+        return list(map(_DEVICE_ARRAY_LAYOUT, values)), list(map(address, values))
+    if torch and kinds == {torch.Tensor} and (on_host or call.is_led_by_tensor):
+        with suppress(RuntimeError):  # A sparse tensor has no address.
+            fields = attrgetter("dtype", "shape", "is_cpu" if on_host else "device")
+            parts = [map(get, values) for get in (fields, torch.Tensor.stride, torch.Tensor.is_neg)]
+            return list(zip(*parts, strict=True)), list(map(torch.Tensor.data_ptr, values))
+    return [None] * len(values), [0] * len(values)

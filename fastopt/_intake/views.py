@@ -22,6 +22,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def mark_changed(tensors: list[Any]) -> None:
+    """Bump some PyTorch tensors' versions, so that autograd can tell if it saved one of them."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
 def is_array(value: object) -> bool:
     """Whether this has memory of its own to share, unlike a list or a number."""
     return hasattr(value, "__dlpack_device__")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, compress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import Call, RepeatedInputs, is_tensor
+from fastopt._intake import Call, RepeatedInputs, is_tensor, mark_changed
 from fastopt.first_order.clipping import clip_factor, fetch, joint_norm
 from fastopt.first_order.rule import suits_fused_kernels
 from fastopt_kernels.interface import Backend
@@ -94,11 +95,12 @@ class Tensors:
             values = list(grads)
             for index in zeros:
                 values[index] = call.xp.zeros_like(self.params[index])
-            batch = Batch(call, self._groups, values)
-            yield batch
-            if batch.was_stepped and self._torch_tensors:
-                stepped = compress(self._torch_rows, [grad is not None for grad in grads])
-                call.will_write(chain.from_iterable(stepped))
+            yield Batch(call, self._groups, values, partial(self._mark_changed, grads))
+
+    def _mark_changed(self, grads: Sequence[Any]) -> None:
+        if self._torch_tensors:
+            stepped = compress(self._torch_rows, [grad is not None for grad in grads])
+            mark_changed(list(chain.from_iterable(stepped)))
 
     def _current_placements(self) -> object:
         addresses = [tensor.data_ptr() for tensor in self._torch_tensors]
@@ -117,8 +119,14 @@ class _Work(NamedTuple):
 class Batch:
     """One step's gradients, checked, beside the tensors that they will move."""
 
-    def __init__(self, call: Call, groups: Sequence[_Group], grads: Sequence[Any]) -> None:
-        self.was_stepped = False
+    def __init__(
+        self,
+        call: Call,
+        groups: Sequence[_Group],
+        grads: Sequence[Any],
+        before_writing: Callable[[], None],
+    ) -> None:
+        self._before_writing = before_writing
         self._call = call
         self._work: list[_Work] = []
         for fused, indices, written, inputs in groups:
@@ -157,9 +165,9 @@ class Batch:
             coefficients = [coefficients_for(key, written[0][0].dtype) for key in rows]
             launches.append((FIRST_ORDER.on(backend), (coefficients, choices, grads, written)))
         # Coefficients can be refused, so nothing is written until all of them are made.
+        self._before_writing()
         for kernels, arguments in launches:
             kernels.step_many(*arguments, grad_scale)
-        self.was_stepped = True
 
 
 class Guard(NamedTuple):

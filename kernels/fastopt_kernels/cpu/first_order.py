@@ -26,7 +26,8 @@ from fastopt_kernels.cpu.runtime import Compiled, kernel, share, thread_count, t
 from fastopt_kernels.interface.first_order import Coefficients, first_moment, split_scale
 from fastopt_kernels.table import address_table
 
-_THREADED_FROM = 1 << 16
+_THREADED_FROM = 1 << 18
+_CACHE_LINE = 64
 
 Addresses = tuple[int, ...]
 
@@ -89,10 +90,14 @@ def _sweep(
 ) -> None:
     """Step a range of one tensor. The scales have the arrays' dtype, and so tell it."""
     c = narrowed(coefficients, scale)
-    for i in range(start, stop):
-        g = load_each((grad,), i, scale)[0] * scale * further_scale
-        values = _apply_formula(c, g, load_each(written, i, scale))
-        store_each(written, i, _flushed(c, values), scale)
+    # Large NumPy arrays all start 16 bytes into a cache line, which vector loads would straddle.
+    width = np.finfo(scale).bits // 8
+    aligned = min(stop, start + -(written[0] + start * width) % _CACHE_LINE // width)
+    for first, end in ((start, aligned), (aligned, stop)):
+        for i in range(first, end):
+            g = load_each((grad,), i, scale)[0] * scale * further_scale
+            values = _apply_formula(c, g, load_each(written, i, scale))
+            store_each(written, i, _flushed(c, values), scale)
 
 
 @kernel

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastopt._intake import Call
+from fastopt.primal_dual.losses import Quadratic
 from fastopt.primal_dual.operators import Dense, Design, Sparse
 from fastopt.primal_dual.penalties import Structure
 from fastopt.primal_dual.results import Result, State
@@ -71,9 +72,12 @@ def working_dtype(A: Any) -> np.dtype[Any]:
 
 def design_for(site: Site, A: Any, columns: Share) -> Design:
     """The operator for these columns of the design, once they are known to be finite."""
-    values = A.data if is_sparse(A) else A
-    # A sum is the cheapest pass, and needs no memory. It can overflow, so it only raises suspicion.
-    if not np.isfinite(float(values.sum())):
+    design = (Sparse if is_sparse(A) else Dense)(site, A, Share.whole(A.shape[0]), columns)
+    # The solver's own pass over A is the fastest. Sums can overflow, so it only raises suspicion.
+    n, p = A.shape
+    row_sums, _ = design.pull_back(site.xp.ones(p), Quadratic(site.xp.zeros(n)))
+    if not np.isfinite(float(row_sums.sum())):
+        values = A.data if is_sparse(A) else A
         finite = to_host(namespace(values).isfinite(values))
         if not finite.all():
             first = int(finite.argmin())
@@ -84,7 +88,7 @@ def design_for(site: Site, A: Any, columns: Share) -> Design:
             raise ValueError(
                 f"A[{row}, {columns.indices[column]}] is {float(A[row, column])}; A must be finite"
             )
-    return (Sparse if is_sparse(A) else Dense)(site, A, Share.whole(A.shape[0]), columns)
+    return design
 
 
 def read_vector(call: Call, name: str, value: Any, size: int) -> Array:

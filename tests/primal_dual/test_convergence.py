@@ -169,3 +169,24 @@ def test_the_running_mean_is_of_the_new_iterates_alone():
     mean = LASSO.solve(method="fb", maxiter=5, x0=np.ones(LASSO.p), average=True)
     np.testing.assert_allclose(mean.x, np.mean([state.x for state in iterates], axis=0))
     np.testing.assert_allclose(mean.dual, np.mean([state.dual for state in iterates], axis=0))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nested_and_restarted_agree_on_uneven_correlated_columns(seed):
+    rng = np.random.default_rng(seed)
+    n, p = rng.integers(10, 50, 2)
+    A = rng.standard_normal((n, p)) * rng.uniform(0.3, 3, p) + 0.5
+    groups = [rng.permutation(p)[:4] for _ in range(p)]
+    penalty = [
+        primal_dual.L1(1),
+        primal_dual.GroupLasso(0.2, groups),
+        primal_dual.LatentGroupLasso(1, groups),
+        primal_dual.GraphFusedLasso(1, [group[:2] for group in groups], l1_weight=0.2),
+    ][seed // 2]
+    b, loss = rng.choice([-1, 1], n), ("quadratic", "logistic")[seed % 2]
+    nested, restarted = (
+        primal_dual.solve(A, b, penalty, loss=loss, method=name) for name in ("nested", "restarted")
+    )
+    assert nested.success
+    assert restarted.success
+    assert nested.fun == pytest.approx(restarted.fun, rel=1e-6)

@@ -197,8 +197,9 @@ def test_blocks_may_be_device_arrays(client):
     lazy = need("dask.array").from_array(OVERLAP.A, chunks=(-1, OVERLAP.p // 3))
     client.run(enter)
     try:
-        from_chunks = OVERLAP.solve(lazy.map_blocks(upload, meta=lazy), maxiter=5, workers=client).x
         with activated("cuda-generic") as backend:
+            chunks = lazy.map_blocks(upload, meta=lazy)
+            from_chunks = OVERLAP.solve(chunks, maxiter=5, workers=client).x
             A, b = backend.array(OVERLAP.A), backend.array(OVERLAP.b)
             x = backend.host(OVERLAP.solve(A, b, maxiter=5, workers=client).x)
     finally:

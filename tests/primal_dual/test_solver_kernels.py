@@ -110,8 +110,8 @@ def test_any_number_of_threads_gives_the_same_bits():
     most = numba.get_num_threads()
     if most == 1:
         pytest.skip("there is only one core")
-    A, y, site = normal(403, 400), normal(100_000), site_for()
-    sparse = Sparse(site, scipy.sparse.csr_array(A), Share.whole(403), Share.whole(400))
+    A, y, site = normal(403, 1400), normal(100_000), site_for()
+    sparse = Sparse(site, scipy.sparse.csr_array(A), Share.whole(403), Share.whole(1400))
 
     def everything():
         results = [*site.products.dense_gradient(A, A[0], y[:403], False), sparse.apply(A[0])]
@@ -122,6 +122,7 @@ def test_any_number_of_threads_gives_the_same_bits():
         return np.concatenate(results)
 
     threaded = everything()
+    np.testing.assert_allclose(threaded[403:1803], (A @ A[0] - y[:403]) @ A, atol=1e-9)
     numba.set_num_threads(1)
     try:
         np.testing.assert_array_equal(everything(), threaded)

@@ -26,10 +26,10 @@ from fastopt_kernels.interface.products import SparseRows
 _PRODUCT, _ADJOINT, _QUADRATIC, _LOGISTIC = range(4)
 
 # Rows are summed in bands, whose number depends on the shape alone, and never on the threads.
-_FEWEST_ROWS_IN_A_BAND = 48
+_FEWEST_ROWS_IN_A_BAND = 24
+_FEWEST_ELEMENTS_IN_A_BAND = 1 << 17
 _MOST_BANDS = 64
 _LONGEST_CACHED_ROW = 1 << 20  # bytes
-_THREADED_FROM = 1 << 17
 _SPARSE_THREADED_FROM = 1 << 15
 _UNUSED = np.empty(0)
 
@@ -83,9 +83,10 @@ def loss_slope(z: Array, b: Array, logistic: bool) -> Array:
 @ieee_silently
 def _sweep(matrix: Array, x: Array, b: Array, task: int) -> tuple[Array, Array]:
     n, p = matrix.shape
-    bands = max(1, min(_MOST_BANDS, n // _FEWEST_ROWS_IN_A_BAND))
+    most = min(_MOST_BANDS, n // _FEWEST_ROWS_IN_A_BAND, n * p // _FEWEST_ELEMENTS_IN_A_BAND)
+    bands = 1 << (max(1, most).bit_length() - 1)  # A power of two divides evenly among threads.
     z, sums = np.empty(n), np.empty((bands, 0 if task == _PRODUCT else p))
-    threads = min(bands, thread_count(matrix.size, _THREADED_FROM))
+    threads = min(bands, thread_count(bands, 2))
     if threads > 1:
         _sweep_threaded(matrix, x, b, task, z, sums, threads)
     else:

@@ -84,7 +84,8 @@ class ClusterPool:
         while True:
             with contextlib.suppress(TimeoutError):
                 reply: bytes = self._futures[0].result(timeout=_POLL_SECONDS)
-                self._futures.popleft()
+                # Left to `__del__`, this slow call would swallow a Ctrl-C that came during it.
+                self._futures.popleft().release()
                 return reply
             for future in self._futures:
                 if future.done():

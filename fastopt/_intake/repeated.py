@@ -18,7 +18,8 @@ from fastopt._intake.overlap import Footprint
 from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
 from fastopt_kernels.table import Column
 
-_C_ORDER_ALIGNED_WRITABLE = 0x1 | 0x100 | 0x400  # NumPy's flag bits.
+_PLAIN = 0x1 | 0x100 | 0x400  # NumPy's flags for C order, alignment and writability.
+_OWNS_DATA = 0x4
 _ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides")
 _DEVICE_ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides", "device.id")
 
@@ -28,16 +29,15 @@ def are_plain(values: Sequence[Any]) -> bool:
     first = values[0]
     if type(first) is not np.ndarray or first.dtype not in FLOATS:
         return False
-    dtype, shape, owned = first.dtype, first.shape, True
+    dtype, shape, common_flags = first.dtype, first.shape, _PLAIN | _OWNS_DATA
     for value in values:
         if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
             return False
-        flags = value.flags
-        if ~flags.num & _C_ORDER_ALIGNED_WRITABLE:
-            return False
-        owned = owned and flags.owndata
-    if owned:
-        return len(set(map(id, values))) == len(values)
+        common_flags &= value.flags.num
+    if common_flags == _PLAIN | _OWNS_DATA:
+        return len({*map(id, values)}) == len(values)
+    if common_flags != _PLAIN:
+        return False
     starts = sorted(addresses_of(values))
     return all(starts[i] - starts[i - 1] >= first.nbytes for i in range(1, len(starts)))
 

@@ -41,21 +41,21 @@ class AdamRule(NamedTuple):
         return dict.fromkeys(names if self.amsgrad else names[:2], 0.0)
 
     def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> AdamCoefficients:
-        beta1, beta2 = self.betas
+        (beta1, beta2), eps, eps_mode, weight_decay, decoupled, _, maximize = self
         step_size, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
-        corrected, decoupled = self.eps_mode == "corrected", self.decoupled_weight_decay
+        corrected = eps_mode == "corrected"
         # By position, since keywords would add a tenth to the time of a small step.
         return AdamCoefficients(
-            -1.0 if self.maximize else 1.0,
-            0.0 if decoupled else self.weight_decay,
-            1 - lr * self.weight_decay if decoupled else 1.0,
+            -1.0 if maximize else 1.0,
+            0.0 if decoupled else weight_decay,
+            1 - lr * weight_decay if decoupled else 1.0,
             beta1,
             1 - beta1,
             beta2,
             1 - beta2,
             step_size if corrected else step_size * root_correction,
             1 / root_correction if corrected else 1.0,
-            usable_eps(self.eps, dtype),
+            usable_eps(eps, dtype),
         )
 
 

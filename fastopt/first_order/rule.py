@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
@@ -72,7 +73,8 @@ def _checked_constants(rule_type: Any, *settings: Any) -> Any:
 
 def step_array(rule: Stepper, lr: float, step: int, grad: Any, written: dict[str, Any]) -> None:
     """Check one tensor's arrays, given by their arguments' names, and step them."""
-    lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
+    if not (type(lr) is float and type(step) is int and 0 <= lr < math.inf and step > 0):
+        lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
     arrays: list[Array] = [*written.values()]
     if are_plain([grad, *arrays]):
         kernels = FIRST_ORDER.on(backend_for(on_device=False))

@@ -17,7 +17,7 @@ DEVICE_MODULE = "cupy"
 """The one seam to CuPy: tests name a stand-in here, to run device code without a card."""
 
 # NumPy's C struct keeps the data pointer straight after the object header, as part of its ABI.
-_DATA_OFFSET = object.__basicsize__
+DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -46,14 +46,14 @@ def address(array: Array) -> int:
     """Where the first element lies."""
     if isinstance(array, np.ndarray):
         # `array.ctypes.data` costs more than stepping a small tensor does.
-        return _word_at(id(array) + _DATA_OFFSET).value
+        return _word_at(id(array) + DATA_OFFSET).value
     pointer: int = array.data.ptr
     return pointer
 
 
 def addresses_of(host_arrays: Iterable[Array]) -> list[int]:
     """`address` for each of some NumPy arrays, without a call apiece."""
-    return [_word_at(id(array) + _DATA_OFFSET).value for array in host_arrays]
+    return [_word_at(id(array) + DATA_OFFSET).value for array in host_arrays]
 
 
 def is_aligned(array: Array) -> bool:

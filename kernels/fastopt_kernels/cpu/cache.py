@@ -7,6 +7,7 @@ to code that was inlined from another file. And a full disk fails the call.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -29,14 +30,14 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
-        self._cache_file = _Entries(stem, function.__module__)
+        self._cache_file = CacheEntries(stem, function.__module__)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(signature, result)
 
 
-class _Entries:
+class CacheEntries:
     """One file for each signature, named after it, holding a stamp and then the code."""
 
     def __init__(self, stem: Path, module: str) -> None:
@@ -68,12 +69,24 @@ def _source_stamp(module: str) -> bytes:
     """A digest of Numba's version, this module, and the kernel modules that it draws on."""
     sources, unread = {module}, [module]
     while unread:
-        for value in list(vars(sys.modules[unread.pop()]).values()):
-            home = getattr(value, "__module__", None) or getattr(value, "__name__", None)
-            if str(home).startswith("fastopt_kernels.") and home not in sources:
-                sources.add(str(home))
-                unread.append(str(home))
+        found = _kernel_imports(unread.pop()) - sources
+        sources |= found
+        unread += found
     digest = hashlib.sha256(numba.__version__.encode())
     for name in sorted(sources):
-        digest.update(Path(str(sys.modules[name].__file__)).read_bytes())
+        digest.update(_source(name))
     return digest.hexdigest().encode()
+
+
+@functools.cache
+def _kernel_imports(module: str) -> set[str]:
+    """The kernel modules that a module imports from at its top level."""
+    names = set()
+    for node in ast.parse(_source(module)).body:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("fastopt_kernels"):
+            names |= {str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return names & sys.modules.keys()
+
+
+def _source(module: str) -> bytes:
+    return Path(str(sys.modules[module].__file__)).read_bytes()

@@ -12,10 +12,11 @@ from numba import prange
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
-from fastopt_kernels.arrays import Array, addresses_of
+from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu import formulas
 from fastopt_kernels.cpu.pointers import (
     as_tuple,
+    data_addresses,
     load_each,
     narrowed,
     piece,
@@ -29,29 +30,24 @@ from fastopt_kernels.table import address_table
 _THREADED_FROM = 1 << 18
 _CACHE_LINE = 64
 
-Addresses = tuple[int, ...]
+Addresses = Ids = tuple[int, ...]
 
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
-    if grad.size >= _THREADED_FROM:
-        step_many([coefficients], [0], [grad], [[array] for array in written], 1.0)
-    else:
-        sweep = _compiled_sweep(type(coefficients), grad.dtype, len(written))
-        grad_address, *addresses = addresses_of([grad, *written])
-        sweep(coefficients, 1.0, 1.0, grad_address, tuple(addresses), 0, grad.size)
+    size = grad.size
+    threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
+    sweep = _entry_point(type(coefficients), grad.dtype, len(written), threads > 1)
+    sweep(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
 
 
 @functools.cache
-def _compiled_sweep(rule: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
-    """One specialisation of `_sweep`. Numba takes longer to find it than to step 1000 elements."""
-    scalar, integer = numba.from_dtype(dtype), numba.int64
+def _entry_point(rule: Any, dtype: np.dtype[Any], roles: int, threaded: bool) -> Compiled:
+    """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
     coefficients = numba.types.NamedUniTuple(numba.float64, len(rule._fields), rule)
-    addresses = numba.types.UniTuple(integer, roles)
-    sweep: Any = _sweep
-    return cast(
-        Compiled,
-        sweep.compile((coefficients, scalar, scalar, integer, addresses, integer, integer)),
-    )
+    scalar, integer = numba.from_dtype(dtype), numba.int64
+    types = (coefficients, scalar, integer, numba.types.UniTuple(integer, roles), integer, integer)
+    dispatcher: Any = _sweep_one_threaded if threaded else _sweep_one
+    return cast(Compiled, dispatcher.compile(types))
 
 
 def step_many(
@@ -97,7 +93,21 @@ def _sweep(
         for i in range(first, end):
             g = load_each((grad,), i, scale)[0] * scale * further_scale
             values = _apply_formula(c, g, load_each(written, i, scale))
-            store_each(written, i, _flushed(c, values), scale)
+            store_each(written, i, flushed(c, values), scale)
+
+
+@kernel
+def _sweep_one(c: Coefficients, one: float, grad: int, written: Ids, size: int, _: int) -> None:
+    _sweep(c, one, one, data_addresses((grad,))[0], data_addresses(written), 0, size)
+
+
+@threaded_kernel
+def _sweep_one_threaded(
+    c: Coefficients, one: float, grad: int, written: Ids, size: int, threads: int
+) -> None:
+    for thread in prange(threads):
+        start, stop = share(size, np.int64(thread), threads)
+        _sweep(c, one, one, data_addresses((grad,))[0], data_addresses(written), start, stop)
 
 
 @kernel
@@ -149,7 +159,7 @@ def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba comp
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _flushed(_: Any, c: Any, values: Any) -> Any:
+def flushed(_: Any, c: Any, values: Any) -> Any:
     """A formula's results, with zero for each moment that is below the least normal number."""
     least_normal = float(np.finfo(str(values.dtype)).smallest_normal)
 

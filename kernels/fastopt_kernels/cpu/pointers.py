@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import DATA_OFFSET, Array
 from fastopt_kernels.cpu.runtime import kernel
 
 
@@ -91,6 +92,12 @@ def narrowed(_: Any, values: Any, like: Any) -> Any:
         return context.make_tuple(builder, result, items)
 
     return result(values, like), generate
+
+
+@kernel
+def data_addresses(ids: tuple[int, ...]) -> Any:
+    """`arrays.address` for the NumPy arrays with these ids, which the caller must keep alive."""
+    return load_each(ids, DATA_OFFSET // 8, np.int64(0))
 
 
 @kernel

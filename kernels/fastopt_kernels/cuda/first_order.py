@@ -14,7 +14,7 @@ from numba.extending import overload
 
 from fastopt_kernels.arrays import Array, address, device_module
 from fastopt_kernels.cpu import formulas
-from fastopt_kernels.cpu.first_order import _flushed as flushed
+from fastopt_kernels.cpu.first_order import flushed
 from fastopt_kernels.cpu.pointers import as_tuple, load_each, store_each
 from fastopt_kernels.cuda.runtime import (
     BLOCK,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastopt_kernels.cpu.cache import _Entries
+from fastopt_kernels.cpu.cache import CacheEntries
 
 
 def _import_numba_cuda() -> Any:
@@ -44,7 +44,7 @@ def jit_kernel(function: Callable[..., None]) -> Any:
             dispatcher.enable_caching()
             cache = dispatcher._cache
             stem = Path(cache.cache_path, cache._impl.filename_base)
-            cache._cache_file = _Entries(stem, function.__module__)
+            cache._cache_file = CacheEntries(stem, function.__module__)
             cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
     return dispatcher
 

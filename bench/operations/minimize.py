@@ -162,6 +162,9 @@ def minimize_evaluations(method: Literal["lbfgs", "bfgs"], problems: int) -> Con
             problem.fun, problem.x0, jac=True, method=name, options={"gtol": _GTOL, **options}
         )
 
-    return Contest(
-        lambda: counted(ours), [Rival("scipy", lambda: counted(scipy))], needs=["sklearn"]
-    )
+    def compiled() -> Trial:
+        trial = counted(ours)
+        trial.run()  # Or the single timed call would be mostly compilation.
+        return trial
+
+    return Contest(compiled, [Rival("scipy", lambda: counted(scipy))], needs=["sklearn"])

@@ -72,7 +72,7 @@ def kbfgs_step(width: int, batch: int) -> Contest:
             bare = sum(_seconds(closure) for _ in range(passes))
             step = _seconds(lambda: optimizer.step(closure))
             shares.append(1 - bare / step)
-            return Report(step, {"optimizer_share": median(shares)})
+            return Report(step, {"optimizer_share": median(shares)} if passes else {})
 
         return Trial(run)
 
@@ -80,7 +80,7 @@ def kbfgs_step(width: int, batch: int) -> Contest:
         lambda: prepare(_kbfgs, passes=2),
         rivals=[
             Rival(LIMITED, lambda: prepare(functools.partial(_kbfgs, memory=_MEMORY), passes=2)),
-            Rival("adam", lambda: prepare(functools.partial(_example().adam, lr=0.003), passes=1)),
+            Rival("adam", lambda: prepare(functools.partial(_example().adam, lr=0.003), passes=0)),
         ],
         needs=_NEEDS,
     )

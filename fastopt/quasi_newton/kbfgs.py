@@ -117,7 +117,7 @@ class KBFGS:
                 inputs = _one_for_each_layer("a warm-start batch", batch, "h", observations)
                 for seen, h in zip(observations, inputs, strict=True):
                     # A call of its own, since a call holds on to what it has read.
-                    with Call(**self._parameters[0].named()) as reading:
+                    with Call(**self._parameters[0].named()) as reading, seen.work.sharing_cores():
                         seen.see_inputs(_read_inputs(reading, seen, h))
 
         self._engine.warm_start(self._parameters, self._rates, watch)
@@ -228,7 +228,8 @@ def _observe(call: Call, seen: Observation, arrays: object) -> None:
     h = _read_inputs(call, seen, arrays[0])
     a = call.read(f"a of {name}", arrays[1], shape=(len(h), outputs))
     delta = call.read(f"delta of {name}", arrays[2], dtype=seen.work.dtype, shape=a.shape)
-    seen.see_inputs(h)
-    seen.see_pre_activations(a)
-    seen.see_deltas(delta)
-    seen.derive_gradients(h, delta)
+    with seen.work.sharing_cores():
+        seen.see_inputs(h)
+        seen.see_pre_activations(a)
+        seen.see_deltas(delta)
+        seen.derive_gradients(h, delta)

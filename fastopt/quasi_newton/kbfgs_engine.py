@@ -99,9 +99,11 @@ class Engine:
             if not before:
                 raise ValueError("no layer got a gradient; each pass must run backward")
             _check_pass(loss, before, "in the first pass")
+            work = before[0].work
             with _undone_on_error(before, parameters):
-                for seen in before:
-                    seen.descend()
+                with work.sharing_cores():
+                    for seen in before:
+                        seen.descend()
                 _mark_changed(parameters)
                 refuse_non_finite(before, "(try a lower lr)")
                 second = [Observation(*setting) for setting in settings]
@@ -109,8 +111,9 @@ class Engine:
                 _refuse_other_batch(first, second)
                 after = [seen for seen in second if seen.complete]
                 _check_pass(new_loss, after, "in the second pass, after the step (try a lower lr)")
-            for old, new in zip(before, after, strict=True):
-                old.layer.finish_step(old.means, new.means, old.work)
+            with work.sharing_cores():
+                for old, new in zip(before, after, strict=True):
+                    old.layer.finish_step(old.means, new.means, work)
             self.steps += 1
         return loss
 

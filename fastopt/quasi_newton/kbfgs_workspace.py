@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastopt import _checks
-from fastopt.quasi_newton.kbfgs_products import Products
+from fastopt.quasi_newton.kbfgs_products import Products, TorchProducts
 from fastopt.quasi_newton.lbfgs import _float_dtype
 from fastopt_kernels.arrays import Array, ieee_silently
 from fastopt_kernels.interface.kbfgs import KBFGSKernels
@@ -74,6 +75,15 @@ class Workspace:
     @ieee_silently
     def lr(self) -> Any:
         return self.dtype.type(self.rates.lr)
+
+    def sharing_cores(self) -> AbstractContextManager[None]:
+        """A block for our own work, in which no two thread pools take turns.
+
+        Beside NumPy's BLAS, whose idle threads spin, the kernels are faster on one thread. With
+        PyTorch they share its OpenMP threads.
+        """
+        under_torch = isinstance(self.products, TorchProducts)
+        return nullcontext() if under_torch else self.kernels.one_thread()
 
     def scratch(self, which: int, rows: int, columns: int) -> Array:
         """A matrix in C order, which lasts until that buffer is next asked for."""

@@ -7,6 +7,7 @@ import fastopt
 from fastopt_kernels.interface.kbfgs import KBFGS_KERNELS, blend
 from tests.quasi_newton.kbfgs_support import frozen
 from tests.support.backends import only
+from tests.support.optional import need
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5000, 3), (3, 700), (4, 0)])
@@ -34,12 +35,15 @@ def test_averages_that_fade_below_the_normal_range_become_zero(backend):
 def test_threads_change_no_bit_and_miss_no_fault(backend):
     import numba
 
+    torch = need("torch")  # Beside NumPy's BLAS, the kernels would not use threads.
+
     def two_steps(poison=0.0):
         rng = np.random.default_rng(0)
         W, b = rng.normal(size=(370, 371)), rng.normal(size=370)
         passes = [[rng.normal(size=(380, n)) for n in (371, 370, 370)] for _ in range(4)]
         passes[-1][-1][-1, -1] += poison
-        optimizer, results = fastopt.KBFGS([(W, b)], lr=0.1), iter([(0, [it]) for it in passes])
+        optimizer = fastopt.KBFGS([(torch.from_numpy(W), torch.from_numpy(b))], lr=0.1)
+        results = iter([(0, [layer]) for layer in passes])
         for _ in range(2):
             optimizer.step(results.__next__)
         return np.column_stack([W, b])
@@ -54,3 +58,17 @@ def test_threads_change_no_bit_and_miss_no_fault(backend):
         numba.set_num_threads(threads)
     with fastopt.use_backend("generic"):
         np.testing.assert_allclose(threaded, two_steps(), rtol=0, atol=1e-12)
+
+
+@only("cpu")
+def test_the_callers_own_code_keeps_its_numba_threads(backend):
+    import numba
+
+    threads, ones = [numba.get_num_threads()], np.ones((2, 2))
+
+    def evaluate():
+        threads.append(numba.get_num_threads())
+        return 0.0, [(ones, ones, ones)]
+
+    fastopt.KBFGS([ones.copy()], lr=0.1).step(evaluate)
+    assert threads == [numba.get_num_threads()] * 3

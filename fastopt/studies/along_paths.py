@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from fastopt import _checks
@@ -77,7 +78,7 @@ def compare(
             object that has `step`, `x`, `estimator` and `replicate`. If it raises `StopIteration`,
             the study ends with every path at that step.
         record_every: How many steps each point of the curves sums up. By default there are up to
-            50 points.
+            50 points, or the checkpoint's spacing is kept.
 
     Example:
         >>> from fastopt import studies
@@ -108,8 +109,8 @@ def compare(
         trajectory_every=trajectory_every,
         keep_samples=keep_samples,
     )
-    if record_every is None:
-        record_every = -(-steps // _CURVE_POINTS)
+    if record_every is not None:
+        record_every = _checks.count("record_every", record_every)
     course = Course(
         plan,
         x,
@@ -117,7 +118,7 @@ def compare(
         steps,
         drive=None if drive is None else plan.name("drive", drive),
         objective=None if objective is None else _checks.function("objective", objective),
-        record_every=_checks.count("record_every", record_every),
+        record_every=record_every or -(-steps // _CURVE_POINTS),
     )
     workers = plan.usable_workers(workers)
     if callback is not None:
@@ -125,16 +126,22 @@ def compare(
     if progress is not None:
         _checks.flag("progress", progress)
     file = Checkpoint(checkpoint, kind="studies.compare")
-    return issue_warnings(
-        _run(course, replicates, file.seed(seed), file, workers, progress, callback)
-    )
+    seed = file.seed(seed)
+    settings = _settings(course, replicates, seed)
+    saved = SavedStudy(file, plan, settings, x, free=("steps", "record_every"))
+    if saved.progress is not None:
+        spacing = saved.progress.count("record_every", at_least=1)
+        if record_every not in (None, spacing):
+            raise saved.refusal(f"record_every was {spacing} and is now {record_every}")
+        course = replace(course, record_every=spacing)
+    return issue_warnings(_run(course, replicates, seed, saved, workers, progress, callback))
 
 
 def _run(
     course: Course,
     replicates: int,
     seed: int,
-    file: Checkpoint,
+    saved: SavedStudy,
     workers: Any,
     progress: bool | None,
     callback: Callback | None,
@@ -146,7 +153,6 @@ def _run(
         for driver in (plan.names if course.drive is None else [course.drive])
     ]
     most = course.adam.n_draws if shares_samples(course, routes) else len(routes)
-    saved = SavedStudy(file, plan, settings, course.x0)
     with plan.space.entered():
         # A mistake in either shows now, before workers start.
         plan.exact_gradient(course.x0)
@@ -158,7 +164,7 @@ def _run(
                 open_pool(workers, PathWorker(course), most=most) as pool,
                 progress_bar(progress, total=total, label="Study", done=done) as bar,
             ):
-                saved.require_same_estimators(pool)
+                saved.require_same_functions(pool)
                 rounds.finish(pool, callback, bar)
         except (SamplingError, KeyboardInterrupt) as error:
             error.partial = None  # type: ignore[union-attr]

@@ -62,7 +62,8 @@ def measure(
         workers: A count of processes, -1 for all cores, or a Dask `Client`.
         batched: Call each as `grad(x, rng, k)` for k rows at once.
         progress: Whether to show a progress bar. By default, only on a terminal.
-        checkpoint: A file that is saved as the study goes. If it exists, the study goes on from it.
+        checkpoint: A file that is saved as the study goes. If it exists, the study goes on from it,
+            also to a larger `n_samples`.
         label: A name for the problem, for tables and exports.
 
     Warns:
@@ -94,11 +95,11 @@ def measure(
     file = Checkpoint(checkpoint, kind="studies.measure")
     seed = file.seed(seed)
     settings = plan.settings(seed, n_samples=n_samples)
-    saved = SavedStudy(file, plan, settings, x)
+    saved = SavedStudy(file, plan, settings, x, free=("n_samples",))
 
     with space.entered():
         exact = plan.exact_gradient(x)
-        totals = _Totals.load(saved.progress, plan)
+        totals = _Totals.load(saved, plan, n_samples)
         everything = Request(plan.names, seed, x, 0, (totals.drawn, n_samples))
         tasks = -(-n_samples // _chunk_rows(plan)) if batched else n_samples
         try:
@@ -106,7 +107,7 @@ def measure(
                 open_pool(workers, Drawer(plan), most=tasks) as pool,
                 progress_bar(progress, total=n_samples, label="Samples", done=totals.drawn) as bar,
             ):
-                saved.require_same_estimators(pool)
+                saved.require_same_functions(pool)
                 for request, batches in _chunks(plan, pool, everything):
                     totals = totals.after(plan, request, batches, exact)
                     if saved.due():
@@ -148,26 +149,43 @@ def _chunks(plan: Plan, pool: Pool, everything: Request) -> Iterator[tuple[Reque
 
 
 class _Totals(NamedTuple):
-    """All that was drawn. It is replaced, never changed, so Ctrl-C cannot leave half a chunk."""
+    """All that was drawn. It is replaced, never changed, so Ctrl-C cannot leave half a chunk.
+
+    Attributes:
+        at_whole_chunk: If the last chunk was short, the tallies before it. A study that is given
+            more samples goes on from those, so that its chunks are those of an unbroken one.
+    """
 
     tallies: dict[str, PointTally]
     witness: Witness | None = None
+    at_whole_chunk: dict[str, PointTally] | None = None
 
     @property
     def drawn(self) -> int:
         return next((tally.count for tally in self.tallies.values()), 0)
 
     @classmethod
-    def load(cls, saved: SavedFields | None, plan: Plan) -> _Totals:
-        if saved is None:
+    def load(cls, saved: SavedStudy, plan: Plan, n_samples: int) -> _Totals:
+        def read(states: SavedFields) -> _Totals:
+            names, size = plan.names if states.entries else (), plan.space.size
+            return cls({name: PointTally.from_state(states.section(name), size) for name in names})
+
+        if saved.progress is None:
             return cls({})
-        size = plan.space.size
-        return cls({name: PointTally.from_state(saved.section(name), size) for name in plan.names})
+        totals = read(saved.progress.section("tallies"))
+        if totals.drawn > n_samples:
+            raise saved.refusal(f"it holds {totals.drawn} samples, but n_samples is {n_samples}")
+        if totals.drawn < n_samples and saved.progress["at_whole_chunk"] is not None:
+            return read(saved.progress.section("at_whole_chunk"))
+        return totals
 
     def save(self, saved: SavedStudy) -> None:
+        def states(tallies: dict[str, PointTally]) -> dict[str, Any]:
+            return {name: tally.state_dict() for name, tally in tallies.items()}
+
         if self.witness is not None:
-            states = {name: tally.state_dict() for name, tally in self.tallies.items()}
-            saved.save(states, [self.witness])
+            earlier = None if self.at_whole_chunk is None else states(self.at_whole_chunk)
+            saved.save({"tallies": states(self.tallies), "at_whole_chunk": earlier}, [self.witness])
 
     @ieee_silently
     def after(self, plan: Plan, request: Request, batches: Batches, exact: Array | None) -> _Totals:
@@ -178,7 +196,8 @@ class _Totals(NamedTuple):
             if name not in tallies:
                 tallies[name] = PointTally(plan.space.size, list(batch.samples.parts))
             tallies[name].add(batch, None if name == plan.reference else reference)
-        return _Totals(tallies, witness(plan, request, batches))
+        earlier = self.tallies if request.cuts[-1] % _chunk_rows(plan) else None
+        return _Totals(tallies, witness(plan, request, batches, exact), earlier)
 
     @ieee_silently
     def study(self, plan: Plan, settings: Mapping[str, Any]) -> Study:

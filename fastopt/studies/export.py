@@ -33,7 +33,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def as_csv(study: Study, table: str) -> str:
     columns, rows = _tidy(study, table)
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    # With this line ending, and no other, a carriage return inside a name is always quoted.
+    writer = csv.writer(text, lineterminator="\r\n")
     writer.writerow(columns)
     writer.writerows([_csv_cell(cell) for cell in row] for row in rows)
     return text.getvalue()
@@ -111,4 +112,6 @@ def _csv_cell(cell: Any) -> Any:
 
 
 def _json_cell(cell: Any) -> Any:
+    if isinstance(cell, int) and cell >= 2**63:
+        return hex(cell)  # A long seed. pandas refuses it as a number, and rounds it as digits.
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell

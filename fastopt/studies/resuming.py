@@ -1,8 +1,14 @@
-"""A study's checkpoint, which also notices when the estimators have changed."""
+"""A study's checkpoint, which also notices when one of the user's functions has changed.
+
+Functions cannot be compared across processes, but what they return can. So the file holds some of
+their latest results, to compute again on resuming.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +18,17 @@ from fastopt.stochastic.checkpoint import Checkpoint
 from fastopt.stochastic.pools import Pool
 from fastopt.studies.drawing import Batches, Request
 from fastopt.studies.plan import Plan
+from fastopt.studies.result import ReliabilityWarning
 from fastopt_kernels.arrays import Array, to_host
 
 Witness = dict[str, Any]
 
+# A later release may go on from the file, and the baseline only affects the report.
+_NEVER_BINDING = ("fastopt", "baseline")
 
-def witness(plan: Plan, request: Request, batches: Batches) -> Witness:
-    """The least request that repeats the first samples of this one, with those samples.
 
-    Functions cannot be compared across processes, but what they return can.
-    """
+def witness(plan: Plan, request: Request, batches: Batches, exact: Array | None) -> Witness:
+    """The least request that repeats the first samples of this one, with its results."""
     start, stop = request.cuts[:2]
     return {
         "seed": request.seed,
@@ -30,20 +37,31 @@ def witness(plan: Plan, request: Request, batches: Batches) -> Witness:
         "start": start,
         "stop": stop if plan.batched else start + 1,
         "rows": {name: np.array(to_host(each.samples.total[0])) for name, each in batches.items()},
+        "exact": exact,
     }
 
 
 class SavedStudy:
     """Ties a study to its checkpoint file.
 
+    Args:
+        free: The settings that may differ from the file's, as the caller checks them itself.
+
     Attributes:
         progress: What was saved, or None if the study starts afresh.
     """
 
-    def __init__(self, file: Checkpoint, plan: Plan, settings: Mapping[str, Any], x: Array) -> None:
+    def __init__(
+        self,
+        file: Checkpoint,
+        plan: Plan,
+        settings: Mapping[str, Any],
+        x: Array,
+        *,
+        free: Sequence[str],
+    ) -> None:
         self._file, self._plan = file, plan
-        # A later release may go on from this file, and the baseline only affects the report.
-        binding = {key: settings[key] for key in settings if key not in ("fastopt", "baseline")}
+        binding = {key: settings[key] for key in settings if key not in (*_NEVER_BINDING, *free)}
         state = file.resume({"estimators": plan.names, "x": x.reshape(plan.space.shape), **binding})
         self.progress: SavedFields | None = None
         self._witnesses: list[SavedFields] = []
@@ -55,27 +73,49 @@ class SavedStudy:
     def due(self) -> bool:
         return self._file.due()
 
+    def refusal(self, difference: str) -> ValueError:
+        return self._file.refusal(difference)
+
     def save(self, progress: Mapping[str, Any], witnesses: Sequence[Witness]) -> None:
         self._file.save(
             {"progress": progress, "witnesses": list(witnesses), "n_witnesses": len(witnesses)}
         )
 
-    def require_same_estimators(self, pool: Pool) -> None:
-        """Draw the saved witnesses again, and refuse an estimator that now gives another."""
-        space = self._plan.space
+    def require_same_functions(self, pool: Pool) -> None:
+        """Refuse an estimator or an exact gradient that no longer gives what the witnesses hold."""
+        plan, space = self._plan, self._plan.space
+
+        def first_sample(request: Request) -> Array:
+            (batches,) = pool.map([request])
+            return to_host(batches[request.names[0]].samples.total[0])
+
         for saved in self._witnesses:
             x = space.xp.asarray(saved.array("x", shape=(space.size,), dtype=space.dtype))
             rows, cuts = saved.section("rows"), (saved.count("start"), saved.count("stop"))
-            request = Request(
-                tuple(saved["rows"]), saved.count("seed"), x, saved.count("step"), cuts
-            )
-            (batches,) = pool.map([request])
-            for name, batch in batches.items():
+            for name in rows.entries:
+                request = Request((name,), saved.count("seed"), x, saved.count("step"), cuts)
                 before = rows.array(name, shape=(space.size,), dtype=space.dtype)
-                # Rounding may differ, as it does between machines and between thread counts.
-                tolerance = np.finfo(before.dtype).eps ** 0.5 * np.abs(before).max()
-                if not np.allclose(to_host(batch.samples.total[0]), before, rtol=0, atol=tolerance):
-                    raise self._file.refusal(
-                        f"estimator {name!r} now gives other samples, so it or its data have "
-                        "changed, or it draws from something other than its rng argument"
-                    )
+                self.require_same(f"estimator {name!r}", before, partial(first_sample, request))
+            if plan.exact is not None:
+                before = saved.array("exact", shape=(space.size,))
+                self.require_same("reference", before, partial(plan.exact_gradient, x))
+
+    def require_same(self, name: str, before: Any, compute: Callable[[], Any]) -> None:
+        """Refuse a function that gives another result than before, unless it never repeats one."""
+        now = compute()
+        if self._alike(now, before):
+            return
+        if self._alike(compute(), now):
+            raise self.refusal(f"{name} now gives other results, so it or its data have changed")
+        warnings.warn(
+            f"{name} does not repeat its own results, so it cannot be checked against the "
+            "checkpoint, and the resumed study will differ from an unbroken one",
+            ReliabilityWarning,
+            stacklevel=2,
+        )
+
+    def _alike(self, one: Any, other: Any) -> bool:
+        """Equal but for rounding, which differs between machines and between thread counts."""
+        scale = np.abs(other).max(initial=0, where=np.isfinite(other))
+        tolerance = np.finfo(self._plan.space.dtype).eps ** 0.5 * scale
+        return np.allclose(one, other, rtol=0, atol=tolerance)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from time import monotonic
 from typing import Any, NamedTuple
@@ -53,9 +54,17 @@ class Rounds:
         if saved.progress is not None:
             saved.progress.sections("paths", len(routes))
             self._position = _Position(saved.progress.count("step"), saved.progress["paths"])
+        if self.step > course.steps:
+            raise saved.refusal(f"it is at step {self.step}, but steps is {course.steps}")
         # Making them checks the settings and a saved state, before any worker is started.
-        if any(trajectory.walk.step != self.step for trajectory in self.trajectories()):
+        paths = self.trajectories()
+        if any(path.walk.step != self.step for path in paths):
             raise ValueError("the checkpoint is damaged: its paths are at different steps")
+        for path in paths:
+            if path.route.replicate == 0 and path.objective_x is not None:
+                before = path.objectives[self.step // course.record_every - 1]
+                again = partial(course.objective_at, path.objective_x)
+                saved.require_same("objective", before, again)
 
     @property
     def step(self) -> int:
@@ -89,7 +98,8 @@ class Rounds:
         """Write the checkpoint, unless no step was taken since it was read."""
         step, states, witnesses = self._position
         if witnesses:
-            self._saved.save({"step": step, "paths": list(states)}, witnesses)
+            every = self._course.record_every
+            self._saved.save({"step": step, "record_every": every, "paths": states}, witnesses)
 
     def _round(
         self, pool: Pool, until: int, keep_points: bool, bar: Callable[[int], object]

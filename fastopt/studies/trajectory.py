@@ -57,6 +57,7 @@ class Trajectory:
         tallies: By name. They appear with the first step, which shows what parts there are.
         window_sums: By name, both variances summed over each window of `record_every` steps.
         objectives: The objective at the end of each whole window.
+        objective_x: Where the latest of those was taken, so that a resumed study can check it.
     """
 
     def __init__(self, course: Course, route: Route, state: State | None) -> None:
@@ -68,39 +69,51 @@ class Trajectory:
         self.tallies: dict[str, PathTally] = {}
         self.window_sums = {name: np.zeros((windows, 2)) for name in self.measured}
         self.objectives = np.full(windows, np.nan)
+        self.objective_x: Array | None = None
         if state is not None:
             self._load(SavedFields(state, name="the checkpoint's path"))
 
-    def advance(self, draw: Draw) -> tuple[Request, Batches]:
-        """Take a step, and return what was drawn for it."""
+    def advance(self, draw: Draw) -> tuple[Request, Batches, Array | None]:
+        """Take a step, and return what was drawn for it, with any exact gradient."""
         course, adam, plan = self.course, self.course.adam, self.course.plan
         x, step = self.walk.x, self.walk.step + 1
         # The driving rows get a call of their own, so the path does not depend on the others.
         apart = plan.batched and adam.n_draws > adam.n_samples
         cuts = (0, adam.n_samples, adam.n_draws) if apart else (0, adam.n_draws)
         request = Request(self._drawn, self.route.seed, x, step, cuts)
-        batches = draw(request)
-        self._measure(batches, plan.exact_gradient(x), step)
+        batches, exact = draw(request), plan.exact_gradient(x)
+        self._measure(batches, exact, step)
         self.walk.advance(batches[self.route.driver].samples)
-        if step % course.record_every == 0:
+        if course.objective is not None and step % course.record_every == 0:
             self.objectives[step // course.record_every - 1] = course.objective_at(self.walk.x)
-        return request, batches
+            self.objective_x = self.walk.x
+        return request, batches, exact
 
     def state_dict(self) -> dict[str, Any]:
+        begun = self._windows_begun()
         return {
             "walk": self.walk.state_dict(),
             "tallies": {name: tally.state_dict() for name, tally in self.tallies.items()},
-            "window_sums": {name: sums.copy() for name, sums in self.window_sums.items()},
-            "objectives": self.objectives.copy(),
+            "window_sums": {name: sums[:begun].copy() for name, sums in self.window_sums.items()},
+            "objectives": self.objectives[:begun].copy(),
+            "objective_x": None if self.objective_x is None else self.objective_x.copy(),
         }
+
+    def _windows_begun(self) -> int:
+        """A state holds only these, so that it also fits a study with more steps."""
+        return -(-self.walk.step // self.course.record_every)
 
     def _load(self, saved: SavedFields) -> None:
         self.walk.load_state_dict(saved["walk"])
+        space, begun = self.course.plan.space, self._windows_begun()
         tallies, window_sums = saved.section("tallies"), saved.section("window_sums")
         for name, sums in self.window_sums.items():
-            self.tallies[name] = PathTally.from_state(tallies.section(name), len(self.course.x0))
-            sums[...] = window_sums.array(name, shape=sums.shape)
-        self.objectives = saved.array("objectives", shape=self.objectives.shape)
+            self.tallies[name] = PathTally.from_state(tallies.section(name), space.size)
+            sums[:begun] = window_sums.array(name, shape=(begun, 2))
+        self.objectives[:begun] = saved.array("objectives", shape=(begun,))
+        if saved["objective_x"] is not None:
+            point = saved.array("objective_x", shape=(space.size,), dtype=space.dtype)
+            self.objective_x = space.xp.asarray(point)
 
     @ieee_silently
     def _measure(self, batches: Batches, exact: Array | None, step: int) -> None:
@@ -153,7 +166,7 @@ def travel(course: Course, stretch: Stretch, draw: Draw) -> Outcome:
     trajectory = Trajectory(course, route, stretch.state)
     for step in range(trajectory.walk.step + 1, stretch.until + 1):
         try:
-            request, batches = trajectory.advance(draw)
+            drawn = trajectory.advance(draw)
         except SamplingError as error:
             error.step = step
             error.args = (f"{error.args[0]} (replicate {route.replicate} of {route.driver!r})",)
@@ -162,4 +175,4 @@ def travel(course: Course, stretch: Stretch, draw: Draw) -> Outcome:
             raise SamplingError(str(error), step=step) from error
         if stretch.keep_points:
             points.append(trajectory.walk.x.copy())
-    return Outcome(trajectory.state_dict(), witness(course.plan, request, batches), points)
+    return Outcome(trajectory.state_dict(), witness(course.plan, *drawn), points)

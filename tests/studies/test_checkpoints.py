@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from fastopt import studies
@@ -13,6 +14,7 @@ from tests.support.study_helpers import (
     figures,
     in_parts,
     normal,
+    normal_rows,
     small_samples,
 )
 
@@ -24,8 +26,8 @@ def run(kind, grad=normal, x=(1.0, 2.0), **options):
     options = {"seed": 3, "reference": lambda x: x} | options
     if kind == "measure":
         return studies.measure(estimators, x, **{"n_samples": 400} | options)
-    defaults = {"replicates": 2, "lr": 0.1, "objective": sum, "n_variance_samples": 4}
-    return studies.compare(estimators, x, 50, **defaults | options)
+    defaults = {"steps": 50, "replicates": 2, "lr": 0.1, "n_variance_samples": 4}
+    return studies.compare(estimators, x, **defaults | {"objective": lambda x: x.sum()} | options)
 
 
 class Counted:
@@ -74,6 +76,37 @@ run({kind!r}, grad, checkpoint={str(path)!r})
     assert grad.calls < 400
 
 
+@pytest.mark.parametrize(("batched", "sizes"), [(False, (9, 100, 128, 150)), (True, (1100, 2500))])
+def test_a_finished_study_takes_more_samples(batched, sizes, tmp_path):
+    def measure(n_samples, **options):
+        estimators = {"g": normal_rows if batched else grad}
+        options |= {"n_samples": n_samples, "batched": batched, "reference": lambda x: x}
+        return studies.measure(estimators, [1.0, 2.0], seed=0, **options)
+
+    for n_samples in sizes:
+        grad = Counted()
+        extended = measure(n_samples, checkpoint=tmp_path / "study.npz")
+        calls = grad.calls
+        assert_same_bits(extended, measure(n_samples))
+    assert calls == (0 if batched else 1 + 150 - 128)
+
+
+def test_a_finished_study_takes_more_steps_and_keeps_its_spacing(tmp_path):
+    path, grad = tmp_path / "study.npz", Counted()
+    run("compare", steps=10, record_every=4, checkpoint=path)
+    extended = run("compare", grad, steps=23, checkpoint=path)
+    assert_same_bits(extended, run("compare", steps=23, record_every=4))
+    assert grad.calls == 1 + 13 * 2 * 4
+
+
+def test_a_function_that_never_repeats_itself_resumes_with_a_warning(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "study.npz"
+    options = {"objective": lambda x: rng.normal(), "checkpoint": path}
+    run("compare", steps=2, **options)
+    with pytest.warns(studies.ReliabilityWarning, match="objective does not repeat its own"):
+        assert run("compare", steps=3, **options).settings["steps"] == 3
+
+
 @each_kind
 def test_a_checkpoint_of_format_1_still_opens(kind, tmp_path):
     path = shutil.copy(ROOT / "tests" / "data" / "state" / f"studies_{kind}.npz", tmp_path)
@@ -95,11 +128,16 @@ def test_a_checkpoint_from_other_settings_is_refused_and_kept(kind, tmp_path):
         ({"x": (1.0, 2.5)}, "x differs"),
         ({"n_samples": 2}, "n_samples"),
         ({"reference": "parts"}, "reference"),
-        ({"grad": lambda x, rng: 2 * normal(x, rng)}, "'plain' now gives other samples"),
+        ({"grad": lambda x, rng: 2 * normal(x, rng)}, "'plain' now gives other results"),
+        ({"reference": lambda x: 2 * x}, "reference now gives other results"),
     ]
     if kind == "compare":
         changes += [({"lr": 0.2}, "lr"), ({"replicates": 3}, "replicates")]
-        changes += [({"drive": "plain"}, "drive")]
+        changes += [({"drive": "plain"}, "drive"), ({"record_every": 2}, "record_every was 1")]
+        changes += [({"steps": 49}, "it is at step 50, but steps is 49")]
+        # These two agree with the saved functions at the start, and differ only along the way.
+        changes += [({"reference": lambda x: np.array([1.0, 2.0])}, "reference now gives")]
+        changes += [({"objective": lambda x: 3.0}, "objective now gives other results")]
     for change, message in changes:
         with pytest.raises(ValueError, match=f"other settings: .*{message}"):
             run(kind, checkpoint=path, **change)

@@ -78,6 +78,15 @@ def test_pandas_reads_the_tables_as_they_are(suffix, tmp_path):
     assert set(curve.lr) == {0.25}
 
 
+def test_pandas_keeps_a_long_seed_and_a_carriage_return():
+    pandas = need("pandas")
+    study = at_point(["a\r=1"], seed=2**127 + 1)
+    from_csv = pandas.read_csv(io.StringIO(study.to_csv()))
+    assert set(from_csv.estimator) == set(study)
+    assert int(from_csv.seed[0]) == study.seed
+    assert int(pandas.read_json(io.StringIO(study.to_json())).seed[0], 0) == study.seed
+
+
 def test_each_row_carries_its_estimators_warnings():
     study = studies.measure({"few": normal, "exact": lambda x, rng: x}, [1.0], n_samples=5)
     warnings = {row["estimator"]: row["warnings"] for row in json.loads(study.to_json())}

@@ -29,9 +29,9 @@ def are_plain(values: Sequence[Any]) -> bool:
     first = values[0]
     if type(first) is not np.ndarray or first.dtype not in FLOATS:
         return False
-    dtype, shape, common_flags = first.dtype, first.shape, _PLAIN | _OWNS_DATA
+    kind, dtype, shape, common_flags = np.ndarray, first.dtype, first.shape, _PLAIN | _OWNS_DATA
     for value in values:
-        if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+        if type(value) is not kind or value.dtype is not dtype or value.shape != shape:
             return False
         common_flags &= value.flags.num
     if common_flags == _PLAIN | _OWNS_DATA:
@@ -82,7 +82,7 @@ class RepeatedInputs:
 
         addresses, sizes = np.array(starts, np.int64), self._likes.take(positions).sizes
         doubtful = self._footprint.may_overlap(addresses, addresses + sizes * self._itemsize)
-        for i in np.flatnonzero(doubtful | (addresses % self._itemsize != 0)).tolist():
+        for i in (doubtful | addresses % self._itemsize).nonzero()[0].tolist():
             addresses[i] = address(array_at(i))
         call.refuse_overlaps(self._footprint)
         return Column(array_at, sizes, addresses)

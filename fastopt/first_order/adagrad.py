@@ -95,8 +95,8 @@ def adagrad_step(
     rule = checked_rule(AdagradRule, lr_decay, weight_decay, 0.0, eps, eps_mode, maximize)
     if lr_decay and step is None:
         raise ValueError("lr_decay needs step; got None")
-    written = {"param": param, "grad_sq_sum": grad_sq_sum}
-    step_array(rule, lr, 1 if step is None else step, grad, written)
+    written = [param, grad_sq_sum]
+    step_array(rule, lr, 1 if step is None else step, grad, written, ("param", "grad_sq_sum"))
 
 
 class Adagrad(Optimizer):

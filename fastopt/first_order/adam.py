@@ -9,7 +9,7 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import checked_rule, step_array, usable_eps
+from fastopt.first_order.rule import Rule, checked_rule, step_array, usable_eps
 from fastopt.first_order.tensors import Guard
 from fastopt_kernels.interface.first_order import AdamCoefficients, MomentCoefficients
 
@@ -44,8 +44,7 @@ class AdamRule(NamedTuple):
         (beta1, beta2), eps, eps_mode, weight_decay, decoupled, _, maximize = self
         step_size, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
         corrected = eps_mode == "corrected"
-        # By position, since keywords would add a tenth to the time of a small step.
-        return AdamCoefficients(
+        values = (
             -1.0 if maximize else 1.0,
             0.0 if decoupled else weight_decay,
             1 - lr * weight_decay if decoupled else 1.0,
@@ -57,6 +56,8 @@ class AdamRule(NamedTuple):
             1 / root_correction if corrected else 1.0,
             usable_eps(eps, dtype),
         )
+        # The class's own constructor, with keywords, would add a tenth to a small step's time.
+        return tuple.__new__(AdamCoefficients, values)
 
 
 class _MomentsAlone(NamedTuple):
@@ -93,8 +94,8 @@ def adam_moments(
         >>> m, v
         (array([ 1., -2.]), array([1., 4.]))
     """
-    written = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    step_array(_MomentsAlone(*_checked_betas(betas)), 0.0, 1, grad, written)
+    rule = _MomentsAlone(*_checked_betas(betas))
+    step_array(rule, 0.0, 1, grad, [exp_avg, exp_avg_sq], ("exp_avg", "exp_avg_sq"))
 
 
 def adam_step(
@@ -145,13 +146,13 @@ def adam_step(
         >>> x.round(6)
         array([0.9, 1.1])
     """
-    written = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    written = [param, exp_avg, exp_avg_sq]
     if amsgrad := max_exp_avg_sq is not None:
-        written["max_exp_avg_sq"] = max_exp_avg_sq
+        written.append(max_exp_avg_sq)
     rule = checked_rule(
         AdamRule, betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
     )
-    step_array(rule, lr, step, grad, written)
+    step_array(rule, lr, step, grad, written, ("param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
 
 
 class Adam(Optimizer):
@@ -223,3 +224,8 @@ class AdamW(Optimizer):
     ) -> None:
         rule = AdamRule(betas, eps, eps_mode, weight_decay, True, amsgrad, maximize)
         super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+
+    def _check_rule(self, rule: Rule) -> None:
+        if isinstance(rule, AdamRule) and rule.weight_decay and not rule.decoupled_weight_decay:
+            raise ValueError("state has coupled weight decay, which AdamW lacks; load it into Adam")
+        super()._check_rule(rule)

@@ -71,18 +71,19 @@ def _checked_constants(rule_type: Any, *settings: Any) -> Any:
     return rule_type(*settings).checked() if constant else None
 
 
-def step_array(rule: Stepper, lr: float, step: int, grad: Any, written: dict[str, Any]) -> None:
-    """Check one tensor's arrays, given by their arguments' names, and step them."""
+def step_array(
+    rule: Stepper, lr: float, step: int, grad: Any, written: list[Any], names: Sequence[str]
+) -> None:
+    """Check one tensor's arrays and step them. `names` are those of the written arguments."""
     if not (type(lr) is float and type(step) is int and 0 <= lr < math.inf and step > 0):
         lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
-    arrays: list[Array] = [*written.values()]
-    if are_plain([grad, *arrays]):
+    if are_plain([grad, *written]):
         kernels = FIRST_ORDER.on(backend_for(on_device=False))
-        kernels.step(rule.coefficients(lr, step, grad.dtype), grad, arrays)
+        kernels.step(rule.coefficients(lr, step, grad.dtype), grad, written)
         return
-    with Call(**written) as call:
-        arrays = []
-        for name, value in written.items():
+    with Call(**{names[0]: written[0]}) as call:
+        arrays: list[Array] = []
+        for name, value in zip(names, written, strict=False):
             arrays.append(call.written(name, value, arrays[0] if arrays else None))
         grad = call.read("grad", grad, arrays[0])
         coefficients = rule.coefficients(lr, step, grad.dtype)

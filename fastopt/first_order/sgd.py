@@ -89,16 +89,16 @@ def sgd_step(
         (array([-1.25]), array([1.5]))
     """
     rule = checked_rule(SGDRule, momentum, dampening, weight_decay, nesterov, maximize)
-    written = {"param": param}
+    written = [param]
     if momentum:
         if momentum_buffer is None:
             raise ValueError(f"momentum is {momentum}, so a momentum_buffer is needed; got None")
         if dampening and step is None:
             raise ValueError("dampening needs step, since the first step is not damped; got None")
-        written["momentum_buffer"] = momentum_buffer
+        written.append(momentum_buffer)
     elif momentum_buffer is not None:
         raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
-    step_array(rule, lr, 2 if step is None else step, grad, written)
+    step_array(rule, lr, 2 if step is None else step, grad, written, ("param", "momentum_buffer"))
 
 
 class SGD(Optimizer):

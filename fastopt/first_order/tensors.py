@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, compress
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -76,9 +77,9 @@ class Tensors:
             inputs = RepeatedInputs([grad_names[i] for i in indices], written[0], footprint)
             self._groups.append(_Group(fused, indices, written, inputs))
 
-        self._torch_rows = [list(filter(is_tensor, tensor.values())) for tensor in tensors]
-        self._torch_tensors = list(chain.from_iterable(self._torch_rows))
-        self._torch_params = [row[0] for row in self._torch_rows if row]
+        self._torch_tensors = [v for tensor in tensors for v in tensor.values() if is_tensor(v)]
+        params = [next(iter(tensor.values())) for tensor in tensors]
+        self._torch_params = {i: param for i, param in enumerate(params) if is_tensor(param)}
         self._placements = self._current_placements()
 
     def have_moved(self) -> bool:
@@ -98,13 +99,15 @@ class Tensors:
             yield Batch(call, self._groups, values, partial(self._mark_changed, grads))
 
     def _mark_changed(self, grads: Sequence[Any]) -> None:
-        if self._torch_tensors:
-            stepped = compress(self._torch_rows, [grad is not None for grad in grads])
-            mark_changed(list(chain.from_iterable(stepped)))
+        if self._torch_params:  # The moments are the optimizer's own, and in no autograd graph.
+            mark_changed([param for i, param in self._torch_params.items() if grads[i] is not None])
 
     def _current_placements(self) -> object:
-        addresses = [tensor.data_ptr() for tensor in self._torch_tensors]
-        return addresses, [(param.shape, param.stride()) for param in self._torch_params]
+        if not self._torch_tensors:
+            return None
+        tensor, params = sys.modules["torch"].Tensor, self._torch_params.values()
+        addresses = list(map(tensor.data_ptr, self._torch_tensors))
+        return addresses, list(map(attrgetter("shape"), params)), list(map(tensor.stride, params))
 
 
 class _Work(NamedTuple):

@@ -48,23 +48,23 @@ class RuleOptimizer(FusedOptimizer):
     def _steps_taken(self, members: Members) -> list[int]:
         return [state.get("step", 0) for state in members.states]
 
-    def _count_step(self, state: dict[str, Any], taken: int) -> None:
-        state["step"] = taken + 1
+    def _count_step(self, members: Members, taken: list[int]) -> None:
+        for state, grad, steps in zip(members.states, members.grads, taken, strict=True):
+            if grad is not None:
+                state["step"] = steps + 1
 
     def _apply(self, tensors: Tensors, members: Members, settings: list[_Settings]) -> StepInfo:
         def coefficients(key: tuple[int, int], dtype: Any) -> tuple[float, ...]:
             (lr, rule), taken = settings[key[0]], key[1]
             return rule.coefficients(lr, int(taken) + 1, dtype)
 
-        given = [index for index, grad in enumerate(members.grads) if grad is not None]
         taken = self._steps_taken(members)
         with tensors.reading(members.grads) as batch:
             info, grad_scale = self._guard.inspect(batch)
             if info.applied:
                 keys = list(zip(members.group_indices, taken, strict=True))
                 batch.step(keys, coefficients, grad_scale)
-                for index in given:
-                    self._count_step(members.states[index], taken[index])
+                self._count_step(members, taken)
         return info
 
 
@@ -93,7 +93,7 @@ class SGD(RuleOptimizer):
     def _steps_taken(self, members: Members) -> list[int]:
         return [int("momentum_buffer" in self.state.get(param, ())) for param in members.params]
 
-    def _count_step(self, state: dict[str, Any], taken: int) -> None:
+    def _count_step(self, members: Members, taken: list[int]) -> None:
         pass
 
 

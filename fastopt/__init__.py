@@ -1,41 +1,68 @@
 """Optimizer mathematics as fast functions on plain arrays."""
 
-from importlib import import_module
-from typing import Any
-
 __version__ = "0.1.0"
 
-_NAMESPACES = ("compat", "interop", "primal_dual", "studies")
-_HOMES = {
-    "_backend": ("use_backend",),
-    "_state": ("load_state", "save_state"),
-    "_status": ("SolverStatus",),
-    "first_order.adagrad": ("Adagrad", "adagrad_step"),
-    "first_order.adam": ("Adam", "AdamW", "adam_moments", "adam_step"),
-    "first_order.clipping": ("clip_by_global_norm", "global_norm"),
-    "first_order.tensors": ("StepInfo",),
-    "first_order.sgd": ("SGD", "sgd_step"),
-    "first_order.yellowfin": ("YellowFin",),
-    "quasi_newton.bfgs": ("UpdateStatus", "bfgs_update"),
-    "quasi_newton.damping": ("DampedPair", "double_damping", "modified_damping", "powell_damping"),
-    "quasi_newton.kbfgs": ("KBFGS",),
-    "quasi_newton.lbfgs": ("LBFGS", "lbfgs_hv"),
-    "quasi_newton.minimize": ("minimize",),
-    "stochastic.errors": ("SamplingError",),
-    "stochastic.loop": ("stochastic_adam",),
-    "stochastic.run": ("Run",),
-    "stochastic.statistics": ("GradientStats", "gradient_stats"),
-    "stochastic.streams": ("seed_globals",),
-}
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+from fastopt import compat, interop, primal_dual, studies
+from fastopt._backend import use_backend
+from fastopt._state import load_state, save_state
+from fastopt._status import SolverStatus
+from fastopt.first_order.adagrad import Adagrad, adagrad_step
+from fastopt.first_order.adam import Adam, AdamW, adam_moments, adam_step
+from fastopt.first_order.clipping import clip_by_global_norm, global_norm
+from fastopt.first_order.sgd import SGD, sgd_step
+from fastopt.first_order.tensors import StepInfo
+from fastopt.first_order.yellowfin import YellowFin
+from fastopt.quasi_newton.bfgs import UpdateStatus, bfgs_update
+from fastopt.quasi_newton.damping import (
+    DampedPair,
+    double_damping,
+    modified_damping,
+    powell_damping,
+)
+from fastopt.quasi_newton.kbfgs import KBFGS
+from fastopt.quasi_newton.lbfgs import LBFGS, lbfgs_hv
+from fastopt.quasi_newton.minimize import minimize
+from fastopt.stochastic.errors import SamplingError
+from fastopt.stochastic.loop import stochastic_adam
+from fastopt.stochastic.run import Run
+from fastopt.stochastic.statistics import GradientStats, gradient_stats
+from fastopt.stochastic.streams import seed_globals
 
-__all__ = [*_HOME_OF, *_NAMESPACES]
-
-
-def __getattr__(name: str) -> Any:
-    if name in _NAMESPACES:
-        return import_module(f"{__name__}.{name}")
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-    return globals()[name]
+__all__ = [
+    "KBFGS",
+    "LBFGS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "DampedPair",
+    "GradientStats",
+    "Run",
+    "SamplingError",
+    "SolverStatus",
+    "StepInfo",
+    "UpdateStatus",
+    "YellowFin",
+    "adagrad_step",
+    "adam_moments",
+    "adam_step",
+    "bfgs_update",
+    "clip_by_global_norm",
+    "compat",
+    "double_damping",
+    "global_norm",
+    "gradient_stats",
+    "interop",
+    "lbfgs_hv",
+    "load_state",
+    "minimize",
+    "modified_damping",
+    "powell_damping",
+    "primal_dual",
+    "save_state",
+    "seed_globals",
+    "sgd_step",
+    "stochastic_adam",
+    "studies",
+    "use_backend",
+]

@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from fastopt import _checks
-from fastopt.stochastic.pools.cluster import ClusterPool
 from fastopt.stochastic.pools.cores import usable_cores
 from fastopt.stochastic.pools.processes import ProcessPool
 from fastopt.stochastic.pools.protocol import Pool, Task
@@ -49,6 +48,8 @@ def open_pool(workers: Any, task: Task, most: int | None = None) -> Iterator[Poo
     """
     pool: Pool
     if not isinstance(workers, int):
+        from fastopt.stochastic.pools.cluster import ClusterPool  # asyncio is slow to import.
+
         pool = ClusterPool(workers)
     else:
         count = workers if most is None else min(workers, most)

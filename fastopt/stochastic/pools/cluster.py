@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import pickle
 import uuid
@@ -16,6 +18,7 @@ from fastopt.stochastic.pools.protocol import LOOK_AHEAD, Task, encode
 
 _POLL_SECONDS = 0.5
 _RESTART_SECONDS = 10.0  # How long a cluster may be without workers, while Dask restarts them.
+_CLOSING_SECONDS = 2.0  # How long to wait for the workers to drop the task.
 
 
 class ClusterPool:
@@ -23,13 +26,16 @@ class ClusterPool:
 
     The task travels in a worker plugin, which the scheduler also gives to workers that join later.
     Scattered data would be lost with the workers that held it.
+
+    Dask's futures live and die on the client's own thread. On the main thread, a Ctrl-C that came
+    during the finaliser of one would be swallowed.
     """
 
     def __init__(self, client: Any) -> None:
         self._client = client
         self._name = f"fastopt-{uuid.uuid4().hex}"
         self._registered = False
-        self._futures: deque[Any] = deque()
+        self._replies: deque[concurrent.futures.Future[bytes]] = deque()
         self._size = 1
         self._counted_at = 0.0
 
@@ -56,18 +62,15 @@ class ClusterPool:
                 self._client.register_plugin(plugin, name=self._name)
 
     def map(self, messages: Iterable[Any]) -> Iterator[Any]:
-        from fastopt.stochastic.pools.plugin import answer
-
         self._abandon()
         waiting = map(encode, messages)
         while True:
-            batch = list(islice(waiting, max(0, LOOK_AHEAD * self.size - len(self._futures))))
-            if not (batch or self._futures):
+            batch = list(islice(waiting, max(0, LOOK_AHEAD * self.size - len(self._replies))))
+            if not (batch or self._replies):
                 return
             with _cluster_faults():
                 if batch:
-                    names = [self._name] * len(batch)
-                    self._futures += self._client.map(answer, names, batch, pure=False)
+                    self._client.sync(self._submit, batch)
                 reply = self._first_reply()
             yield pickle.loads(reply).unwrap()
 
@@ -76,20 +79,26 @@ class ClusterPool:
         with contextlib.suppress(Exception):
             self._abandon()
             if self._registered and self._client.status == "running":
-                self._client.unregister_worker_plugin(self._name)
+                self._client.sync(self._unregister, callback_timeout=_CLOSING_SECONDS)
+
+    async def _submit(self, batch: list[bytes]) -> None:
+        from fastopt.stochastic.pools.plugin import answer
+
+        loop = asyncio.get_running_loop()
+        for future in self._client.map(answer, [self._name] * len(batch), batch, pure=False):
+            self._replies.append(asyncio.run_coroutine_threadsafe(_fetch(future), loop))
+
+    async def _unregister(self) -> None:
+        # A worker cannot answer while a sample holds its interpreter's lock. It does so afterwards.
+        await asyncio.shield(self._client.unregister_worker_plugin(self._name))
 
     def _first_reply(self) -> bytes:
         """Wait for the oldest task, unless a later one fails or no worker is left to run it."""
         last_staffed = monotonic()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                reply: bytes = self._futures[0].result(timeout=_POLL_SECONDS)
-                # Left to `__del__`, this slow call would swallow a Ctrl-C that came during it.
-                self._futures.popleft().release()
-                return reply
-            for future in self._futures:
-                if future.done():
-                    pickle.loads(future.result()).unwrap()
+        while not concurrent.futures.wait([self._replies[0]], _POLL_SECONDS).done:
+            for reply in self._replies:
+                if reply.done():
+                    pickle.loads(reply.result()).unwrap()
             if self._client.nthreads():
                 last_staffed = monotonic()
             elif monotonic() > last_staffed + _RESTART_SECONDS:
@@ -97,10 +106,24 @@ class ClusterPool:
                     f"the Dask cluster has had no workers for {_RESTART_SECONDS:g} seconds. If it "
                     "is still starting, call client.wait_for_workers first"
                 )
+        return self._replies.popleft().result()
 
     def _abandon(self) -> None:
-        while self._futures:
-            self._futures.pop().release()
+        while self._replies:
+            self._replies.pop().cancel()
+
+
+async def _fetch(future: Any) -> bytes:
+    """A Dask future's result, however long it takes to arrive. Cancelling this drops the task."""
+    try:
+        await future.exception()  # Waits for the task to end, in any way.
+    except BaseException:
+        future.release()
+        raise
+    # The client merges downloads, so cancelling one would break others, even the caller's own.
+    download: asyncio.Future[bytes] = asyncio.ensure_future(future.result())
+    download.add_done_callback(lambda _: future.release())
+    return await asyncio.shield(download)
 
 
 @contextlib.contextmanager

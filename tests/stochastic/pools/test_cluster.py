@@ -1,5 +1,6 @@
 """A real Dask cluster of several processes, on loopback."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -12,7 +13,8 @@ import fastopt
 from fastopt import SamplingError, stochastic_adam
 from fastopt.stochastic.pools import cluster, open_pool
 from tests.support.cluster import local_cluster, shared_client, worker_pids
-from tests.support.sampling import Tally, assert_same_bits, noisy, noisy_parts
+from tests.support.optional import need
+from tests.support.sampling import Tally, assert_same_bits, noisy, noisy_parts, wait_until
 
 X0 = np.array([1.0, -2.0, 0.5])
 OPTIONS = {"lr": 0.1, "n_samples": 3, "n_variance_samples": 5, "seed": 0, "keep_samples": True}
@@ -86,6 +88,70 @@ def test_results_come_in_order():
         assert pool.size == 2
         next(pool.map(range(100)))
         assert list(pool.map(range(11))) == [-number for number in range(11)]
+
+
+def test_a_reply_that_is_slow_to_arrive_is_fetched_once(monkeypatch):
+    client, fetched = shared_client(), []
+    handlers = client.cluster.scheduler.handlers
+    gather = handlers["gather"]
+
+    async def slow_gather(keys, **options):
+        fetched.extend(keys)
+        await asyncio.sleep(0.2 if len(fetched) < 10 else 0)  # Or a failure would be a hang.
+        return await gather(keys, **options)
+
+    monkeypatch.setitem(handlers, "gather", slow_gather)
+    monkeypatch.setattr(cluster, "_POLL_SECONDS", 0.05)
+    with open_pool(client, abs) as pool:
+        assert list(pool.map([-1, -2])) == [1, 2]
+    assert len(fetched) == 2
+
+
+def test_ctrl_c_during_a_futures_finaliser_is_not_swallowed(monkeypatch):
+    client, future_type = shared_client(), need("distributed").Future
+    finalise, armed = future_type.__del__, []
+
+    def interrupted(future):
+        if armed:
+            os.kill(os.getpid(), armed.pop())
+        finalise(future)
+
+    def callback(state):
+        if state.step == 2:
+            armed.append(signal.SIGINT)
+
+    monkeypatch.setattr(future_type, "__del__", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            stochastic_adam(noisy, X0, 50, workers=client, callback=callback, **OPTIONS)
+    finally:
+        armed.clear()
+        signal.signal(signal.SIGINT, handler)
+    partial = caught.value.partial
+    assert_same_bits(partial, stochastic_adam(noisy, X0, partial.steps, **OPTIONS))
+    assert our_plugins(client) == []
+    wait_until(lambda: not client.cluster.scheduler.tasks)
+
+
+def test_a_fault_does_not_wait_for_a_worker_that_is_too_busy_to_answer(monkeypatch):
+    client, released = shared_client(), []
+    handlers = client.cluster.scheduler.handlers
+    unregister = handlers["unregister_worker_plugin"]
+
+    # The scheduler waits like this for a worker whose sample holds the interpreter's lock.
+    async def held_up(comm, name):
+        for _ in range(500):
+            await asyncio.sleep(0 if released else 0.01)
+        return await unregister(comm, name)
+
+    monkeypatch.setitem(handlers, "unregister_worker_plugin", held_up)
+    monkeypatch.setattr(cluster, "_CLOSING_SECONDS", 0.05)
+    with pytest.raises(SamplingError), open_pool(client, abs) as pool:
+        list(pool.map(["text"]))
+    assert len(our_plugins(client)) == 2
+    released.append(True)
+    wait_until(lambda: not our_plugins(client))
 
 
 def test_a_lost_workers_samples_are_drawn_again_until_none_is_left(tmp_path, monkeypatch):

@@ -78,9 +78,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._copy_unless_importable(value.__name__)
         return super().reducer_override(value)
 
-    def _copy_unless_importable(self, name: str) -> None:
+    def _copy_unless_importable(self, name: str | None) -> None:
         """The name of a file that was loaded by its path would mean nothing to a worker."""
-        if name in self._modules_seen:
+        if name is None or name in self._modules_seen:  # Generated code may have no module.
             return
         self._modules_seen.add(name)
         module = sys.modules.get(name)
@@ -100,7 +100,8 @@ def _importable(module: str) -> bool:
 
 
 def _has_a_name(function: Any) -> bool:
-    return "<" not in function.__qualname__ and _importable(function.__module__)
+    module = function.__module__
+    return "<" not in function.__qualname__ and module is not None and _importable(module)
 
 
 def _new_lock(kind: str) -> Any:

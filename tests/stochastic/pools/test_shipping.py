@@ -139,6 +139,16 @@ def test_a_file_that_was_loaded_by_its_path_is_sent_by_value(tmp_path, monkeypat
     assert sys.modules[spec.name] is module
 
 
+def test_generated_functions_that_belong_to_no_module_are_sent_by_value():
+    # SymPy's `lambdify` makes such functions.
+    scale = functools.cache(eval("lambda: 2.0", {}))
+    grad = eval("lambda x, rng: x + scale() * rng.random(2)", {"scale": scale})
+    assert grad.__module__ is None
+    scale.__qualname__ = "scale"
+    options = {"x0": np.ones(2), "steps": 2, "n_samples": 4, "seed": 0}
+    assert_same_bits(*(stochastic_adam(grad, workers=n, **options) for n in (1, 2)))
+
+
 def test_a_captured_global_generator_is_the_workers_own_and_not_a_copy():
     held = [np.random.randn, random.random, functools.partial(random.gauss, 0, 1)]
     held.append(need("scipy.stats").expon(2).rvs)

@@ -31,8 +31,15 @@ class ProcessPool:
         self._issued = 0
 
     def start(self, task: Task) -> None:
+        from multiprocess import current_process
+
         from fastopt.stochastic.pools.shipping import pickled
 
+        if current_process().daemon:
+            raise ValueError(
+                "workers asks for processes, but this is itself a pool's worker, which cannot "
+                "start any; use workers=1 here"
+            )
         parcel = pickled(task)
         for _ in range(self.size):
             self._workers.append(Worker(threads=max(1, usable_cores() // self.size)))

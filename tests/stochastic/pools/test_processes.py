@@ -156,6 +156,13 @@ def test_a_function_that_cannot_be_sent_or_loaded_is_a_clear_error():
         stochastic_adam(holding(Unloadable()), X0, 1, workers=2, **OPTIONS)
 
 
+def test_a_worker_cannot_have_workers():
+    def nested():
+        return stochastic_adam(noisy, X0, 1, workers=2, **OPTIONS).x
+
+    assert "ValueError: workers asks for processes" in str(failing_at_step_3(nested))
+
+
 def test_a_pool_keeps_order_bounds_its_look_ahead_and_survives_an_abandoned_map():
     taken = []
 

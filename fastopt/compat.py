@@ -106,7 +106,7 @@ def adam(
             progress=None if verbose else False,
             keep_samples=True,
         )
-    except (SamplingError, KeyboardInterrupt) as error:
+    except (SamplingError, KeyboardInterrupt, OSError) as error:
         if isinstance(so_far := getattr(error, "partial", None), Run):
             error.partial = _history(so_far, measured)  # type: ignore[union-attr]
         raise

@@ -81,6 +81,7 @@ def stochastic_adam(
         SamplingError: `grad` raised or returned something unusable, such as NaN, or a worker died.
             Its `partial` is the `Run` so far.
         KeyboardInterrupt: It has a `partial` too.
+        OSError: The checkpoint could not be written. It has a `partial` too.
 
     Example:
         >>> import fastopt
@@ -119,18 +120,17 @@ def stochastic_adam(
         saved.resume({**settings.as_dict(), **start, "seed": seed, "batched": batched}, steps)
         try:
             with (
+                saved.saving_at_exit(),
                 drawing(sampler, settings, workers) as draw,
                 progress_bar(progress, total=steps, label="Adam", done=walk.step) as advance_bar,
             ):
                 saved.require_same_function(draw)
                 stopped = _take_steps(walk, steps, draw, saved, callback, advance_bar)
-        except (SamplingError, KeyboardInterrupt) as error:
+        except (SamplingError, KeyboardInterrupt, OSError) as error:
             if isinstance(error, SamplingError) and error.step is None:
                 error.step = walk.step + 1
             error.partial = walk.run()  # type: ignore[union-attr]
             raise
-        finally:
-            saved.save()
         return walk.run(stopped=stopped)
 
 

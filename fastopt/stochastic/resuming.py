@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,17 @@ class SavedWalk:
         if self._checkpoint.path is not None:
             self._witness = (step, x, samples.total[0].copy())
             if self._checkpoint.due():
-                self.save()
+                self._save()
 
-    def save(self) -> None:
+    @contextmanager
+    def saving_at_exit(self) -> Iterator[None]:
+        """A block whose finished steps are saved on every way out."""
+        try:
+            yield
+        finally:
+            self._save()
+
+    def _save(self) -> None:
         """Write the file, unless it already has every step."""
         if self._witness is not None and self._walk.step != self._saved_step:
             witness = dict(zip(("step", "x", "sample"), self._witness, strict=True))

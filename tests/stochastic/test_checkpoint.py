@@ -104,6 +104,19 @@ def test_every_way_out_saves_the_finished_steps(path, ending):
     assert seen == [6, 7, 8, 9]
 
 
+def test_a_file_that_cannot_be_written_does_not_cost_the_finished_steps(tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+
+    def callback(state):
+        if state.step == 3:
+            shutil.rmtree(folder)
+
+    with pytest.raises(OSError, match="cannot save") as caught:
+        run(4, checkpoint=folder / "run.npz", callback=callback)
+    assert_same_bits(caught.value.partial, run(4))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

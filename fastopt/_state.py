@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import shutil
+import tokenize
 import uuid
 import zipfile
 import zlib
@@ -22,7 +23,9 @@ from fastopt._intake import is_array, on_host
 from fastopt_kernels.arrays import Array
 
 FORMAT = 1
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError)
+_DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_DAMAGED_ENTRY = (KeyError, TypeError, ValueError, SyntaxError, tokenize.TokenError)
+_USER_DEFINED = 2  # A dtype's `isbuiltin`. NumPy would save such values as raw bytes.
 
 
 def save_state(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
@@ -46,6 +49,8 @@ def save_state(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"cannot save {path}: it exists, and is not an ordinary file")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("xb") as file:
@@ -67,11 +72,12 @@ def load_state(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """
     with open(path, "rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                version = int(archive["fastopt_format"])
+            with zipfile.ZipFile(file) as archive:
+                version = int(_read_entry(archive, "fastopt_format"))
                 if version == FORMAT:
-                    return dict(_decode(json.loads(archive["tree"].tobytes()), archive))
-        except (*_DAMAGE, OSError) as error:
+                    tree = json.loads(_read_entry(archive, "tree").tobytes())
+                    return dict(_decode(tree, archive))
+        except _DAMAGED_ARCHIVE + _DAMAGED_ENTRY as error:
             raise ValueError(
                 f"{path} is truncated, damaged or not a fastopt state file ({error})"
             ) from error
@@ -81,7 +87,8 @@ def load_state(path: str | os.PathLike[str]) -> dict[Any, Any]:
     )
 
 
-def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+def _encode(value: Any, name: str, arrays: dict[str, Array] | None) -> Any:
+    """A value as JSON's types. Its arrays go into `arrays`, which is None inside a dict's key."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, (bool, int, float, str)):
@@ -89,10 +96,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     if isinstance(value, Mapping):
         return {
             "dict": [
-                [
-                    _encode(key, f"a key of {name}", arrays),
-                    _encode(item, f"{name}[{key!r}]", arrays),
-                ]
+                [_encode(key, f"a key of {name}", None), _encode(item, f"{name}[{key!r}]", arrays)]
                 for key, item in value.items()
             ]
         }
@@ -100,7 +104,11 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         items = [_encode(item, f"{name}[{index}]", arrays) for index, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
     if is_array(value):
+        if arrays is None:
+            raise TypeError(f"{name} is an array, which cannot be a key when it is loaded")
         array = on_host(name, value)
+        if array.dtype.isbuiltin == _USER_DEFINED:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must have one of NumPy's own")
         if not array.dtype.hasobject:
             key = f"a{len(arrays)}"
             arrays[key] = array
@@ -111,12 +119,21 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     )
 
 
-def _decode(node: Any, archive: Mapping[str, Array]) -> Any:
+def _read_entry(archive: zipfile.ZipFile, key: str) -> Array:
+    with archive.open(f"{key}.npy") as entry:
+        array = np.lib.format.read_array(entry, allow_pickle=False)
+        # The checksum is tested at the entry's end, which a damaged header can stop short of.
+        if entry.read(1):
+            raise ValueError(f"entry {key} is longer than its header says")
+    return array
+
+
+def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
     if not isinstance(node, dict):
         return node
     ((kind, content),) = node.items()
     if kind == "array":
-        return archive[content]
+        return _read_entry(archive, content)
     if kind == "dict":
         return {_decode(key, archive): _decode(item, archive) for key, item in content}
     return {"list": list, "tuple": tuple}[kind](_decode(item, archive) for item in content)

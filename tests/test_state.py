@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -42,6 +43,20 @@ def test_what_would_need_pickle_is_refused_and_the_old_file_stays(path, value):
     assert repr(fastopt.load_state(path)) == repr(TREE)
 
 
+def test_what_would_not_come_back_is_refused(path):
+    with pytest.raises(TypeError, match="a key of state is an array"):
+        fastopt.save_state(path, {need("torch").ones(1): 1})
+    with pytest.raises(TypeError, match=r"state\['x'\] has dtype bfloat16"):
+        fastopt.save_state(path, {"x": np.ones(1, need("ml_dtypes").bfloat16)})
+
+
+def test_only_an_ordinary_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileExistsError, match="not an ordinary file"):
+        fastopt.save_state(tmp_path / "pipe", TREE)
+    assert (tmp_path / "pipe").is_fifo()
+
+
 def test_saving_keeps_a_link_and_the_files_permissions(path):
     link = path.with_name("latest")
     link.symlink_to(path)
@@ -69,6 +84,14 @@ def test_a_flipped_bit_is_an_error_or_harmless(path):
             assert "truncated, damaged or not a fastopt" in str(error)
             refusals += 1
     assert refusals > len(whole) / 6
+
+
+@pytest.mark.parametrize("damage", [(b"5000,)", b"1000,)"), (b"<f8", b"<f4"), (b"0,)", b"0,(")])
+def test_a_damaged_header_of_a_long_array_is_an_error(path, damage):
+    fastopt.save_state(path, {"x": np.ones(5000)})
+    path.write_bytes(path.read_bytes().replace(*damage))
+    with pytest.raises(ValueError, match="truncated, damaged or not a fastopt"):
+        fastopt.load_state(path)
 
 
 @pytest.mark.parametrize(

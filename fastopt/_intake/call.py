@@ -230,4 +230,7 @@ def _from_numbers(name: str, value: object) -> Array:
     if array.dtype.kind not in "fiub":
         found = "complex numbers" if array.dtype.kind == "c" else type(value).__name__
         raise TypeError(f"{name} must be an array of real numbers, got {found}")
+    if array.ndim > 1 and isinstance(value, (list, tuple)):
+        for row in value:
+            views.refuse_masked(f"a row of {name}", row)
     return array

@@ -63,12 +63,16 @@ def enter_device(device: int, owner: object) -> DeviceScope:
     return DeviceScope(cupy(), device, on_torch_stream=is_tensor(owner))
 
 
+def refuse_masked(name: str, value: object) -> None:
+    """Raise for a masked array. Asking never imports `numpy.ma`."""
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+
+
 def view(name: str, value: Any, *, written: bool) -> Array:
     """The memory of an array, for which `is_array` holds, as a plain NumPy or CuPy array."""
     if isinstance(value, np.ndarray):
-        # Only subclasses are asked, since asking imports `numpy.ma`.
-        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+        refuse_masked(name, value)
         return np.asarray(value)
     if arrays.is_device_array(value):
         join("cupy")

@@ -18,7 +18,7 @@ class Structure:
 
     def __init__(self, name: str, tensors: Any) -> None:
         self._name = name
-        self._single = is_array(tensors)
+        self._single = _is_one_array(tensors)
         self._keyed = isinstance(tensors, Mapping)
         if self._keyed:
             self.values = list(tensors.values())
@@ -40,7 +40,7 @@ class Structure:
                 raise TypeError(f"{name} must be a dict, as {self._name} is; got {kind}")
             require_keys(name, tensors, self.keys)
             return [tensors[key] for key in self.keys]
-        if is_array(tensors) or isinstance(tensors, Mapping):
+        if _is_one_array(tensors) or isinstance(tensors, Mapping):
             kind = type(tensors).__name__
             raise TypeError(f"{name} must be a sequence, as {self._name} is; got {kind}")
         values = _as_list(name, tensors)
@@ -61,6 +61,11 @@ def require_keys(name: str, mapping: Mapping[Any, Any], keys: list[Any]) -> None
             f"{name} must have an entry for each parameter and no other; "
             f"missing {missing}, unknown {unknown}"
         )
+
+
+def _is_one_array(tensors: object) -> bool:
+    # Iterating over an array-like need not give its values: a DataFrame gives its labels.
+    return is_array(tensors) or hasattr(tensors, "__array__")
 
 
 def _as_list(name: str, tensors: object) -> list[Any]:

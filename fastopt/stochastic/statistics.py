@@ -30,7 +30,8 @@ def gradient_stats(samples: Any) -> GradientStats:
     """Measure k gradient samples in one pass over them.
 
     Sums are taken in float64 and about the mean. Variances divide by k - 1, so a single sample
-    gives NaN: its variance is unknown, not zero.
+    gives NaN: its variance is unknown, not zero. A component with a sample that is not finite has
+    no finite statistic. Samples that are not floats in C order are copied first.
 
     Args:
         samples: An array of shape (k, ...), with one sample in each row.

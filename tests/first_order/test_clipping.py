@@ -94,6 +94,10 @@ def test_the_norm_reads_lists_integers_and_generators():
         fastopt.global_norm(3.0)
 
 
+def test_the_norm_of_a_table_is_that_of_its_values_not_its_labels():
+    assert fastopt.global_norm(need("pandas").DataFrame([[3.0, 4.0]])) == 5
+
+
 def test_a_tensor_is_marked_as_changed_only_if_it_was_clipped():
     grad = need("torch").tensor([3.0, 4.0])
     fastopt.clip_by_global_norm(grad, 10.0)

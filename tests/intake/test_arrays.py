@@ -193,3 +193,8 @@ def test_use_backend_nests_and_refuses_other_names():
     assert backend_for(on_device=False) == "cpu"
     with pytest.raises(ValueError, match="must be one of"), fastopt.use_backend("metal"):
         pass
+
+
+def test_a_mask_is_not_lost_inside_a_list():
+    with pytest.raises(TypeError, match="a row of samples is a masked array"):
+        fastopt.gradient_stats([np.ones(2), np.ma.array([1.0, 99.0], mask=[False, True])])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastopt._saved_fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
 from fastopt.first_order.parameters import Parameters
@@ -14,6 +16,16 @@ from fastopt_kernels.interface.first_order import YellowFinCoefficients
 
 MOMENTS = {"momentum_buffer": 0.0, "grad_avg": 0.0}
 _AVERAGE = 2  # Its place among a tensor's arrays, after the parameter and the buffer.
+
+
+def _usable_lr(lr: float, dtype: np.dtype[Any]) -> float:
+    """Refuse a rate that would narrow to infinity. Without `eps`, it grows as 1 / ‖g‖²."""
+    if lr > float(np.finfo(dtype).max):
+        raise ValueError(
+            f"the tuned learning rate is {lr:g}, which overflows {dtype}. Nothing was changed. "
+            "Rescale the loss, or set eps."
+        )
+    return lr
 
 
 class Tuned:
@@ -88,10 +100,11 @@ class Tuned:
             measured = Measurement(norm, product, average_square, nonzeros / max(size, 1))
             tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
 
-            def coefficients(factor: float | None, dtype: object) -> YellowFinCoefficients:
+            def coefficients(factor: float | None, dtype: np.dtype[Any]) -> YellowFinCoefficients:
                 if factor is None:
                     return YellowFinCoefficients(gain, clip=0.0, lr=0.0, momentum=1.0)
-                return YellowFinCoefficients(gain, step_scale, factor * tuning.lr, tuning.momentum)
+                lr = _usable_lr(factor * tuning.lr, dtype)
+                return YellowFinCoefficients(gain, step_scale, lr, tuning.momentum)
 
             batch.step(keys, coefficients, grad_scale)
         self._tuning = tuning

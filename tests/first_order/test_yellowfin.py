@@ -109,6 +109,16 @@ def test_a_gradient_that_cannot_be_measured_raises_and_changes_nothing(preset, b
     np.testing.assert_equal((optimizer.state_dict(), x), before)
 
 
+def test_a_rate_that_overflows_float32_raises_and_changes_nothing():
+    x = np.ones(2, "float32")
+    optimizer = fastopt.YellowFin(x, preset="classic")
+    optimizer.step([1e-22, 0])
+    before = (optimizer.state_dict(), x.copy())
+    with pytest.raises(ValueError, match="overflows float32"):
+        optimizer.step([1e-22, 0])
+    np.testing.assert_equal((optimizer.state_dict(), x), before)
+
+
 def test_a_missing_gradient_counts_as_zero_but_moves_nothing(backend):
     params, twins = ([backend.array([1.0]) for _ in range(2)] for _ in range(2))
     optimizer, twin = fastopt.YellowFin(params, mu0=0.5), fastopt.YellowFin(twins, mu0=0.5)

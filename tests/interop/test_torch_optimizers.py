@@ -196,6 +196,8 @@ def test_bad_settings_are_refused_wherever_they_come_from():
         optimizer.add_param_group({"params": [torch.ones(1)], "max_grad_norm": 1})
     with pytest.raises(ValueError, match="beta cannot be set for a group"):
         ours.YellowFin([{"params": [torch.ones(1)], "beta": 0.5}])
+    with pytest.raises(ValueError, match="a group sets weight_decay"):
+        ours.YellowFin([{"params": [torch.ones(1)], "weight_decay": 0.01}])
     optimizer.param_groups[0]["betas"] = (0.9, 1.0)
     with pytest.raises(ValueError, match="betas"):
         train(model, optimizer, [3])

@@ -14,6 +14,9 @@ from fastopt.first_order.yellowfin import MOMENTS, Tuned
 from fastopt.first_order.yellowfin_tuner import Preset, Settings
 from fastopt.interop.torch.base import FusedOptimizer, Members
 
+# Keys that a group written for another optimizer may hold, and that would silently do nothing.
+_NOT_APPLIED = ("weight_decay", "momentum", "nesterov", "maximize", "preset", "lr_factor")
+
 
 class YellowFin(Tuned, FusedOptimizer):
     """`fastopt.YellowFin`, with its keywords and its readable estimates, for PyTorch.
@@ -59,6 +62,8 @@ class YellowFin(Tuned, FusedOptimizer):
     def _checked_group(self, group: Mapping[str, Any]) -> float:
         if shared := [name for name in Settings._fields if name in group]:
             raise ValueError(f"{shared[0]} cannot be set for a group, since one tuner serves all")
+        if ignored := [name for name in _NOT_APPLIED if group.get(name)]:
+            raise ValueError(f"a group sets {ignored[0]}, which YellowFin does not apply to groups")
         return _checks.number("lr", group["lr"], at_least=0)
 
     def _moments(self, settings: float) -> Mapping[str, float]:

@@ -42,7 +42,7 @@ class Optimizer:
         self.lr = lr
         self._params = Parameters(params, self._rule.moments())
         self._steps = 0
-        self._check_dtypes(self._rule)
+        self._check_rule(self._rule)
 
     @property
     def lr(self) -> Schedule:
@@ -105,7 +105,7 @@ class Optimizer:
                 f"state keeps the moments {list(rule.moments())}, but this optimizer's settings "
                 f"need {list(self._rule.moments())}"
             )
-        self._check_dtypes(rule)
+        self._check_rule(rule)
         lr, steps = saved_schedule("lr", saved, self._lr), saved.count("steps")
         self._params.load(saved.section("params"))
         self._rule, self._guard, self._lr, self._steps = rule, guard, lr, steps
@@ -115,7 +115,7 @@ class Optimizer:
         listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         return f"{type(self).__name__}({self._params!r}, {listed})"
 
-    def _check_dtypes(self, rule: Rule) -> None:
-        """Refuse now, not at the first step, settings that a parameter's dtype cannot hold."""
+    def _check_rule(self, rule: Rule) -> None:
+        """Refuse now, not at the first step, settings that do not suit this optimizer's arrays."""
         for dtype in {param.dtype for param in self._params.tensors.params}:
             rule.coefficients(0.0, 1, dtype)

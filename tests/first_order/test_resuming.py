@@ -97,3 +97,9 @@ def test_a_state_that_does_not_fit_changes_nothing(spoil, error, message):
     with pytest.raises(error, match=message):
         optimizer.load_state_dict(state)
     np.testing.assert_equal(optimizer.state_dict(), before)
+
+
+def test_loading_never_couples_adamws_decay():
+    state = fastopt.Adam(np.ones(1), weight_decay=0.1).state_dict()
+    with pytest.raises(ValueError, match="coupled weight decay"):
+        fastopt.AdamW(np.ones(1)).load_state_dict(state)

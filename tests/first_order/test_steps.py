@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastopt
+from fastopt_kernels.cpu.first_order import _THREADED_FROM
 from tests.first_order.rules import SETTINGS, assert_close, every_setting, pytorch_result
 from tests.support.backends import only
 from tests.support.layouts import dtypes, laid_out, layouts, seeds, shapes, untouched_around
@@ -49,7 +50,8 @@ def test_any_layout_gives_generics_result_in_the_callers_memory(
 
 @every_setting
 def test_threads_give_generics_bits(setting):
-    arrays = np.random.default_rng(1).random((2 + setting.moment_count, 200_003), "float32")
+    shape = (2 + setting.moment_count, _THREADED_FROM + 1003)
+    arrays = np.random.default_rng(1).random(shape, "float32")
     expected = arrays.copy()
     setting.step(arrays[0], arrays[1], arrays[2:], 2)
     with fastopt.use_backend("generic"):

@@ -17,7 +17,7 @@ LARGEST: dict[np.dtype[Any], float] = {dtype: float(np.finfo(dtype).max) for dty
 _THRESHOLD = 1e-4
 
 
-class UpdateStatus(enum.IntEnum):
+class UpdateStatus(enum.Enum):
     """What became of a curvature pair. Only `UPDATED` is true, and only then did H change.
 
     Attributes:
@@ -36,8 +36,6 @@ class UpdateStatus(enum.IntEnum):
 
     def __bool__(self) -> bool:
         return self is UpdateStatus.UPDATED
-
-    __str__ = enum.Enum.__str__
 
 
 class Proposal(NamedTuple):

@@ -39,7 +39,8 @@ def test_only_an_update_is_true():
         (0, True),
         *[(value, False) for value in range(1, 5)],
     ]
-    assert f"{UpdateStatus.OVERFLOW}" == "UpdateStatus.OVERFLOW"
+    # As an integer, the one true status would equal False, and a sum of statuses would mislead.
+    assert not isinstance(UpdateStatus.UPDATED, int)
 
 
 def test_reference_cases(backend):

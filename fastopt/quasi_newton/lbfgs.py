@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,12 @@ from fastopt.quasi_newton.bfgs import UpdateStatus
 from fastopt.quasi_newton.history import History
 from fastopt_kernels.arrays import Array, is_aligned
 from fastopt_kernels.interface.two_loop import AUTOMATIC, TWO_LOOP
+
+_FAULTS = {
+    UpdateStatus.NON_FINITE: "has an infinite or NaN entry; every pair must be finite",
+    UpdateStatus.NONPOSITIVE_CURVATURE: "has s·y <= 0; leave it out, or damp it first",
+    UpdateStatus.OVERFLOW: "is too large or too small: its dot products must fit in a float64",
+}
 
 
 class LBFGS:
@@ -257,15 +264,18 @@ class LBFGS:
 def lbfgs_hv(S: Any, Y: Any, v: Any, *, gamma: float | Literal["auto"] = "auto") -> Any:
     """H v for the L-BFGS matrix of these pairs, with no state kept.
 
-    The result is that of offering each pair in turn to an empty `LBFGS`, so a pair that is not
-    finite, or has s·y ≤ 0, is passed over. For several products with the same pairs, `LBFGS` is
-    faster.
+    The result is that of giving each pair in turn to an empty `LBFGS`, which is the faster for
+    several products with the same pairs.
 
     Args:
         S: The steps, of shape (m, n), oldest first.
         Y: The changes in the gradient, likewise.
         v: A vector (n,) or a matrix (n, p). It is converted to the dtype of S.
-        gamma: H starts from γI. "auto" is s·y / y·y of the newest pair used, or 1 if there is none.
+        gamma: H starts from γI. "auto" is s·y / y·y of the newest pair, or 1 if there is none.
+
+    Raises:
+        ValueError: If a pair is not finite, has s·y ≤ 0, or is out of range. On a device, where
+            raising would mean waiting for the result, the whole result is NaN instead.
 
     Example:
         >>> import fastopt
@@ -286,7 +296,19 @@ def lbfgs_hv(S: Any, Y: Any, v: Any, *, gamma: float | Literal["auto"] = "auto")
             with np.errstate(all="ignore"):
                 return call.result(v * (fixed_gamma or 1.0))
         kernels = call.kernels(TWO_LOOP) if v.ndim == 1 else TWO_LOOP.on("generic")
-        return call.result(kernels.lbfgs_hv(S, Y, v, fixed_gamma or AUTOMATIC))
+        product = kernels.lbfgs_hv(S, Y, v, fixed_gamma or AUTOMATIC)
+        if call.device is None and product.size and math.isnan(product.flat[0]):
+            _refuse_unusable_pairs(S, Y, fixed_gamma)
+        return call.result(product)
+
+
+def _refuse_unusable_pairs(S: Array, Y: Array, fixed_gamma: float | None) -> None:
+    """Name the pair behind a NaN product. If there is none, the NaN came from the operand."""
+    for row, (s, y) in enumerate(zip(S, Y, strict=True)):
+        gamma = fixed_gamma if row == len(S) - 1 else 1.0  # Only the newest pair sets it.
+        status = History(np, s.size, 1, "float64", gamma).update(s.astype(float), y.astype(float))
+        if not status:
+            raise ValueError(f"the pair S[{row}], Y[{row}] {_FAULTS[status]}")
 
 
 def _fixed_gamma(name: str, gamma: object) -> float | None:

@@ -145,17 +145,21 @@ def test_a_rejected_pair_changes_and_evicts_nothing(backend):
     assert empty.dtype is None
 
 
-@pytest.mark.parametrize("gamma", ["auto", 0.5])
-def test_the_stateless_product_passes_over_the_same_pairs(backend, gamma):
-    S, Y = pairs(np.random.default_rng(4), 2, 2)
-    bad = [(s, y) for s, y, grad, _ in REJECTED[:-1] if grad is None]
-    mixed = [bad[0], (S[0], Y[0]), *bad[1:-2], (S[1], Y[1]), *bad[-2:]]
-    for rows, expected in (
-        (mixed, two_loop(S, Y, [1, 2], gamma)),
-        (bad, np.array([1, 2]) * (1 if gamma == "auto" else gamma)),
-    ):
-        given = [backend.array(side) for side in zip(*rows, strict=True)]
-        assert_close(backend.host(lbfgs_hv(*given, [1, 2], gamma=gamma)), expected, 1e-12)
+@pytest.mark.parametrize("v", [[1, 2], [[1, 0], [2, 0]]], ids=["vector", "matrix"])
+def test_the_stateless_product_never_passes_over_a_pair(backend, v):
+    words = {"NONPOSITIVE_CURVATURE": "s·y <= 0", "NON_FINITE": "NaN", "OVERFLOW": "too large"}
+    bad = [(s, y, words[reason]) for s, y, grad, reason in REJECTED if grad is None]
+    # The last spoils only an automatic gamma, so it must come in the newest row.
+    for index, (s, y, fault) in enumerate(reversed(bad)):
+        row, gamma = (1, "auto") if index % 2 == 0 else (0, 0.5)
+        S, Y = pairs(np.random.default_rng(4), 2, 2)
+        S[row], Y[row] = s, y
+        arrays = [backend.array(array, "float64") for array in (S, Y, v)]
+        if backend.xp is np:
+            with pytest.raises(ValueError, match=rf"S\[{row}\], Y\[{row}\].*{fault}"):
+                lbfgs_hv(*arrays, gamma=gamma)
+        else:
+            assert np.isnan(backend.host(lbfgs_hv(*arrays, gamma=gamma))).all()
 
 
 def test_an_empty_memory_gives_a_new_array_of_gamma_v(backend):

@@ -35,23 +35,21 @@ _THREADED_FROM = 1 << 14
 def advance(
     notes: Array, step: int, m: int, gamma: float, along: float, sy: float, ss: float, yy: float
 ) -> None:
-    """Note what the sweep after `step` must do. A pair that is passed over gets ρ = 0."""
+    """Note what the sweep after `step` must do. An unusable pair turns all of q into NaN."""
     if step == 0:
-        notes[GAMMA] = gamma
+        ratio = sy / yy if yy > 0 else math.inf
+        automatic = ratio if 0 < ratio < math.inf else math.nan
+        notes[GAMMA] = automatic if gamma == AUTOMATIC else gamma
     if step < m:
         at = PAIRS + 2 * (m - 1 - step)
         usable = sy > 0 and math.isfinite(ss) and math.isfinite(yy) and math.isfinite(1 / sy)
-        if gamma == AUTOMATIC:
-            usable = usable and yy > 0 and 0 < sy / yy < math.inf
-        if usable and notes[GAMMA] == AUTOMATIC:
-            notes[GAMMA] = sy / yy
-        notes[at] = 1 / sy if usable else 0.0
-        notes[at + 1] = along / sy if usable else 0.0
+        notes[at] = 1 / sy if usable else math.nan
+        notes[at + 1] = along / sy if usable else math.nan
         notes[WEIGHT] = -notes[at + 1]
     else:
         at = PAIRS + 2 * (step - m)
-        notes[WEIGHT] = notes[at + 1] - notes[at] * along if notes[at] > 0 else 0.0
-    notes[KEEP] = notes[GAMMA] if step == m - 1 and notes[GAMMA] != AUTOMATIC else 1.0
+        notes[WEIGHT] = notes[at + 1] - notes[at] * along
+    notes[KEEP] = notes[GAMMA] if step == m - 1 else 1.0
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -111,8 +109,7 @@ def _sweep(
     for block in range(first_block, end_block):
         along = sy = ss = yy = 0.0
         for i in range(uint64(block * _BLOCK), uint64(min(q.size, (block + 1) * _BLOCK))):
-            # A row that is passed over may hold NaN, which even a weight of 0 would let in.
-            value = keep * (q[i] + weight * added[i] if weight != 0 else q[i])
+            value = keep * (q[i] + weight * added[i])
             s, y = float(np.float64(probe[i])), float(np.float64(partner[i]))
             q[i] = value
             along += s * value

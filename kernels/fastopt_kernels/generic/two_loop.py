@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.generic.lbfgs import matrix_product
 from fastopt_kernels.interface.lbfgs import Ring
@@ -16,24 +18,19 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
     rows[0::2], rows[1::2] = S, Y
     S, Y = rows[0::2], rows[1::2]
     sy, ss, yy = (S * Y).sum(axis=1), (S * S).sum(axis=1), (Y * Y).sum(axis=1)
-    usable = (sy > 0) & xp.isfinite(ss) & xp.isfinite(yy) & xp.isfinite(1 / sy)
+    usable = ((sy > 0) & xp.isfinite(ss) & xp.isfinite(yy) & xp.isfinite(1 / sy)).all()
     initial: float | Array = gamma
     if gamma == AUTOMATIC:
-        ratios = sy / yy
-        usable &= xp.isfinite(ratios) & (ratios > 0)
-        initial = 1.0
-        for j in range(m):
-            initial = xp.where(usable[j], ratios[j], initial)
+        ratio = sy[-1] / yy[-1]
+        usable, initial = usable & xp.isfinite(ratio) & (ratio > 0), ratio
 
-    # A pair of zeros has no effect, whatever its curvature is said to be.
-    S[...], Y[...] = xp.where(usable[:, None], S, 0.0), xp.where(usable[:, None], Y, 0.0)
-    curvature = xp.where(usable, sy, 1.0)
     R, inverse = S @ Y.T, xp.zeros((m, m), "float64")
     for j in range(m):
-        inverse[:j, j] = -(inverse[:j, :j] @ R[:j, j]) / curvature[j]
-        inverse[j, j] = 1 / curvature[j]
+        inverse[:j, j] = -(inverse[:j, :j] @ R[:j, j]) / sy[j]
+        inverse[j, j] = 1 / sy[j]
 
     V = v.reshape(n, v.size // n).astype("float64", copy=False)
     out = xp.empty(V.shape, "float64")
-    matrix_product(Ring(rows, inverse, Y @ Y.T, curvature), m, initial, 1.0, V, out)
+    matrix_product(Ring(rows, inverse, Y @ Y.T, sy), m, initial, 1.0, V, out)
+    out *= xp.where(usable, 1.0, math.nan)
     return out.reshape(v.shape).astype(v.dtype, copy=False)

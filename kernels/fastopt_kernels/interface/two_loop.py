@@ -12,15 +12,15 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
 
 AUTOMATIC = 0.0
-"""The gamma that stands for s·y / y·y of the newest usable pair, or for 1 if there is none."""
+"""The gamma that stands for s·y / y·y of the newest pair."""
 
 
 class TwoLoop(Protocol):
     def lbfgs_hv(self, S: Array, Y: Array, v: Array, gamma: float) -> Array:
         """H v for (m, n) pairs, oldest first, with m, n >= 1. `generic` also takes an (n, p) v.
 
-        A pair is passed over unless s·y > 0, and s·s, y·y and 1 / s·y are finite, and so is an
-        automatic gamma taken from it.
+        The whole result is NaN unless every pair has s·y > 0 and finite s·s, y·y and 1 / s·y,
+        and an automatic gamma is positive and finite.
         """
 
 

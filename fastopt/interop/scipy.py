@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -25,7 +27,8 @@ _STATUS_CODES = {
     SolverStatus.NON_FINITE: 3,
     SolverStatus.STOPPED: 99,
 }
-_PASSED_ON = ("gtol", "maxiter", "maxfun", "maxls", "bounds", "constraints")
+_PASSED_ON = ("gtol", "maxls", "bounds", "constraints")
+_LIMITS = ("maxiter", "maxfun")
 
 
 def lbfgs(
@@ -84,9 +87,17 @@ def _solve(
     if "tol" in given:
         given.setdefault("gtol", given.pop("tol"))
     keywords = {name: given.pop(name) for name in _PASSED_ON if name in given}
+    keywords |= {name: _limit(given.pop(name)) for name in _LIMITS if name in given}
     if "callback" in given:
         keywords["callback"] = _adapt_callback(given.pop("callback"))
     jac, disp = given.pop("jac", None), given.pop("disp", False)
+    if jac is not True and not callable(jac):
+        # SciPy turns "2-point" and its like into None before a custom method sees them.
+        raise TypeError(
+            f"fastopt's {method} needs jac=True, with a fun that returns (value, gradient), or a "
+            "function as jac. It takes no finite differences of its own: for those, pass "
+            "jac=lambda x: scipy.optimize.approx_fprime(x, fun)"
+        )
     if given:
         message = f"fastopt's {method} does not use {', '.join(given)}"
         warnings.warn(message, OptimizeWarning, stacklevel=4)
@@ -121,6 +132,13 @@ def _solve(
         status=_STATUS_CODES[result.status],
         message=result.message,
     )
+
+
+def _limit(value: object) -> object:
+    """SciPy's methods take a limit written as 1e4 or as infinity."""
+    if isinstance(value, float) and (value.is_integer() or value == math.inf):
+        return int(min(value, sys.maxsize))
+    return value
 
 
 def _adapt_callback(callback: Callable[..., object]) -> Callable[[MinimizeState], object]:

@@ -99,8 +99,14 @@ def test_bounds_and_constraints_are_refused_by_name(name, arguments):
 
 @pytest.mark.parametrize("jac", [None, "3-point"])
 def test_a_gradient_is_needed(name, jac):
-    with pytest.raises(TypeError, match="no finite differences"):
+    with pytest.raises(TypeError, match=r"needs jac.*no finite differences.*approx_fprime"):
         solve(name, sum, jac=jac)
+
+
+def test_limits_may_be_floats_as_in_scipy(name):
+    assert solve(name, options={"maxiter": 4.0, "maxfun": np.inf}).nit == 4
+    with pytest.raises(TypeError, match="maxiter must be an integer"):
+        solve(name, options={"maxiter": 4.5})
 
 
 def test_what_is_not_used_draws_a_warning(name):

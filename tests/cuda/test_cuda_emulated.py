@@ -26,6 +26,18 @@ def test_a_sound_kernel_passes(cuda_backend):
     assert disagreement(faulty.BY_NAME["sound"], "cuda", "float32") is None
 
 
+@runtime.kernel
+def square_less_one(values):
+    if runtime.thread_index() == 0:
+        values[0] = values[0] * values[0] - 1
+
+
+def test_a_product_is_fused_with_its_sum(cuda_backend):
+    values = cuda_backend.array([1 + 2.0**-30])
+    runtime.launch(square_less_one, 1, values)
+    assert cuda_backend.host(values) == [2.0**-29 + 2.0**-60]
+
+
 @only(*EMULATED)
 def test_a_missing_barrier_shows_in_one_order_alone(backend):
     fault = disagreement(faulty.BY_NAME["missing_barrier"], "cuda", "float32")

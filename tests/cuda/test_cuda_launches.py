@@ -98,6 +98,14 @@ def test_statistics_of_every_shape(cuda_backend, monkeypatch, shape, launches, m
     np.testing.assert_allclose(stats[2:], summary, rtol=1e-10)
 
 
+def test_a_reversed_axis_of_length_one_is_still_contiguous(cuda_backend):
+    samples = cuda_backend.array([[3.0, 4.0]], "float32")[::-1]
+    assert cuda_backend.host(fastopt.gradient_stats(samples).mean).tolist() == [3.0, 4.0]
+    H = cuda_backend.array([[1.0]])[::-1, ::-1]
+    assert fastopt.bfgs_update(H, cuda_backend.array([3.0])[::-1], [2.0])
+    assert cuda_backend.host(H)[0, 0] == pytest.approx(1.5, rel=1e-15)
+
+
 def test_launches_go_to_the_current_stream(cuda_backend):
     stream = cuda_backend.xp.cuda.Stream(non_blocking=True)
     with stream, cuda_backend.expect(streams={stream.ptr}):

@@ -28,7 +28,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastopt_kernels.arrays import device_module
+from fastopt_kernels.arrays import device_module, is_device_array
 from fastopt_kernels.cuda.toolchain import cuda, jit_kernel, settings
 
 __all__ = [
@@ -114,7 +114,18 @@ def launch(function: Kernel, blocks: int, *arguments: object) -> None:
     """Queue a kernel on CuPy's current stream. With no blocks, do nothing."""
     if blocks:
         stream = device_module().cuda.get_current_stream().ptr
-        _configured(function, blocks, stream)(*arguments)
+        configured = _configured(function, blocks, stream)
+        try:
+            configured(*arguments)
+        except OverflowError:  # Raised while packing the arguments, so nothing was queued.
+            configured(*map(_without_reversed_axes, arguments))
+
+
+def _without_reversed_axes(argument: Any) -> Any:
+    """CuPy's DLPack garbles negative strides. Even in C order, a length of 1 may have one."""
+    if is_device_array(argument) and argument.flags.c_contiguous:
+        return argument.squeeze().reshape(argument.shape)
+    return argument
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,8 +2,9 @@
 
 A launch goes through the real typing, lowering and argument packing. Only the driver is replaced:
 the kernel's IR is compiled for the host, and its threads run one at a time in a chosen order. This
-shows wrong arithmetic, missing or divergent barriers and reads of unwritten memory. It checks no
-bounds, and leaves NVVM to the compile check. It patches private names of numba-cuda.
+shows wrong arithmetic, missing or divergent barriers and reads of unwritten memory. As on a card,
+multiplications fuse with additions, if the CPU can do that. It checks no bounds, and leaves NVVM to
+the compile check. It patches private names of numba-cuda.
 """
 
 import functools
@@ -52,7 +53,7 @@ def emulated(*, backwards=False):
         patch.setattr(runtime.cuda, "external_stream", int)
         patch.setattr(driver, "_to_core_stream", lambda pointer: SimpleNamespace(handle=pointer))
         patch.setattr(dispatcher, "get_current_device", lambda: _CARD)
-        patch.setattr(dispatcher, "wrap_arg", _refusing_host_arrays(dispatcher.wrap_arg))
+        patch.setattr(dispatcher, "wrap_arg", _refusing_unfit_arrays(dispatcher.wrap_arg))
         patch.setattr(dispatcher, "LaunchConfig", SimpleNamespace)
         patch.setattr(dispatcher, "launch", functools.partial(_launch, backwards))
         patch.setattr(runtime.cuda.codegen.JITCUDACodegen, "magic_tuple", lambda _: ("emulated",))
@@ -71,10 +72,12 @@ def _forget_streams(runtime):
     runtime.cuda.dispatcher.CUDADispatcher.configure.cache_clear()
 
 
-def _refusing_host_arrays(wrap_argument):
+def _refusing_unfit_arrays(wrap_argument):
     def wrap(array):
         if not isinstance(array, strict_cupy.ndarray):
             raise TypeError("a kernel was given a host array, which would be copied there and back")
+        if array.size and min(array.strides, default=0) < 0:
+            raise OverflowError("CuPy's DLPack gives a negative stride as a huge positive one")
         return wrap_argument(array)
 
     return wrap

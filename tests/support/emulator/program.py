@@ -40,8 +40,7 @@ class Program:
         module.triple = llvm.get_process_triple()
         module.verify()
         _refuse_unresolved_calls(module)
-        machine = llvm.Target.from_default_triple().create_target_machine(opt=0)
-        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine = _engine_that_fuses(module)
         self._engine.finalize_object()
         self._entry_points = [
             ctypes.c_void_p(self._engine.get_function_address(name))
@@ -59,6 +58,22 @@ class Program:
             )
         if not converged:
             raise DivergentBarrier("the threads of a block did not all reach the same barrier")
+
+
+@functools.cache
+def _cpu_features():
+    """x86 must be asked for its fused multiply-add. Other processors always have one."""
+    return "+fma" if llvm.get_host_cpu_features().get("fma") else ""
+
+
+def _engine_that_fuses(module):
+    target = llvm.Target.from_default_triple()
+    machine = target.create_target_machine(opt=1, features=_cpu_features())
+    # Numba passes each value through memory, where a product could not meet its sum.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return llvm.create_mcjit_compiler(module, machine)
 
 
 @functools.cache
@@ -90,6 +105,7 @@ def _for_host(source, barriers):
     source = source.replace('@"llvm.nvvm.barrier0"()', "@emulator_barrier(i32)")
     source = re.sub(r'@"__nv_(isnan|isinf|signbit)d"', r'@"__\1"', source)
     source = re.sub(r'@"__nv_(?:isfinited|finite)"', '@"finite"', source)
+    source = re.sub(r"= (fadd|fsub|fmul) ", r"= \1 contract ", source)
     source = source.replace('@"__nv_', '@"')  # The rest of libdevice has libm's names.
     if unsupported := set(re.findall(r"llvm\.nvvm[\w.]+| asm |atomicrmw fadd", source)):
         raise NotImplementedError(f"the emulator lacks {sorted(unsupported)}")

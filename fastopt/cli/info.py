@@ -97,16 +97,22 @@ def _cpu_state() -> tuple[bool, str]:
 
 def _cuda_state() -> tuple[bool, str]:
     try:
-        runtime = arrays.device_module().cuda.runtime
+        xp = arrays.device_module()
     except ImportError as error:
         return False, f"CuPy cannot be imported ({_first_line(error)})"
     try:
-        card = runtime.getDeviceProperties(runtime.getDevice())
+        card = xp.cuda.runtime.getDeviceProperties(xp.cuda.runtime.getDevice())
     except RuntimeError as error:
         return False, f"CuPy finds no card ({_first_line(error)})"
     if reason := cuda.unavailable_reason():
         return False, f"{reason}, so CuPy arrays use generic"
-    return True, f"{card['name'].decode()}, compute capability {card['major']}.{card['minor']}"
+    detail = f"{card['name'].decode()}, compute capability {card['major']}.{card['minor']}"
+    try:
+        matrix = xp.asarray([[1.0, 0.0], [0.0, 1.0]])
+        xp.matmul(matrix, matrix)
+    except (ImportError, RuntimeError) as error:  # CuPy only loads cuBLAS when it is first needed.
+        detail += f", but matrix products fail without cuBLAS ({_first_line(error)})"
+    return True, detail
 
 
 def _check(backend: Backend) -> bool:

@@ -22,15 +22,25 @@ from tests.support.optional import need
 from tests.support.strict_cupy.activity import counting
 
 
-@pytest.fixture(params=["numba-cuda is not installed", "numba-cuda cannot be imported"])
+REASONS = ("is not installed", "cannot be imported", "cannot load its compiler")
+
+
+def no_such_library():
+    raise RuntimeError("libnvvm.so was not found")
+
+
+@pytest.fixture(params=[f"numba-cuda {reason}" for reason in REASONS])
 def reason(request, monkeypatch):
-    """Make Numba's built-in CUDA target, or none, the one that is found."""
+    """Make Numba's built-in CUDA target, or none, or one without NVVM, the one that is found."""
+    if "compiler" in request.param:
+        nvvm = need("fastopt_kernels.cuda.toolchain").cuda.cudadrv.nvvm
+        monkeypatch.setattr(nvvm, "NVVM", no_such_library)
     for name in ("runtime", "toolchain"):
         monkeypatch.delitem(sys.modules, f"{cuda.__name__}.{name}", raising=False)
     if "not installed" in request.param:
         built_in = SimpleNamespace(implementation="Built-in")
         monkeypatch.setattr(numba, "cuda", built_in, raising=False)
-    else:
+    elif "imported" in request.param:
         monkeypatch.delattr(numba, "cuda", raising=False)
         monkeypatch.setitem(sys.modules, "numba.cuda", None)
     for cached in (cuda.unavailable_reason, _backend._warn_once):
@@ -79,6 +89,18 @@ def test_info_says_that_cupy_is_missing(monkeypatch, capsys):
     assert "unavailable: CuPy cannot be imported" in output
     for fact in (fastopt.__version__, np.__version__, numba.__version__, numba.threading_layer()):
         assert fact in output
+
+
+@only("cuda-forwards")
+def test_info_says_that_cublas_is_missing(backend, monkeypatch, capsys):
+    def matmul(*_):
+        raise ImportError("no libcublas.so")
+
+    assert main(["info"]) == 0
+    assert "cuBLAS" not in capsys.readouterr().out
+    monkeypatch.setattr(backend.xp, "matmul", matmul)
+    assert main(["info"]) == 0
+    assert "matrix products fail without cuBLAS (no libcublas.so)" in capsys.readouterr().out
 
 
 def test_without_a_card_only_asking_for_it_fails(one_family, capsys):

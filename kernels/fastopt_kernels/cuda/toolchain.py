@@ -25,7 +25,19 @@ def _import_numba_cuda() -> Any:
     # Numba ships an obsolete `numba.cuda` of its own, which numba-cuda replaces.
     if getattr(cuda, "implementation", None) != "NVIDIA":
         raise ImportError("numba-cuda is not installed")
+    if not cuda.core.config.ENABLE_CUDASIM:
+        _load_compilers(cuda.cudadrv)
     return cuda
+
+
+def _load_compilers(libraries: Any) -> None:
+    """Without NVVM or NVRTC, numba-cuda still imports, and only fails at the first launch."""
+    try:
+        libraries.nvvm.NVVM().get_version()
+        libraries.runtime.get_version()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ImportError(f"numba-cuda cannot load its compiler ({cause})") from error
 
 
 cuda: Any = _import_numba_cuda()

@@ -7,6 +7,7 @@ further arguments. Each runs even if an earlier one failed, unless there is no u
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -36,7 +37,10 @@ def _no_decoration(*_, **__):
 
 
 def run_python(*arguments):
-    path = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH", "")])
+    folders = [ROOT, ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
+    if find_spec("threadpoolctl") is None:
+        folders.append(Path(__file__).with_name("spare"))
+    path = os.pathsep.join(map(str, folders))
     # In CI a missing optional package fails its tests, but here pathos and Dask may be missing.
     environment = os.environ | {"PYTHONPATH": path, "CI": "false"}
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment).returncode

@@ -17,6 +17,8 @@ from fastopt.cli.problems import BUILT_IN, Problem, load_problem
 from fastopt.stochastic.space import Space
 
 _CONNECT_SECONDS = 10.0
+# Rows are nearly free for the built-in problems, and 16 a step miss the change point's tails.
+_BUILT_IN_VARIANCE_SAMPLES = 256
 _PATH_DEFAULTS: dict[str, Any] = {
     "steps": 1000,
     "lr": 0.02,
@@ -69,7 +71,8 @@ def _add_path_options(add: Callable[..., Any]) -> None:
     option("samples", "samples averaged for a step", type=_whole(1), metavar="N")
     option(
         "variance-samples",
-        "samples measured at a step (default: --samples, or 16 if that is 1)",
+        f"samples measured at a step (default: at least {_BUILT_IN_VARIANCE_SAMPLES} for a "
+        "built-in problem in batches; otherwise --samples, or 16 if that is 1)",
         type=_whole(2),
         metavar="N",
     )
@@ -143,6 +146,8 @@ def _study(problem: Problem, args: argparse.Namespace, workers: Any) -> studies.
         return studies.measure(estimators, x0, n_samples=args.measure, **shared)
     given = {name: getattr(args, name) for name in _PATH_DEFAULTS}
     path = _PATH_DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    if args.variance_samples is None and args.problem in BUILT_IN and problem.batched:
+        path["variance_samples"] = max(path["samples"], _BUILT_IN_VARIANCE_SAMPLES)
     return studies.compare(
         estimators,
         x0,

@@ -107,7 +107,10 @@ def objective_name(study: Study) -> str:
 
 def _notes(study: Study) -> list[str]:
     settings = study.settings
-    notes = ["Variances are those of one sample. Brackets hold 95% intervals."]
+    notes = [
+        *_misleading_winner(study),
+        "Variances are those of one sample. Brackets hold 95% intervals.",
+    ]
     if settings.get("replicates") == 1:
         notes.append(
             "With one replicate, the intervals hold for this path alone. Another seed gives "
@@ -122,6 +125,17 @@ def _notes(study: Study) -> list[str]:
         against = "the exact gradient" if exact else printable(settings["reference"])
         notes.append(f"Bias is tested against {against}; BIASED means p < {BIASED_BELOW}.")
     return notes + [f"Warning: {text}" for text in study.warnings]
+
+
+def _misleading_winner(study: Study) -> list[str]:
+    """A sentence for the case that a ranking by variance alone gets wrong."""
+    measured = [name for name in study if not math.isnan(study[name].mean_variance.value)]
+    ranked = sorted(measured, key=lambda name: study[name].mean_variance.value)
+    sound = [name for name in ranked if not is_biased(study[name])]
+    if not sound or sound[0] == ranked[0]:
+        return []
+    winner, best = printable(ranked[0]), printable(sound[0])
+    return [f"Lowest mean variance: {winner}, but it is BIASED. Lowest with no bias found: {best}."]
 
 
 def _verdict(estimate: Estimate) -> str:

@@ -72,6 +72,8 @@ runpy.run_module("fastopt", run_name="__main__")
     assert ["BIASED" in row for row in (score, reparam, boundary)] == [False, True, False]
     assert float(reparam.split()[1]) < float(boundary.split()[1]) < float(score.split()[1])
     assert "final ELBO" in done.stdout
+    assert "reparam, but it is BIASED. Lowest with no bias found: boundary." in done.stdout
+    assert "Warning" not in done.stdout
 
 
 @small_samples
@@ -117,6 +119,7 @@ def test_out_without_matplotlib(command, monkeypatch, tmp_path):
 def test_a_users_own_problem(command, name):
     status, out, _ = command(f"own.py:{name} --steps 20 --lr 0.1 --replicates 2")
     assert status == 0
+    assert "16 for its variance" in " ".join(out.split())
     assert 3 < float(variances(out)[0].splitlines()[2].split()[1]) < 5
     if name.lower() == "bowl":
         assert "BIASED (" in out

@@ -8,10 +8,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastopt import _checks
-from fastopt._intake import Call, is_array, is_tensor
+from fastopt._intake import Call, is_array
 from fastopt._saved_fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
-from fastopt.quasi_newton.kbfgs_engine import Engine, Parameters
+from fastopt.quasi_newton.kbfgs_engine import Engine, Parameters, loss_value
 from fastopt.quasi_newton.kbfgs_layer import UpdateCounts
 from fastopt.quasi_newton.kbfgs_observation import Observation
 from fastopt.quasi_newton.kbfgs_workspace import checked_rates
@@ -143,14 +143,15 @@ class KBFGS:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError("evaluate must return a pair: loss, [(h, a, delta), ...]")
             layers = _one_for_each_layer("evaluate", result[1], "(h, a, delta)", observations)
-            for seen, arrays in zip(observations, layers, strict=True):
-                _observe(call, seen, arrays)
-            call.refuse_overlaps()
-            return result[0]
+            # A call of its own, so that the first pass's arrays are freed before the second runs.
+            with Call(**self._parameters[0].named()) as reading:
+                for seen, arrays in zip(observations, layers, strict=True):
+                    _observe(reading, seen, arrays)
+                reading.refuse_overlaps(call.footprint())
+            return loss_value(result[0])  # Now, as the next pass may reuse its buffer.
 
         rates = self._rates._replace(lr=value_at("lr", self._lr, self.steps + 1))
-        loss = self._engine.step(self._parameters, rates, watch)
-        return float(loss.detach() if is_tensor(loss) else loss)
+        return float(self._engine.step(self._parameters, rates, watch))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the state, but not of the weights, for `save_state`."""

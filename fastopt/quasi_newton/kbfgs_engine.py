@@ -176,6 +176,13 @@ class Engine:
             raise ValueError("the optimizer is in the middle of a step or a warm start")
 
 
+def loss_value(loss: Any) -> float:
+    try:
+        return float(loss.detach() if is_tensor(loss) else loss)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"the loss must be one real number, got {loss!r}") from None
+
+
 def _call_on(parameters: Sequence[Parameters]) -> Call:
     return Call(**parameters[0].named())
 
@@ -235,10 +242,7 @@ def _mark_changed(parameters: Sequence[Parameters]) -> None:
 
 
 def _check_pass(loss: Any, observations: Sequence[Observation], when: str) -> None:
-    try:
-        value = float(loss.detach() if is_tensor(loss) else loss)
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"the loss must be one real number, got {loss!r}") from None
+    value = loss_value(loss)
     refuse_non_finite(observations, when)
     if not math.isfinite(value):
         raise non_finite("the loss", when)

@@ -1,6 +1,7 @@
 """K-BFGS computes what its authors' program does, and what a plain version does elsewhere."""
 
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -137,6 +138,19 @@ def test_evaluate_is_called_twice_and_may_reuse_its_buffers(backend):
         assert optimizer.step(evaluate) == reusing[-2]
     assert len(reusing) == 6
     assert frozen(network.weights) == frozen(fresh.weights)
+
+
+def test_the_first_loss_is_returned_and_its_pass_is_freed_before_the_second():
+    W, x, loss, earlier = np.ones((1, 2)), np.eye(2), np.zeros(()), []
+
+    def evaluate():
+        assert all(array() is None for array in earlier)
+        a = x @ W.T
+        earlier.append(weakref.ref(a))
+        loss[...] = np.mean(a**2) / 2
+        return loss, [(x, a, a)]
+
+    assert fastopt.KBFGS([W], lr=0.3).step(evaluate) == 0.5 > loss
 
 
 def test_weights_of_any_layout_are_written_in_place_and_nowhere_else(backend):

@@ -197,6 +197,36 @@ def test_autocast_leaves_the_state_in_float32():
     assert losses[-1] < losses[0] / 5
 
 
+def test_autocast_around_the_steps_equals_autocast_in_the_closure():
+    inside, outside, x = stack(3, 4, 2), stack(3, 4, 2), torch.randn(8, 3)
+    autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+    first, second = KBFGS(inside, lr=0.3), KBFGS(outside, lr=0.3)
+    for _ in range(3):
+        first.step(descending(inside, autocast()(lambda: inside(x).float())))
+    with autocast():
+        for _ in range(3):
+            second.step(descending(outside, lambda: outside(x).float()))
+    assert frozen(second.state_dict()) == frozen(first.state_dict())
+
+
+def test_a_compiled_model_trains_alike_and_the_hooks_are_not_traced():
+    plain, model, x, graphs = stack(3, 4, 2), stack(3, 4, 2), torch.randn(8, 3), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for it in (plain, compiled):
+        KBFGS(it, lr=0.3).step(descending(it, partial(it, x)))
+    assert frozen(list(model.parameters())) == frozen(list(plain.parameters()))
+    assert all("linear" in code for code in graphs)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_sparse_inputs_and_scripted_modules_without_parameters_are_fine():
+    plain, model, x = stack(3, 2).append(nn.Tanh()), stack(3, 2), torch.randn(8, 3)
+    model.append(torch.jit.script(nn.Tanh()))
+    KBFGS(plain, lr=0.3).step(descending(plain, lambda: plain(x)))
+    KBFGS(model, lr=0.3).step(descending(model, lambda: model(x.to_sparse())))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 def test_a_scheduler_sets_the_rate():
     problem, network = Problem(made_up_run()), Network(made_up_run())
     network.train(fastopt.KBFGS(network.weights, lr=lambda step: 0.5**step))

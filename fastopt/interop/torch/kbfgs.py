@@ -155,6 +155,8 @@ class KBFGS(torch.optim.Optimizer):
     def _hook(
         self, observations: Sequence[Observation], hooks: ExitStack, *, backward: bool
     ) -> list[LayerWatch]:
+        # An autocast around the whole step would hand this pass's casts of the weights to the next.
+        hooks.callback(torch.clear_autocast_cache)
         layers = zip(self._layers.values(), self._parameters, observations, strict=True)
         return [
             LayerWatch(layer, parameters, seen, hooks, backward=backward)

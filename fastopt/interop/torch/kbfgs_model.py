@@ -6,7 +6,7 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, compiler, nn
 
 from fastopt._intake import Call
 from fastopt.quasi_newton.kbfgs_engine import Parameters
@@ -23,7 +23,7 @@ def trained_layers(model: nn.Module) -> dict[str, nn.Linear]:
                 "K-BFGS cannot train a DistributedDataParallel model: each process would learn "
                 "its own curvature, and the replicas would drift apart"
             )
-        is_plain = type(module).forward is nn.Linear.forward
+        is_plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
         for role, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if not parameter.requires_grad:
                 continue
@@ -72,7 +72,8 @@ class LayerWatch:
         self._parameters, self._seen, self._hooks = parameters, seen, hooks
         self._called = self._has_deltas = False
         self._rows = 0
-        hook = self._in_step if backward else self._in_warm_start
+        # `torch.compile` would trace the hook, and replace its NumPy calls with its own.
+        hook = compiler.disable(self._in_step if backward else self._in_warm_start)
         # Ours goes first, as the owner's hooks may change the output.
         hooks.enter_context(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
 
@@ -122,7 +123,7 @@ class LayerWatch:
         if self._rows:
             with self._call() as call:
                 # A layer whose weight is frozen has only the bias's column of ones.
-                trained = h.detach()[..., : self._seen.layer.shape.inputs]
+                trained = h.detach().to_dense()[..., : self._seen.layer.shape.inputs]
                 self._seen.see_inputs(self._matrix(call, "input", trained, self._seen.work.dtype))
         return bool(self._rows)
 

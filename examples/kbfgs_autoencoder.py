@@ -12,6 +12,7 @@ import argparse
 import gzip
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +38,15 @@ class Curve:
     steps: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+
+    @property
+    def diverged(self) -> bool:
+        return not math.isfinite(self.losses[-1])
+
+    def add(self, steps: int, seconds: float, loss: float) -> None:
+        self.steps.append(steps)
+        self.seconds.append(seconds)
+        self.losses.append(loss)
 
 
 def load_images(path: Path | None = None) -> Tensor:
@@ -103,7 +113,10 @@ def train(
     at_least_seconds: float = 0,
     after_epoch: Callable[[float], object] = lambda seconds_per_step: None,
 ) -> Curve:
-    """Train for so many epochs, and then on until so many seconds of training have passed."""
+    """Train for so many epochs, and then on until so many seconds of training have passed.
+
+    A run that diverges stops there, and its curve ends in a loss that is not finite.
+    """
     curve = Curve([0], [0.0], [objective(model, images)])
     shuffler, steps = torch.Generator().manual_seed(0), 0
     start = time.perf_counter()
@@ -114,19 +127,23 @@ def train(
         for epoch in itertools.count(1):
             start = time.perf_counter()
             batches = torch.randperm(len(images), generator=shuffler).split(batch_size)  # type: ignore[no-untyped-call]
-            for rows in batches:
-                optimizer.step(partial(closure, model, images[rows]))  # type: ignore[arg-type]
+            try:
+                for rows in batches:
+                    steps += 1
+                    optimizer.step(partial(closure, model, images[rows]))  # type: ignore[arg-type]
+            except FloatingPointError as error:
+                bar.write(f"{label} diverged at step {steps}: {error}", file=sys.stderr)
+                curve.add(steps, seconds + time.perf_counter() - start, math.nan)
+                break
             elapsed = time.perf_counter() - start
-            steps, seconds = steps + len(batches), seconds + elapsed
+            seconds += elapsed
             finished = epoch >= epochs and seconds >= at_least_seconds
             if finished or epoch == epochs or epoch % MEASURE_EVERY == 0:
-                curve.steps.append(steps)
-                curve.seconds.append(seconds)
-                curve.losses.append(objective(model, images))
+                curve.add(steps, seconds, objective(model, images))
                 bar.set_postfix(loss=f"{curve.losses[-1]:.1f}", refresh=False)
             after_epoch(elapsed / len(batches))
             bar.update()
-            if finished:
+            if finished or curve.diverged:
                 break
     return curve
 
@@ -140,14 +157,15 @@ def plot(curves: Mapping[str, Curve], path: Path, faint: tuple[str, ...] = ()) -
     dashes = itertools.cycle(["--", ":"])
     for label, curve in curves.items():
         style = {"color": "0.55", "lw": 1, "ls": next(dashes)} if label in faint else {"lw": 1.8}
-        by_steps.plot(curve.steps, curve.losses, label=label, **style)
+        fate = " (diverged)" if curve.diverged else ""
+        by_steps.plot(curve.steps, curve.losses, label=label + fate, **style)
         by_seconds.plot(curve.seconds, curve.losses, **style)
-    # The starting loss is far above the rest, and would flatten them.
-    later = [loss for curve in curves.values() for loss in curve.losses[1:] if math.isfinite(loss)]
-    by_steps.set(xlabel="steps", ylabel="training loss", ylim=(0.9 * min(later), 1.05 * max(later)))
-    by_seconds.set(xlabel="seconds of training")
-    by_steps.set_xlim(0, min(curve.steps[-1] for curve in curves.values()))
-    by_seconds.set_xlim(left=0)
+    # The starting loss, and any that blew up, are far above the rest and would flatten them.
+    if lower := [loss for it in curves.values() for loss in it.losses if loss < it.losses[0]]:
+        by_steps.set_ylim(0.9 * min(lower), 1.05 * max(lower))
+    last_step = min((it.steps[-1] for it in curves.values() if not it.diverged), default=None)
+    by_steps.set(xlabel="steps", ylabel="training loss", xlim=(0, last_step))
+    by_seconds.set(xlabel="seconds of training", xlim=(0, None))
     for axes in (by_steps, by_seconds):
         axes.grid(alpha=0.3)
     by_steps.legend(frameon=False)

@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -101,9 +102,11 @@ def kbfgs_step(width: int, batch: int) -> Contest:
 def kbfgs_training(epochs: int, width: int, batch: int) -> Contest:
     """The MNIST autoencoder's loss after so many epochs, and Adam's after as long as K-BFGS took.
 
-    At full width the curves go to build/kbfgs.json, and their picture to build/kbfgs.png.
+    At full width, each training that ends is added to build/kbfgs.json and build/kbfgs.png.
+    A run that diverges has a loss of NaN, and so misses its target.
     """
     curves: dict[str, Any] = {}
+    figures: dict[str, dict[str, float]] = {}
 
     def prepare(label: str, build: Callable[[Any], Any]) -> Trial:
         example, is_adam = _example(), label.startswith("Adam")
@@ -128,15 +131,17 @@ def kbfgs_training(epochs: int, width: int, batch: int) -> Contest:
                 at_least_seconds=budget,
                 after_epoch=(lambda step: None) if is_adam else note_share,
             )
+            steps = epochs * _STEPS_AN_EPOCH
+            last = curve.steps.index(steps) if steps in curve.steps else -1
+            found = figures[label] = {"loss": curve.losses[last]}
+            if not is_adam:
+                found["optimizer_share"] = median(shares) if shares else math.nan
+            elif budget:
+                found["loss_in_equal_time"] = np.interp(budget, curve.seconds, curve.losses)
+                found["steps_in_equal_time"] = round(np.interp(budget, curve.seconds, curve.steps))
             if width == _FULL_WIDTH:
-                _save(curves)
-            last = curve.steps.index(epochs * _STEPS_AN_EPOCH)
-            figures = {"loss": curve.losses[last]}
-            if is_adam:
-                figures["loss_in_equal_time"] = np.interp(budget, curve.seconds, curve.losses)
-            else:
-                figures["optimizer_share"] = median(shares)
-            return Report(curve.seconds[last], figures)
+                _save(curves, figures)
+            return Report(curve.seconds[last], found)
 
         return Trial(run)
 
@@ -191,10 +196,23 @@ def _seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _save(curves: dict[str, Any]) -> None:
-    """Keep all that has finished, with only the Adam that ends lowest drawn in full."""
-    _OUTPUT.mkdir(exist_ok=True)
-    (_OUTPUT / "kbfgs.json").write_text(json.dumps({k: asdict(v) for k, v in curves.items()}))
-    adams = [label for label in curves if label.startswith("Adam")]
-    adams.sort(key=lambda label: np.nan_to_num(curves[label].losses[-1], nan=math.inf))
-    _example().plot(curves, _OUTPUT / "kbfgs.png", faint=tuple(adams[1:]))
+def _save(curves: dict[str, Any], figures: dict[str, dict[str, float]]) -> None:
+    """Keep all that has finished. A failure here is only shown: raising would lose the figures."""
+    try:
+        _OUTPUT.mkdir(exist_ok=True)
+        runs = {label: asdict(curve) | figures[label] for label, curve in curves.items()}
+        (_OUTPUT / "kbfgs.json").write_text(json.dumps(runs))
+        _example().plot(curves, _OUTPUT / "kbfgs.png", faint=_beaten_adams(figures))
+    except Exception:
+        traceback.print_exc()
+
+
+def _beaten_adams(figures: dict[str, dict[str, float]]) -> tuple[str, ...]:
+    """The rates that are best neither after equal steps nor after equal time."""
+    adams = [label for label in figures if label.startswith("Adam")]
+    winners = set()
+    for name in ("loss", "loss_in_equal_time"):
+        losses = [(figures[label].get(name, math.nan), label) for label in adams]
+        if finite := [pair for pair in losses if math.isfinite(pair[0])]:
+            winners.add(min(finite)[1])
+    return tuple(label for label in adams if label not in winners)

@@ -96,4 +96,6 @@ def _snapshot(
 
 def _outcome(problem: Problem, status: SolverStatus, snapshot: Snapshot) -> Outcome:
     unknown = snapshot.x if snapshot.latent is None else snapshot.latent
-    return Outcome(status, snapshot, problem.zero_blocks(unknown, snapshot.dual))
+    assert snapshot.assessment is not None
+    is_zero = problem.zero_blocks(unknown, snapshot.dual, snapshot.assessment.error)
+    return Outcome(status, snapshot, is_zero)

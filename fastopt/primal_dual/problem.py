@@ -8,17 +8,20 @@ steers the code is the same at all sites.
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
-from fastopt.primal_dual.losses import Loss
+import numpy as np
+
+from fastopt.primal_dual.losses import Loss, Quadratic
 from fastopt.primal_dual.operators import Design, Identity, Latent, Operator
 from fastopt.primal_dual.penalties import Structure
-from fastopt.primal_dual.spectral import spectral_norm
+from fastopt.primal_dual.spectral import spectral_norm, squared_column_norms
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.groups import Segments
 
 _SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
-_ON_THE_SPHERE = 1e-6
+_FREE_SHARE = 1e-4  # Of the hardest that the loss could pull a variable. See `_leeway`.
 
 
 class Assessment(NamedTuple):
@@ -28,8 +31,9 @@ class Assessment(NamedTuple):
         fun: F(x).
         bound: [h(Dx) − ⟨y, Dx⟩] + ‖g(x) + Dᵀy‖·max(‖x‖, R). By convexity, it bounds F(x) − F*
             once ‖x − x*‖ ≤ max(‖x‖, R).
-        error: `bound` relative to F(x), or to 1e-12·F(0) if that is larger. Since F* ≥ 0, the gap
-            is also at most F(x), which is what ends a run that fits its data exactly.
+        error: The gap relative to F(x), or to 1e-12·F(0) if that is larger. The gap is taken to be
+            `bound`, or F(x)·Σ (rⱼ/sⱼ)² if that is larger, with r = g(x) + Dᵀy and s from
+            `Problem._leeway`. Since F* ≥ 0, it is at most F(x), which ends an exact fit's run.
     """
 
     fun: float
@@ -72,7 +76,7 @@ class Problem:
         self.origin = site.xp.zeros(len(self.A.columns.indices))
         self._evaluated: tuple[Array, tuple[Array, Array]] | None = None
         self._assessed: tuple[Array, Array, Assessment] | None = None
-        self._measure(structure.norm)
+        self._measure(structure)
 
     def gradient(self, x: Array) -> Array:
         """g(x) = Aᵀf′(Ax)."""
@@ -91,31 +95,50 @@ class Problem:
         if self._assessed is None or self._assessed[0] is not x or self._assessed[1] is not y:
             z, gradient = self._evaluate(x)
             u, residual = self.D.apply(x), gradient + self.D.adjoint(y)
-            penalty, pairing, residual2, x2 = self.site.dots(
-                self.penalty_terms(u), (y, u), (residual, residual), (x, x)
+            loss, floor = self.loss.value(z), 1e-12 * self._fun_at_zero
+            scaled = residual / self._leeway(max(loss, floor))
+            penalty, pairing, residual2, scaled2, x2 = self.site.dots(
+                self.penalty_terms(u), (y, u), (residual, residual), (scaled, scaled), (x, x)
             )
-            fun = self.loss.value(z) + penalty
+            fun = loss + penalty
             reach = max(math.sqrt(x2), self.length)
             bound = max(penalty - pairing, 0.0) + math.sqrt(residual2) * reach
-            error = min(bound, fun) / max(fun, 1e-12 * self._fun_at_zero) if bound else 0.0
+            error = min(max(bound, scaled2 * fun), fun) / max(fun, floor) if bound else 0.0
             self._assessed = x, y, Assessment(fun, bound, error)
         return self._assessed[2]
 
-    def zero_blocks(self, x: Array, y: Array) -> Array:
+    def zero_blocks(self, x: Array, y: Array, error: float) -> Array:
         """Whether each block of Dx is zero at the solution that (x, y) approximates.
 
         Dx is never exactly sparse, and an averaged y never quite reaches its sphere. But one more
         dual step leaves the ball just where the prox of h would leave the block non-zero.
+
+        Where blocks share variables, y is not unique, and a zero block's part of it may rest on the
+        sphere. What is left of the error then carries it a little outside, which is allowed for.
         """
         moved = y + self.L / self.d**2 * self.D.apply(x)
-        return self.site.groups.group_norms(moved, self.groups) <= (1 + _ON_THE_SPHERE) * self.radii
+        allowance = min(max(100 * error, 1e-6), 1e-3)
+        return self.site.groups.group_norms(moved, self.groups) <= (1 + allowance) * self.radii
+
+    def _leeway(self, loss: float) -> Array:
+        """For each variable, the force sⱼ beside which its residual must be small.
+
+        `bound` assumes that x has come most of its way. If A's columns are far from centred, or
+        differ greatly in size, x barely moves, and `bound` is tiny far from the optimum. But a
+        residual is then as large as the penalty's hardest pull on its variable. For the lasso,
+        F·max (rⱼ/λ)² is about what making y and f′(Ax) feasible adds to the duality gap.
+
+        A variable that the penalty leaves free is judged by the loss's hardest pull, ‖Aⱼ‖√(2ℓf).
+        """
+        by_loss = _FREE_SHARE**2 * 2 * self.loss.curvature * loss * self._columns2
+        return self.site.xp.sqrt(self._grips2 + by_loss + sys.float_info.min)
 
     def _evaluate(self, x: Array) -> tuple[Array, Array]:
         if self._evaluated is None or self._evaluated[0] is not x:
             self._evaluated = x, self.A.pull_back(x, self.loss)
         return self._evaluated[1]
 
-    def _measure(self, known_norm: float | None) -> None:
+    def _measure(self, structure: Structure) -> None:
         z, gradient = self._evaluate(self.origin)
         self._fun_at_zero = self.loss.value(z)
         moving = (gradient != 0).astype("float64")
@@ -125,6 +148,7 @@ class Problem:
         self.trivial = movers == 0
         self.dual_radius = math.sqrt(radius2)
         self.L = self.d = self.length = self.weight = 1.0
+        self._columns2 = self._grips2 = self.origin
         if self.trivial:
             return
         norm, pull = spectral_norm(self.A), math.sqrt(gradient2)
@@ -138,6 +162,12 @@ class Problem:
         if not self.dual_radius < high:
             raise ValueError("lam is too large to work with; a far smaller one has the same effect")
         # Any positive number bounds the norm of a D with no rows.
-        self.d = known_norm or spectral_norm(self.D) or 1.0
+        self.d = structure.norm or spectral_norm(self.D) or 1.0
         self.length = pull / self.L
         self.weight = min(self.dual_radius, pull / self.d) / self.length
+        # Aᵀξ is taken as a gradient, since a plain product would wake BLAS's threads.
+        self._columns2 = squared_column_norms(
+            self.A, lambda probe: self.A.pull_back(self.origin, Quadratic(probe))[1]
+        )
+        row_radii = self.site.xp.asarray(np.repeat(structure.radii, np.diff(structure.starts)))
+        self._grips2 = squared_column_norms(self.D, lambda probe: self.D.adjoint(row_radii * probe))

@@ -17,7 +17,7 @@ from fastopt_kernels.arrays import Array, to_host
 _MESSAGES = {
     SolverStatus.CONVERGED: "Converged at step {step}: the error {error:.3g} is within {tol:g}.",
     SolverStatus.OUT_OF_BUDGET: "Not converged in {step} steps: the error {error:.3g} is above "
-    "{tol:g}. Raise maxiter, or pass this result as warm_start.",
+    "{tol:g}. Standardise A's columns, raise maxiter, or pass this result as warm_start.",
     SolverStatus.STOPPED: "The callback stopped the run at step {step}, with error {error:.3g}.",
     SolverStatus.NON_FINITE: "The objective or its gradient became infinite or NaN. This is the "
     "iterate of step {step}.",

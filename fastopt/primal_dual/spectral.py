@@ -1,17 +1,20 @@
-"""An operator's spectral norm, from which the step sizes follow."""
+"""An operator's spectral norm, from which the step sizes follow, and its columns' norms."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from fastopt.primal_dual.losses import Quadratic
 from fastopt.primal_dual.operators import Operator
+from fastopt_kernels.arrays import Array
 
 _FEWEST_STEPS, _MOST_STEPS = 16, 200
 _SETTLED = 1e-3
 _MARGIN = 1.02  # The estimate is from below.
+_PROBES = 4
 
 
 def spectral_norm(operator: Operator) -> float:
@@ -43,3 +46,10 @@ def spectral_norm(operator: Operator) -> float:
         betas.append(beta)
         previous, vector = vector, residual / beta
     return _MARGIN * math.sqrt(max(largest, 0.0))
+
+
+def squared_column_norms(operator: Operator, adjoint: Callable[[Array], Array]) -> Array:
+    """Rough ones, mostly within a factor of 4: the mean square of Mᵀξ over a few Gaussian ξ."""
+    rng, rows, xp = np.random.default_rng(1), operator.rows, operator.site.xp
+    probes = (xp.asarray(rng.standard_normal(rows.total)[rows.indices]) for _ in range(_PROBES))
+    return sum(xp.square(adjoint(probe)) for probe in probes) / _PROBES

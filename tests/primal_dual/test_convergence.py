@@ -111,6 +111,50 @@ def test_rescaled_data_take_the_same_steps(scale):
     np.testing.assert_allclose(scaled.x * scale, plain.x, atol=1e-9)
 
 
+@pytest.mark.parametrize("method", ["nested", "restarted"])
+@pytest.mark.parametrize("flaw", ["one huge column", "uncentred", "small intercept"])
+def test_a_stalled_run_is_no_success(flaw, method):
+    rng = np.random.default_rng(0)
+    A, penalty = rng.standard_normal((200, 12)), primal_dual.L1(5)
+    b = A[:, 1:5].sum(axis=1) + 0.3 * rng.standard_normal(200)
+    if flaw == "one huge column":
+        A[:, 0] *= 1e7
+    elif flaw == "uncentred":
+        A, b = A + 1e3, b - b.mean()
+    else:
+        A, b = np.c_[1e7 * A, np.ones(200)], b + 3
+        penalty = primal_dual.GroupLasso(5e7, [[j] for j in range(12)])
+    fit = np.linalg.lstsq(A, b)[0]
+    reachable = 0.5 * np.sum((A @ fit - b) ** 2) + penalty.lam * abs(fit[:12]).sum()
+    result = primal_dual.solve(A, b, penalty, method=method, maxiter=100)
+    assert result.fun > 2 * reachable
+    assert result.status is SolverStatus.OUT_OF_BUDGET
+
+
+@pytest.mark.parametrize("method", ["nested", "restarted"])
+@pytest.mark.parametrize("scale", [0, 1e-17, 1e-8])
+def test_a_negligible_column_does_not_prevent_success(scale, method):
+    A, unused = LASSO.A.copy(), LASSO.zero_blocks[0]
+    A[:, unused] *= scale
+    result = LASSO.solve(A, method=method)
+    assert result.success
+    assert result.zero_blocks.tolist() == LASSO.zero_blocks
+
+
+@pytest.mark.parametrize("method", ["nested", "restarted", "fb"])
+def test_zero_edges_of_a_grid_whose_dual_is_not_unique(method):
+    rng = np.random.default_rng(21)
+    A = rng.standard_normal((40, 49))
+    b = A @ np.repeat(rng.choice([0, 0, 0, 1, -2], 7), 7) + rng.standard_normal(40)
+    edges = [(i, i + 1) for i in range(49) if i % 7 < 6] + [(i, i + 7) for i in range(42)]
+    penalty = primal_dual.GraphFusedLasso(20, edges, l1_weight=0.3)
+    x = primal_dual.solve(A, b, penalty, method="nested", tol=1e-12).x
+    blocks = abs(np.r_[np.diff(x[np.array(edges)]).ravel(), x])
+    assert not ((blocks > 1e-9) & (blocks < 1e-3)).any()
+    found = primal_dual.solve(A, b, penalty, method=method).zero_blocks
+    assert found.tolist() == np.flatnonzero(blocks < 1e-9).tolist()
+
+
 @pytest.mark.parametrize("method", ["auto", "nested", "fb"])
 @pytest.mark.parametrize("reference", [LASSO, OVERLAP, LATENT], ids=lambda r: r.name)
 def test_a_strong_penalty_zeroes_every_block(reference, method):

@@ -1,5 +1,6 @@
 """Partitioned solves, on real Dask clusters of several processes on loopback."""
 
+import copy
 import os
 import signal
 import threading
@@ -13,10 +14,20 @@ import fastopt
 from fastopt import SolverStatus, primal_dual
 from fastopt.primal_dual.partition import coordinator
 from fastopt.primal_dual.partition.layout import split
-from tests.primal_dual.problems import FUSED, LASSO, LATENT, LOGISTIC, OVERLAP
+from tests.primal_dual import problems
 from tests.support.backends import activated
 from tests.support.cluster import local_cluster, worker_pids
 from tests.support.optional import need
+
+
+def shortened(reference):
+    """With three rows, ‖A‖ is found in four steps, which spares most exchanges of a short solve."""
+    short = copy.copy(reference)
+    short.A, short.b = 8 * reference.A[:3], reference.b[:3]
+    return short
+
+
+LASSO, OVERLAP, LATENT, FUSED, LOGISTIC = map(shortened, problems.REFERENCES)
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +72,12 @@ def test_cuts_are_even_and_only_crossing_blocks_borrow():
 
 
 def test_a_whole_solve_matches(client):
-    found = LOGISTIC.solve(workers=client, tol=1e-3)
+    reference = problems.LOGISTIC
+    expected = reference.solve(tol=1e-3)  # First, so that the workers find the kernels compiled.
+    found = reference.solve(workers=client, tol=1e-3)
     assert found.success
-    assert_same(found, LOGISTIC.solve(tol=1e-3))
-    assert found.zero_blocks.tolist() == LOGISTIC.zero_blocks
+    assert_same(found, expected)
+    assert found.zero_blocks.tolist() == reference.zero_blocks
     wait_until_clean(client)
 
 
@@ -76,7 +89,7 @@ def test_a_whole_solve_matches(client):
         (OVERLAP, {"method": "fb", "kappa": -0.5, "average": True}),
         (LASSO, {"method": "fbf"}),
         (OVERLAP, {"method": "accelerated", "preset": "midpoint", "bounded": False}),
-        (LOGISTIC, {"method": "stochastic", "seed": 0, "penalty_keep": 0.7}),
+        (LOGISTIC, {"method": "stochastic", "seed": 0, "keep": 0.6, "penalty_keep": 0.7}),
         (OVERLAP, {"method": "stochastic", "seed": 0, "mask": "elements", "penalty_keep": 0.7}),
     ],
     ids=lambda value: getattr(value, "name", None) or value["method"],
@@ -84,7 +97,10 @@ def test_a_whole_solve_matches(client):
 def test_every_method_takes_the_same_steps(client, reference, keywords):
     steps = 12 if keywords["method"] == "restarted" else 4  # Enough to pass a restart.
     keywords = {"maxiter": steps, "warm_start": reference.solve(maxiter=3), **keywords}
-    assert_same(reference.solve(workers=client, **keywords), reference.solve(**keywords))
+    expected = reference.solve(**keywords)
+    assert expected.nit == steps
+    assert abs(expected.x - keywords["warm_start"].x).max() > 1e-6
+    assert_same(reference.solve(workers=client, **keywords), expected)
 
 
 @pytest.mark.parametrize(
@@ -101,11 +117,12 @@ def test_every_method_takes_the_same_steps(client, reference, keywords):
 def test_empty_blocks_and_shared_variables(client, p, penalty):
     arguments = LASSO.A[:, :p], LASSO.b, penalty
     found = primal_dual.solve(*arguments, maxiter=4, workers=client)
+    assert found.nit == 4
     assert_same(found, primal_dual.solve(*arguments, maxiter=4))
 
 
 def test_sparse_blocks_on_the_generic_back_end(client):
-    A = scipy.sparse.csc_array(np.where(abs(OVERLAP.A) > 1, OVERLAP.A, 0))
+    A = scipy.sparse.csc_array(np.where(abs(OVERLAP.A) > 8, OVERLAP.A, 0))
     with fastopt.use_backend("generic"):
         assert_same(OVERLAP.solve(A, maxiter=5, workers=client), OVERLAP.solve(A, maxiter=5))
 
@@ -121,9 +138,10 @@ def test_a_dask_array_is_built_on_the_workers_alone(client, kind):
         assert os.getpid() != here
         return convert(chunk)
 
-    lazy = da.from_array(A, chunks=(25, 17)).map_blocks(load, meta=convert(A[:0, :0]))
+    lazy = da.from_array(A, chunks=(2, 17)).map_blocks(load, meta=convert(A[:0, :0]))
+    expected = LASSO.solve(A, maxiter=5)
     found = LASSO.solve(lazy, da.from_array(LASSO.b), maxiter=5, workers=client)
-    assert_same(found, LASSO.solve(A, maxiter=5), tolerance=1e-6)
+    assert_same(found, expected, tolerance=1e-6)
     with pytest.raises(ValueError, match="pass its Client as workers"):
         LASSO.solve(lazy)
 
@@ -140,7 +158,7 @@ def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
 
     monkeypatch.setattr(coordinator._Crew, "resume", spy)
     A, p = np.random.default_rng(0).standard_normal((7, 3000)), 3000
-    chain = primal_dual.GraphFusedLasso(1, [(i, i + 1) for i in range(p - 1)])
+    chain = primal_dual.GroupLasso(1, [(i, i + 1) for i in range(p - 1)])
     primal_dual.solve(A, A[:, 0], chain, maxiter=9, workers=client)
     assert (max(sizes["add"]), max(sizes["swap"])) == (7, 1)
     assert len(sizes["report"]) == 3 * 2
@@ -161,8 +179,8 @@ def test_the_callback_runs_here_and_can_stop(client):
 
 def test_errors_come_home_and_leave_nothing_behind(client):
     A = LASSO.A.copy()
-    A[7, 45] = np.nan
-    with pytest.raises(ValueError, match=r"A\[7, 45\] is nan"):
+    A[2, 45] = np.nan
+    with pytest.raises(ValueError, match=r"A\[2, 45\] is nan"):
         LASSO.solve(A, workers=client)
     with pytest.raises(ValueError, match="breaks the convergence condition"):
         LASSO.solve(workers=client, method="fb", tau=1.0)
@@ -211,14 +229,14 @@ def test_a_lost_worker_is_an_error_with_the_last_check(client):
     address, pid = sorted(worker_pids(client).items())[1]
 
     def kill(state):
-        if state.step == 13:
+        if state.step == 3:
             os.kill(pid, signal.SIGKILL)
 
     with pytest.raises(primal_dual.WorkerLostError, match=address) as caught:
-        OVERLAP.solve(workers=client, callback=kill)
+        OVERLAP.solve(workers=client, callback=kill, check_every=2)
     partial = caught.value.partial
-    assert partial.step == 10
-    np.testing.assert_allclose(partial.x, OVERLAP.solve(maxiter=10).x, atol=1e-12)
+    assert partial.step == 2
+    np.testing.assert_allclose(partial.x, OVERLAP.solve(maxiter=2).x, atol=1e-12)
     wait_until_clean(client)
     resumed = OVERLAP.solve(workers=client, warm_start=partial, maxiter=3)
     assert_same(resumed, OVERLAP.solve(warm_start=partial, maxiter=3))

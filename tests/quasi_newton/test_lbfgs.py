@@ -274,6 +274,15 @@ def test_a_fused_update_and_product_gives_the_bits_of_the_two_apart(backend, n):
     assert_close(backend.host(s), -two_loop(S[3:], Y[3:], vectors[2]), 1e-12)
 
 
+@only("cpu")
+def test_long_vectors_are_cut_into_blocks_that_miss_no_column(backend):
+    S, Y = pairs(np.random.default_rng(16), 5, (1 << 18) + 13)
+    history, out = History(np, S.shape[1], 3, "float64"), np.full(S.shape[1], np.nan)
+    for s, y in zip(S, Y, strict=True):
+        assert history.update_and_apply(s, y, S[0], out)
+    assert_close(out, two_loop(S[2:], Y[2:], S[0]), 1e-12)
+
+
 def test_a_proposal_stores_nothing_until_it_is_committed(backend):
     H, s = (
         filled(backend, *pairs(np.random.default_rng(14), 1, 2), memory=1),

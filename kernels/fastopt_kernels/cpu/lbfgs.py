@@ -19,7 +19,10 @@ from fastopt_kernels.cpu.runtime import (
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
 
-_BLOCK = 1024  # Columns of a vector that stay in the first-level cache while all rows go by.
+# The columns of a vector that stay in the cache while all rows go by. Rows that come from main
+# memory are read faster in long runs, as the prefetcher has to find each run anew.
+_BLOCK, _LONG_BLOCK = 1024, 8192
+_LONG_FROM = 1 << 18
 _THREADED_FROM = 3 << 16
 _SUMMARY_SIZE = len(Summary._fields)
 
@@ -27,14 +30,14 @@ _SUMMARY_SIZE = len(Summary._fields)
 def lbfgs_border(
     ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
 ) -> tuple[Array, Array, Array]:
-    blocks = -(-s.size // _BLOCK)
-    partials, grad_norms = np.empty((blocks, 2 * count + 3)), np.empty(blocks)
+    blocks = _blocks(s.size)
+    partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
     learnt = np.empty((blocks, 2 * max(count, slot + 1) if v.size else 0))
     threads = _threads(2 * count + 2, s.size)
     if threads > 1:
-        _measure_threaded(ring.rows, s, y, grad, v, partials, grad_norms, learnt, threads)
+        _measure_threaded(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, threads)
     else:
-        _measure(ring.rows, s, y, grad, v, partials, grad_norms, learnt, 0, blocks)
+        _measure(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, 0, blocks)
     summary, border = np.empty(_SUMMARY_SIZE), np.zeros((2, count))
     _summarise(ring.inverse, slot, s, y, grad, partials, grad_norms, summary, border)
     return summary, border, learnt
@@ -50,7 +53,7 @@ def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Ar
 
 
 def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
-    partials = np.empty((-(-v.size // _BLOCK), 2 * count))
+    partials = np.empty((_blocks(v.size), 2 * count))
     _complete(ring, 0, 2 * count, partials, gamma, scale, v, out)
 
 
@@ -86,6 +89,11 @@ def _complete(
         _product(tuple(ring), first_row, end_row, partials, gamma, scale, v, out)
 
 
+def _blocks(n: int) -> int:
+    """It depends on n alone, so that sums have the same bits for any number of threads."""
+    return -(-n // (_BLOCK if n < _LONG_FROM else _LONG_BLOCK))
+
+
 def _threads(rows: int, n: int) -> int:
     return thread_count(rows * n, _THREADED_FROM) if n > _BLOCK else 1
 
@@ -105,7 +113,7 @@ def _product(
     start = np.int64(0)  # A literal would have Numba compile the next kernels a second time.
     _project(rows, first_row, end_row, v, partials, start, len(partials))
     weights = _weights(inverse, gram, curvature, gamma, scale, partials)
-    _combine(rows, weights, scale * gamma, v, out, start, len(partials))
+    _combine(rows, weights, scale * gamma, v, out, len(partials), start, len(partials))
 
 
 @threaded_kernel
@@ -127,7 +135,7 @@ def _product_threaded(
     weights = _weights(inverse, gram, curvature, gamma, scale, partials)
     for thread in prange(threads):
         first, end = share(len(partials), np.int64(thread), threads)
-        _combine(rows, weights, scale * gamma, v, out, first, end)
+        _combine(rows, weights, scale * gamma, v, out, len(partials), first, end)
 
 
 @kernel
@@ -142,7 +150,7 @@ def _project(
 ) -> None:
     """Multiply each block of a range of rows by that block of v."""
     for block in range(first_block, end_block):
-        start, stop = block * _BLOCK, min(v.size, (block + 1) * _BLOCK)
+        start, stop = share(v.size, block, len(partials))
         sums = partials[block]
         for row in range(first_row, end_row, 4):
             four_dots(rows, row, end_row, v, start, stop, sums)
@@ -170,14 +178,22 @@ def _weights(
 
 @summing_kernel
 def _combine(
-    rows: Array, weights: Array, of_v: float, v: Array, out: Array, first_block: int, end_block: int
+    rows: Array,
+    weights: Array,
+    of_v: float,
+    v: Array,
+    out: Array,
+    blocks: int,
+    first_block: int,
+    end_block: int,
 ) -> None:
     """Add the weighted rows to a multiple of v, in float64, rounding once at the end."""
-    sums = np.empty(min(v.size, _BLOCK))
+    sums = np.empty(-(-v.size // blocks))
     used = weights.size
     # Backwards, since the blocks that were projected last are still in the cache.
     for block in range(end_block - 1, first_block - 1, -1):
-        start, size = uint64(block * _BLOCK), uint64(min(_BLOCK, v.size - block * _BLOCK))
+        first, end = share(v.size, block, blocks)
+        start, size = uint64(first), uint64(end - first)
         for i in range(size):
             sums[i] = of_v * v[start + i]
         if used % 4:
@@ -201,6 +217,7 @@ def _combine(
 @kernel
 def _measure(
     rows: Array,
+    slot: int,
     s: Array,
     y: Array,
     grad: Array,
@@ -211,23 +228,28 @@ def _measure(
     first_block: int,
     end_block: int,
 ) -> None:
-    """For each block: every row in use times y, then s·y, s·s and y·y; and the rows times v."""
+    """For each block: the rows times y, then s·y, s·s and y·y; and the rows times v.
+
+    The pair in `slot` is not read. If it stays after all, these sums are not used.
+    """
     used = partials.shape[1] - 3
     for block in range(first_block, end_block):
-        start, stop = block * _BLOCK, min(s.size, (block + 1) * _BLOCK)
+        start, stop = share(s.size, block, len(partials))
         sy, ss, yy = pair_sums(s, y, start, stop)
         partials[block, used], partials[block, used + 1], partials[block, used + 2] = sy, ss, yy
         with_y, with_v = partials[block], learnt[block]
-        for row in range(0, used, 4):
-            four_dots(rows, row, used, y, start, stop, with_y)
-            if v.size:
-                four_dots(rows, row, used, v, start, stop, with_v)
+        for first_row, end_row in ((np.int64(0), 2 * slot), (2 * slot + 2, used)):
+            for row in range(first_row, end_row, 4):
+                four_dots(rows, row, end_row, y, start, stop, with_y)
+                if v.size:
+                    four_dots(rows, row, end_row, v, start, stop, with_v)
         grad_norms[block] = euclidean_norm(grad[start:stop])
 
 
 @threaded_kernel
 def _measure_threaded(
     rows: Array,
+    slot: int,
     s: Array,
     y: Array,
     grad: Array,
@@ -239,7 +261,7 @@ def _measure_threaded(
 ) -> None:
     for thread in prange(threads):
         first, end = share(len(partials), np.int64(thread), threads)
-        _measure(rows, s, y, grad, v, partials, grad_norms, learnt, first, end)
+        _measure(rows, slot, s, y, grad, v, partials, grad_norms, learnt, first, end)
 
 
 @kernel

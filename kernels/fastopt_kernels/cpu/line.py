@@ -118,8 +118,9 @@ def _summarise(partials: Array, maximum: bool) -> Array:
 def _move(x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array) -> None:
     for i in range(x.size):
         new_x = x.dtype.type(x[i] - step * direction[i])
-        direction[i], y[i] = new_x - x[i], new[i] - gradient[i]
-        x[i], gradient[i] = new_x, new[i]
+        x[i], direction[i] = new_x, new_x - x[i]
+    for i in range(x.size):
+        gradient[i], y[i] = new[i], new[i] - gradient[i]
 
 
 @threaded_kernel

@@ -122,10 +122,12 @@ def launch(function: Kernel, blocks: int, *arguments: object) -> None:
 
 
 def _without_reversed_axes(argument: Any) -> Any:
-    """CuPy's DLPack garbles negative strides. Even in C order, a length of 1 may have one."""
-    if is_device_array(argument) and argument.flags.c_contiguous:
+    """CuPy's DLPack garbles negative strides. Even in C order, a length of 0 or 1 may have one."""
+    if not (is_device_array(argument) and argument.flags.c_contiguous):
+        return argument
+    if argument.size:
         return argument.squeeze().reshape(argument.shape)
-    return argument
+    return device_module().empty(argument.shape, argument.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -76,7 +76,7 @@ def _refusing_unfit_arrays(wrap_argument):
     def wrap(array):
         if not isinstance(array, strict_cupy.ndarray):
             raise TypeError("a kernel was given a host array, which would be copied there and back")
-        if array.size and min(array.strides, default=0) < 0:
+        if min(array.strides, default=0) < 0:
             raise OverflowError("CuPy's DLPack gives a negative stride as a huge positive one")
         return wrap_argument(array)
 

@@ -7,6 +7,7 @@ further arguments. Each runs even if an earlier one failed, unless there is no u
 import os
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -23,7 +24,8 @@ def run_tests(*arguments):
         import hypothesis
     except ImportError:
         # Only the property tests need it, so the others in their modules must still run.
-        hypothesis = MagicMock(__path__=[], __spec__=None, __loader__=None)
+        # PyTorch's optimizers look up its spec when they load.
+        hypothesis = MagicMock(__path__=[], __spec__=ModuleSpec("hypothesis", None))
         hypothesis.given = lambda *_, **__: pytest.mark.skip(reason="hypothesis is not installed")
         hypothesis.settings.side_effect = hypothesis.example.side_effect = _no_decoration
         for name in ("", ".strategies", ".extra", ".extra.numpy"):

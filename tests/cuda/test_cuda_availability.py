@@ -21,7 +21,6 @@ from tests.support.emulator import on_strict_arrays
 from tests.support.optional import need
 from tests.support.strict_cupy.activity import counting
 
-
 REASONS = ("is not installed", "cannot be imported", "cannot load its compiler")
 
 

@@ -7,6 +7,7 @@ from tests.support.backends import why_no_card
 
 _WITHOUT_EXTRAS = """
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 
 hidden = (
     "pathos multiprocess dill dask distributed optax jax hypothesis sklearn mlxtend pandas copt "
@@ -15,7 +16,9 @@ hidden = (
 find = PathFinder.find_spec
 PathFinder.find_spec = classmethod(lambda _, name, *a: None if name in hidden else find(name, *a))
 from tests.cuda.card import run_tests
-raise SystemExit(run_tests("--collect-only", "-m", "gpu"))
+status = run_tests("--collect-only", "-m", "gpu")
+find_spec("hypothesis")  # As PyTorch does.
+raise SystemExit(status)
 """
 
 

@@ -134,12 +134,33 @@ def test_interleaved_real_cupy_arrays_are_taken_as_they_are():
     assert call.xp is need("cupy")
 
 
+def torch_for(backend):
+    torch = need("torch")
+    if backend.on_device and not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    return torch
+
+
+@only("cpu", "cuda-card")
+def test_a_pytorch_optimizer_follows_its_namesake(backend):
+    torch, device = torch_for(backend), "cuda" if backend.on_device else "cpu"
+    ours, theirs = (
+        [torch.ones(size, 3, device=device).T.requires_grad_() for size in (2000, 0, 1, 5)]
+        for _ in range(2)
+    )
+    optimizers = fastopt.interop.torch.AdamW(ours, lr=0.1), torch.optim.AdamW(theirs, lr=0.1)
+    for step in range(3):  # Later steps take their gradients by address alone.
+        for optimizer, params in zip(optimizers, (ours, theirs), strict=True):
+            optimizer.zero_grad()
+            sum((param * (step + 1)).sin().sum() for param in params).backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 @only("cuda-card")
 @pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_step_keeps_its_place_on_a_busy_pytorch_stream(backend):
-    torch = need("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
+    torch = torch_for(backend)
     param, grad = torch.zeros(2, 1 << 20, device="cuda")
     fastopt.sgd_step(param, grad, lr=1.0)  # Compiling would outlast the sleep below.
     torch.cuda.synchronize()

@@ -13,6 +13,10 @@ Option = TypeVar("Option")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class NonFiniteError(FloatingPointError, ValueError):
+    """An optimizer refused a step that was not finite. Either base class catches it."""
+
+
 def number(
     name: str,
     value: Any,

@@ -197,7 +197,7 @@ class Guard(NamedTuple):
     def admits(self, norm: float) -> bool:
         """Whether a step may go ahead. A norm that is not finite is skipped, or else an error."""
         if not (math.isfinite(norm) or self.skip_nonfinite):
-            raise ValueError(
+            raise _checks.NonFiniteError(
                 f"the gradients' norm is {norm}; it must be finite. Nothing was changed. "
                 "Pass skip_nonfinite=True to skip such steps."
             )

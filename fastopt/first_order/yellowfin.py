@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastopt._checks import NonFiniteError
 from fastopt._saved_fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
 from fastopt.first_order.parameters import Parameters
@@ -21,7 +22,7 @@ _AVERAGE = 2  # Its place among a tensor's arrays, after the parameter and the b
 def _usable_lr(lr: float, dtype: np.dtype[Any]) -> float:
     """Refuse a rate that would narrow to infinity. Without `eps`, it grows as 1 / ‖g‖²."""
     if lr > float(np.finfo(dtype).max):
-        raise ValueError(
+        raise NonFiniteError(
             f"the tuned learning rate is {lr:g}, which overflows {dtype}. Nothing was changed. "
             "Rescale the loss, or set eps."
         )

@@ -138,7 +138,7 @@ def tune(settings: Settings, old: Tuning, measured: Measurement) -> Verdict:
     except (OverflowError, ZeroDivisionError):
         in_range = False
     if not in_range:
-        raise ValueError(
+        raise _checks.NonFiniteError(
             f"the gradients' norm is {measured.norm:g}, which takes YellowFin's statistics out of "
             "float64's range. Nothing was changed. Rescale the loss, or set clip or eps."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fastopt._checks import NonFiniteError
 from fastopt.quasi_newton.kbfgs_layer import Layer, Means
 from fastopt.quasi_newton.kbfgs_workspace import AVERAGING, Workspace
 from fastopt_kernels.arrays import Array, to_host
@@ -135,6 +136,6 @@ def refuse_non_finite(observations: Sequence[Observation], when: str) -> None:
 
 
 def non_finite(what: str, when: str) -> FloatingPointError:
-    return FloatingPointError(
+    return NonFiniteError(
         f"{what} is infinite or NaN {when}; the weights and the optimizer's state are unchanged"
     )

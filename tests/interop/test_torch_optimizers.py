@@ -153,6 +153,14 @@ def test_yellowfin_is_the_array_optimizer_with_a_scheduled_factor():
     assert (optimizer.lr, optimizer.h_max) == pytest.approx((plain.lr, plain.h_max), rel=1e-12)
 
 
+def test_a_step_may_sit_inside_a_compiled_function():
+    (model, optimizer), (twin, compiled) = started("AdamW"), started("AdamW")
+    optimizer.step()
+    torch.compile(lambda: compiled.step(), backend="eager")()
+    assert_same(model, twin, 0)
+    assert compiled.last_step.applied
+
+
 def test_clipping_spans_the_groups_and_leaves_the_gradients_alone():
     a, b = torch.zeros(1), torch.zeros(1)
     a.grad, b.grad = torch.tensor([3.0]), torch.tensor([4.0])
@@ -212,6 +220,9 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     with pytest.raises(
         ValueError, match=r"exp_avg of parameter 3 of group 0 must have shape \(2,\)"
     ):
+        optimizer.load_state_dict(misshapen)
+    del misshapen["state"][0]["step"]
+    with pytest.raises(ValueError, match="parameter 0 of group 0 has no step count"):
         optimizer.load_state_dict(misshapen)
     with pytest.raises(ValueError, match="not those of Adam"):
         optimizer.load_state_dict(started("SGD")[1].state_dict())

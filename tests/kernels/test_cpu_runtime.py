@@ -13,7 +13,7 @@ WORK = """
 import hashlib, os, numpy as np, fastopt
 
 def work():
-    arrays = np.random.default_rng(0).random((4, 200_003))
+    arrays = np.random.default_rng(0).random((4, 270_003))
     optimizer = fastopt.YellowFin([arrays[0, :70_000], arrays[0, 70_000:]], preset="classic")
     for grad in arrays[1:]:
         optimizer.step([grad[:70_000], grad[70_000:]])

@@ -35,6 +35,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     _guard: Guard
+    _counts_steps = False
     last_step: StepInfo | None = None
     _tensors: Tensors | None = None
     _viewed: tuple[torch.Tensor, ...] = ()
@@ -64,15 +65,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self.last_step = self._step_members()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Tracing would reach into Numba.
+    def _step_members(self) -> StepInfo:
         settings = [self._checked_group(group) for group in self.param_groups]
         members, viewed = self._gather(settings)
         if all(grad is None for grad in members.grads):
-            self.last_step = StepInfo(False, None)
-            return loss
-        self.last_step = self._apply(self._view(members, viewed, settings), members, settings)
-        if self.last_step.applied:
+            return StepInfo(False, None)
+        info = self._apply(self._view(members, viewed, settings), members, settings)
+        if info.applied:
             self.state.update(members.unsaved_states)
-        return loss
+        return info
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a state dict: ours, our PyTorch namesake's, or one from `load_state`.
@@ -98,6 +103,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for position, param in enumerate(group["params"]):
                 if entries := state["state"].get(param):
                     label = _label(group, group_index, position)
+                    if self._counts_steps and "step" not in entries:
+                        raise ValueError(f"the loaded state of {label} has no step count")
                     state["state"][param] = _checked_copy(label, param, entries, moments)
         super().__setstate__(state)
         self._tensors, self._viewed = None, ()

@@ -27,6 +27,7 @@ class RuleOptimizer(FusedOptimizer):
     """Any element-wise rule, whose settings are the keys of each parameter group."""
 
     _rule_type: ClassVar[Any]
+    _counts_steps = True
 
     def __init__(self, params: ParamsT, rule: Rule, lr: float, guard: Guard) -> None:
         self._guard = guard.checked()
@@ -64,7 +65,8 @@ class RuleOptimizer(FusedOptimizer):
             if info.applied:
                 keys = list(zip(members.group_indices, taken, strict=True))
                 batch.step(keys, coefficients, grad_scale)
-                self._count_step(members, taken)
+        if info.applied and self._counts_steps:
+            self._count_step(members, taken)
         return info
 
 
@@ -72,6 +74,7 @@ class SGD(RuleOptimizer):
     """`torch.optim.SGD` on fastopt's kernels. The keywords are those of `fastopt.SGD`."""
 
     _rule_type = SGDRule
+    _counts_steps = False  # As in PyTorch, a first step is the one that finds no buffer.
 
     def __init__(
         self,
@@ -89,12 +92,8 @@ class SGD(RuleOptimizer):
         rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
         super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
 
-    # PyTorch keeps no count here: a parameter's first step is the one that finds no buffer.
     def _steps_taken(self, members: Members) -> list[int]:
         return [int("momentum_buffer" in self.state.get(param, ())) for param in members.params]
-
-    def _count_step(self, members: Members, taken: list[int]) -> None:
-        pass
 
 
 class Adam(RuleOptimizer):

@@ -42,7 +42,7 @@ def _sweep(
     for i in range(thread_index(), q.size, grid_size()):
         value = q[i] if step else np.float64(v[i])
         s, y = np.float64(probe[i]), np.float64(partner[i])
-        # A row that is passed over may hold NaN, which even a weight of 0 would let in.
+        # The first sweep has no row to add, and so reads none.
         value = keep * (value + weight * added[i] if weight != 0 else value)
         if step == 2 * len(S):
             out[i] = value

@@ -73,7 +73,7 @@ class LayerWatch:
         self._called = self._has_deltas = False
         self._rows = 0
         # `torch.compile` would trace the hook, and replace its NumPy calls with its own.
-        hook = compiler.disable(self._in_step if backward else self._in_warm_start)
+        hook = compiler.disable(self._in_step if backward else self._in_warm_start)  # type: ignore[no-untyped-call]
         # Ours goes first, as the owner's hooks may change the output.
         hooks.enter_context(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
 

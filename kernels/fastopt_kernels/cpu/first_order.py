@@ -30,7 +30,8 @@ from fastopt_kernels.table import address_table
 _THREADED_FROM = 1 << 18
 _CACHE_LINE = 64
 
-Addresses = Ids = tuple[int, ...]
+Addresses = tuple[int, ...]
+Ids = tuple[int, ...]
 
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:

@@ -71,7 +71,7 @@ def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str 
 
     def ours() -> Trial:
         fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
-        options = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
+        options: dict[str, Any] = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
 
         def solve(maxiter: int) -> int:
             return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)

@@ -13,5 +13,5 @@ def import_extra(module: str, *, extra: str, purpose: str) -> Any:
     except ImportError as error:
         raise ImportError(
             f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
-            f'Install fastopt\'s {extra} extra: pip install ".[{extra}]" in its checkout.'
+            f'Install it, or fastopt\'s {extra} extra: from a clone, pip install ".[{extra}]".'
         ) from error

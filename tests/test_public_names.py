@@ -13,6 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import fastopt
 from fastopt.cli import info, study
 from fastopt.primal_dual.results import Result, State
@@ -97,6 +100,16 @@ def test_importing_loads_no_dependency_but_numpy():
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert loaded - sys.stdlib_module_names - {"numpy"} == {"fastopt", "fastopt_kernels"}
+
+
+def test_objects_say_what_they_are():
+    assert repr(fastopt.KBFGS([np.ones((2, 3))], lr=0.1)) == "<KBFGS layers=1, steps=0, lr=0.1>"
+    assert repr(fastopt.studies.ObliqueJump()) == "<ObliqueJump problem of size 4>"
+
+
+def test_another_librarys_spelling_of_maxiter_is_pointed_out():
+    with pytest.raises(TypeError, match="did you mean 'maxiter'"):
+        fastopt.primal_dual.solve([[1.0]], [1.0], fastopt.primal_dual.L1(1.0), max_iter=3)
 
 
 def imported_packages(folder):

@@ -103,6 +103,9 @@ class KBFGS:
         """For each layer, its steps and how many of their updates were skipped or damped."""
         return [layer.state.counts for layer in self._engine.layers]
 
+    def __repr__(self) -> str:
+        return f"<KBFGS layers={len(self._engine.layers)}, steps={self.steps}, lr={self._lr!r}>"
+
     def warm_start(self, batches: Iterable[Sequence[Any]]) -> None:
         """Start A as the mean of hᵀh over all rows of a forward pass through the data.
 

@@ -30,6 +30,8 @@ def configure(name: str, options: Mapping[str, Any], *, auto: str) -> tuple[str,
     for option in options:
         if option not in known:
             offer = f"its options are {', '.join(known)}" if known else "it has no options"
+            if option.replace("_", "") == "maxiter":
+                offer = "did you mean 'maxiter'?"
             raise TypeError(
                 f"solve() got an unexpected keyword {option!r} for method {name!r}; {offer}"
             )

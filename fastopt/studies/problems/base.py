@@ -43,6 +43,9 @@ class AbstractProblem(ABC):
     def __init__(self, x0: Array) -> None:
         self._x0 = x0
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} problem of size {self._x0.size}>"
+
     @property
     def x0(self) -> Array:
         """The starting point."""

@@ -1,5 +1,4 @@
 import copy
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,6 +6,7 @@ import pytest
 import fastopt
 from tests.first_order.rules import assert_close, every_setting, pytorch_result
 from tests.support.layouts import laid_out, untouched_around
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 
 KINDS = [
@@ -80,14 +80,11 @@ def test_threads_share_many_tensors_without_gaps_or_temporaries():
     expected = copy.deepcopy(params)
     optimizer, oracle = (fastopt.Adam(arrays, max_grad_norm=1.0) for arrays in (params, expected))
     optimizer.step(grads)
-    tracemalloc.start()
-    optimizer.step(grads)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: optimizer.step(grads))
     assert peak < grads[5].nbytes / 4
     with fastopt.use_backend("generic"):
-        oracle.step(grads)
-        oracle.step(grads)
+        for _ in range(optimizer.steps):
+            oracle.step(grads)
     assert_close(np.concatenate(params), np.concatenate(expected))
 
 

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -20,6 +18,7 @@ from tests.quasi_newton.curvature_support import (
 )
 from tests.support.backends import only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds, untouched_around
+from tests.support.memory import peak_bytes
 
 REFERENCE = reference("bfgs")
 
@@ -173,10 +172,7 @@ def test_an_empty_matrix_has_no_curvature(backend):
 def test_no_second_matrix_is_allocated(backend):
     H, s = np.eye(600), np.ones(600)
     bfgs_update(H, s, 2 * s)
-    tracemalloc.start()
-    bfgs_update(H, s, 3 * s)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: bfgs_update(H, s, 3 * s))
     assert peak < H.nbytes / 5
 
 

@@ -1,6 +1,5 @@
 """K-BFGS computes what its authors' program does, and what a plain version does elsewhere."""
 
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -17,6 +16,7 @@ from tests.quasi_newton.kbfgs_support import (
     plain_kbfgs,
 )
 from tests.support.backends import only
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 
 
@@ -202,12 +202,9 @@ def test_large_inputs_in_float32_still_give_a_positive_definite_factor():
 def test_a_step_allocates_no_matrix(backend):
     n, rng = 200, np.random.default_rng(0)
     layers = [rng.normal(size=(3, 4, n)).tolist() for _ in range(4)]
-    passes = iter([(0.0, [list(map(np.array, layer))]) for layer in layers * 2])
+    passes = iter([(0.0, [list(map(np.array, layer))]) for layer in layers * 3])
     optimizer = fastopt.KBFGS([(rng.normal(size=(n, n)), np.zeros(n))], lr=0.1)
     for _ in range(3):
         optimizer.step(passes.__next__)
-    tracemalloc.start()
-    optimizer.step(passes.__next__)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: optimizer.step(passes.__next__))
     assert peak < 8 * n * n / 4

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -24,6 +22,7 @@ from tests.quasi_newton.curvature_support import (
 )
 from tests.support.backends import only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds, untouched_around
+from tests.support.memory import peak_bytes
 
 
 def products(backend, S, Y, v, memory=None, gamma="auto"):
@@ -251,11 +250,7 @@ def test_neither_an_update_nor_a_product_copies_the_history(backend, dtype):
     S, Y = pairs(np.random.default_rng(12), 21, 4000, dtype)
     H = filled(backend, S, Y, memory=20)
     H @ S[0]
-    tracemalloc.start()
-    H.update(S[0], Y[0])
-    H @ S[0]
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: (H.update(S[0], Y[0]), H @ S[0]))
     assert peak < S.nbytes / 3
 
 

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -14,6 +13,7 @@ from fastopt import SolverStatus
 from fastopt_kernels import pacing
 from tests.quasi_newton.objectives import CENTRE, START, bowl, on, rosenbrock
 from tests.support.backends import only
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 
 METHODS = pytest.mark.parametrize("method", ["lbfgs", "bfgs"])
@@ -248,12 +248,7 @@ def test_the_same_bits_for_any_thread_count_and_from_several_threads(monkeypatch
 def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors, monkeypatch):
     monkeypatch.setattr(pacing, "_WINDOW", np.inf)  # Stay serial, so that nothing more compiles.
     long_run(n, 2, **options)
-    tracemalloc.start()
-    try:
-        long_run(n, 30, **options)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak = peak_bytes(lambda: long_run(n, 30, **options))
     assert vectors <= peak / (8 * n) <= 1.02 * vectors + 10
 
 

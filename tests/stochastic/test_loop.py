@@ -2,7 +2,6 @@ import dataclasses
 import io
 import pickle
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 from fastopt import SamplingError, stochastic_adam
 from fastopt.stochastic.streams import Streams
 from tests.support.backends import only
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 from tests.support.sampling import assert_same_bits, noisy, noisy_parts
 
@@ -140,12 +140,8 @@ def test_a_thinned_trajectory_keeps_both_ends(every, kept):
 
 def test_memory_does_not_grow_with_unkept_samples_or_points():
     def peak(steps):
-        tracemalloc.start()
-        try:
-            stochastic_adam(noisy, np.ones(5000), steps, n_samples=4, trajectory_every=None)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        keywords = {"n_samples": 4, "trajectory_every": None}
+        return peak_bytes(lambda: stochastic_adam(noisy, np.ones(5000), steps, **keywords))
 
     stochastic_adam(noisy, X0, 1, n_samples=4)  # Compiles.
     assert peak(60) < peak(3) + 5000 * 8

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +6,7 @@ from hypothesis import strategies as st
 import fastopt
 from tests.support.backends import only
 from tests.support.layouts import dtypes, laid_out, layouts, seeds
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 
 
@@ -86,8 +85,5 @@ def test_results_are_of_the_kind_that_went_in():
 def test_no_temporary_has_the_size_of_the_input():
     samples = np.random.default_rng(0).standard_normal((32, 20_000))
     fastopt.gradient_stats(samples)
-    tracemalloc.start()
-    fastopt.gradient_stats(samples)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: fastopt.gradient_stats(samples))
     assert peak < 3 * samples[0].nbytes

@@ -1,6 +1,5 @@
 import itertools
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import fastopt
 from fastopt import studies
 from fastopt.studies import drawing
 from tests.support.backends import only
+from tests.support.memory import peak_bytes
 from tests.support.optional import need
 from tests.support.study_helpers import (
     assert_same_bits,
@@ -74,11 +74,8 @@ def test_the_reported_seed_repeats_a_study():
 
 def test_memory_does_not_grow_with_the_samples():
     def peak(n):
-        tracemalloc.start()
-        studies.measure({"g": normal_rows}, np.ones(20), n_samples=n, batched=True, seed=0)
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+        keywords = {"n_samples": n, "batched": True, "seed": 0}
+        return peak_bytes(lambda: studies.measure({"g": normal_rows}, np.ones(20), **keywords))
 
     peak(4000)
     assert peak(200_000) < peak(4000) + 200_000

@@ -13,15 +13,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastopt.primal_dual.losses import Loss, Quadratic
+from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.operators import Design, Identity, Latent, Operator
 from fastopt.primal_dual.penalties import Structure
-from fastopt.primal_dual.spectral import spectral_norm, squared_column_norms
+from fastopt.primal_dual.spectral import (
+    column_norms_and_offsets,
+    spectral_norm,
+    squared_column_norms,
+)
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.groups import Segments
 
 _SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
 _FREE_SHARE = 1e-4  # Of the hardest that the loss could pull a variable. See `_leeway`.
+_HARMLESS_OFFSET = 100  # A column's mean over its spread.
 
 
 class Assessment(NamedTuple):
@@ -128,9 +133,11 @@ class Problem:
         residual is then as large as the penalty's hardest pull on its variable. For the lasso,
         F·max (rⱼ/λ)² is about what making y and f′(Ax) feasible adds to the duality gap.
 
-        A variable that the penalty leaves free is judged by the loss's hardest pull, ‖Aⱼ‖√(2ℓf).
+        A variable that the penalty leaves free is judged by a share of the loss's hardest pull,
+        ‖Aⱼ‖√(2ℓf). If a column's mean is μ times its spread, a stalled run's residuals are only 1/μ
+        of that pull, in the other columns too. So the share shrinks with μ, for all variables.
         """
-        by_loss = _FREE_SHARE**2 * 2 * self.loss.curvature * loss * self._columns2
+        by_loss = 2 * self.loss.curvature * loss * self._slack2
         return self.site.xp.sqrt(self._grips2 + by_loss + sys.float_info.min)
 
     def _evaluate(self, x: Array) -> tuple[Array, Array]:
@@ -148,7 +155,7 @@ class Problem:
         self.trivial = movers == 0
         self.dual_radius = math.sqrt(radius2)
         self.L = self.d = self.length = self.weight = 1.0
-        self._columns2 = self._grips2 = self.origin
+        self._slack2 = self._grips2 = self.origin
         if self.trivial:
             return
         norm, pull = spectral_norm(self.A), math.sqrt(gradient2)
@@ -165,9 +172,9 @@ class Problem:
         self.d = structure.norm or spectral_norm(self.D) or 1.0
         self.length = pull / self.L
         self.weight = min(self.dual_radius, pull / self.d) / self.length
-        # Aᵀξ is taken as a gradient, since a plain product would wake BLAS's threads.
-        self._columns2 = squared_column_norms(
-            self.A, lambda probe: self.A.pull_back(self.origin, Quadratic(probe))[1]
-        )
+        norms2, offsets2 = column_norms_and_offsets(self.A)
+        excess = self.site.xp.maximum(offsets2 / _HARMLESS_OFFSET**2 - 1, 0.0)
+        (total_excess,) = self.site.dots((excess, self.site.xp.ones_like(excess)))
+        self._slack2 = _FREE_SHARE**2 / (1 + total_excess) * norms2
         row_radii = self.site.xp.asarray(np.repeat(structure.radii, np.diff(structure.starts)))
         self._grips2 = squared_column_norms(self.D, lambda probe: self.D.adjoint(row_radii * probe))

@@ -15,6 +15,7 @@ _FEWEST_STEPS, _MOST_STEPS = 16, 200
 _SETTLED = 1e-3
 _MARGIN = 1.02  # The estimate is from below.
 _PROBES = 4
+_ROUNDING = 1e-12  # A spread below this share of the mean is the product's own error.
 
 
 def spectral_norm(operator: Operator) -> float:
@@ -53,3 +54,21 @@ def squared_column_norms(operator: Operator, adjoint: Callable[[Array], Array]) 
     rng, rows, xp = np.random.default_rng(1), operator.rows, operator.site.xp
     probes = (xp.asarray(rng.standard_normal(rows.total)[rows.indices]) for _ in range(_PROBES))
     return sum(xp.square(adjoint(probe)) for probe in probes) / _PROBES
+
+
+def column_norms_and_offsets(design: Operator) -> tuple[Array, Array]:
+    """Each column's norm, and its mean over its spread, both rough and squared.
+
+    A constant column is an intercept, and has no offset.
+    """
+    xp, n = design.site.xp, design.rows.total
+    origin = xp.zeros(len(design.columns.indices))
+
+    def pull(targets: Array) -> Array:
+        # −Aᵀξ is taken as a gradient, since a plain product would wake BLAS's threads.
+        return design.pull_back(origin, Quadratic(targets))[1]
+
+    spreads2 = squared_column_norms(design, lambda probe: pull(probe - probe.mean()))
+    means2 = xp.square(pull(xp.ones(n))) / n
+    varies = spreads2 > _ROUNDING**2 * means2
+    return spreads2 + means2, means2 / xp.where(varies, spreads2, math.inf)

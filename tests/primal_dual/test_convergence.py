@@ -132,6 +132,32 @@ def test_a_stalled_run_is_no_success(flaw, method):
 
 
 @pytest.mark.parametrize("method", ["nested", "restarted"])
+@pytest.mark.parametrize("offset", [1e7, 1e9, 1e11])
+@pytest.mark.parametrize("penalised", [[0], [0, 1], [2]])
+def test_timestamps_beside_an_intercept_give_no_false_success(penalised, offset, method):
+    rng = np.random.default_rng(0)
+    seconds = rng.standard_normal(200)
+    A = np.c_[offset + seconds, np.ones(200), np.zeros(200)]
+    b = seconds + 0.3 * rng.standard_normal(200)
+    penalty = primal_dual.GroupLasso(1 / offset, [[j] for j in penalised])
+    reachable = 0.5 * np.sum((seconds - b) ** 2) + 1 + 1 / offset  # At x = (1, −offset, 0).
+    result = primal_dual.solve(A, b, penalty, method=method, maxiter=100)
+    assert result.fun > 2 * reachable
+    assert result.status is SolverStatus.OUT_OF_BUDGET
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("n", [1, 50, 100_000])
+def test_a_constant_column_that_is_free_does_not_prevent_success(n, dtype):
+    rng = np.random.default_rng(0)
+    A = np.c_[rng.standard_normal((n, 3)), np.full(n, 0.7)].astype(dtype)
+    b = 2 + 0.1 * rng.standard_normal(n)
+    result = primal_dual.solve(A, b, primal_dual.GroupLasso(n, [[0, 1, 2]]))
+    assert result.success
+    np.testing.assert_allclose(result.x, [0, 0, 0, b.mean() / 0.7], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["nested", "restarted"])
 @pytest.mark.parametrize("scale", [0, 1e-17, 1e-8])
 def test_a_negligible_column_does_not_prevent_success(scale, method):
     A, unused = LASSO.A.copy(), LASSO.zero_blocks[0]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import fastopt
 from tests.support.backends import only
+from tests.support.layouts import OnlyDLPack, read_only
 from tests.support.optional import need
 
 # Each takes an array to write, an input, and two more arrays that it may write.
@@ -29,17 +30,6 @@ def expected_of(operation):
     return x
 
 
-def read_only():
-    array = np.ones(4)
-    array.flags.writeable = False
-    return array
-
-
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
 @every_operation
 @pytest.mark.parametrize(
     ("make", "error", "message"),
@@ -52,7 +42,7 @@ class OnlyDLPack:
         (lambda: np.ones(4, ">f8"), TypeError, "dtype >f8"),
         (lambda: np.ones(4, "float32"), TypeError, "must have dtype float64, as .* has"),
         (lambda: np.ones((4, 1)), ValueError, r"shape \(4, 1\); it must have shape \(4,\)"),
-        (read_only, ValueError, "is read-only"),
+        (lambda: read_only(np.ones(4)), ValueError, "is read-only"),
         (lambda: np.lib.stride_tricks.as_strided(np.ones(1), (4,), (0,)), ValueError, "broadcast"),
         (
             lambda: np.lib.stride_tricks.as_strided(np.ones(4), (4,), (4,)),

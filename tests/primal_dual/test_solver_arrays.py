@@ -8,6 +8,7 @@ import fastopt
 from fastopt import primal_dual
 from tests.primal_dual.problems import FUSED, LASSO, LATENT, LOGISTIC, NAMES, OVERLAP, REFERENCES
 from tests.support.backends import only
+from tests.support.layouts import read_only
 from tests.support.optional import need
 
 on_a_device = only("cuda-forwards", "cuda-card")
@@ -72,12 +73,6 @@ def test_starts_states_and_faults_on_a_device(backend):
     A[3, 5] = np.nan
     with pytest.raises(ValueError, match=r"A\[3, 5\] is nan"):
         LATENT.solve(A, b)
-
-
-def read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
 
 
 def with_duplicates(A):

@@ -13,6 +13,7 @@ from fastopt.primal_dual.spectral import spectral_norm
 from fastopt_kernels.interface.groups import GROUPS, Segments
 from fastopt_kernels.interface.products import PRODUCTS
 from tests.primal_dual.problems import NAMES, REFERENCES, problem_of, site_for
+from tests.support.threads import numba_threads
 
 
 def normal(*shape):
@@ -107,8 +108,7 @@ def test_generic_widens_a_large_matrix_in_bands():
 def test_any_number_of_threads_gives_the_same_bits():
     import numba
 
-    most = numba.get_num_threads()
-    if most == 1:
+    if numba.get_num_threads() == 1:
         pytest.skip("there is only one core")
     A, y, site = normal(403, 1400), normal(100_000), site_for()
     sparse = Sparse(site, scipy.sparse.csr_array(A), Share.whole(403), Share.whole(1400))
@@ -123,11 +123,8 @@ def test_any_number_of_threads_gives_the_same_bits():
 
     threaded = everything()
     np.testing.assert_allclose(threaded[403:1803], (A @ A[0] - y[:403]) @ A, atol=1e-9)
-    numba.set_num_threads(1)
-    try:
+    with numba_threads(1):
         np.testing.assert_array_equal(everything(), threaded)
-    finally:
-        numba.set_num_threads(most)
 
 
 @pytest.mark.parametrize("reference", REFERENCES, ids=NAMES)

@@ -4,21 +4,16 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
 
-import numba
 import numpy as np
 import pytest
 
 from fastopt import LBFGS, bfgs_update, double_damping, lbfgs_hv, modified_damping, powell_damping
 from tests.quasi_newton.curvature_support import HOST, filled, pairs, snapshot
+from tests.support.layouts import OnlyDLPack, read_only
 from tests.support.optional import need
+from tests.support.threads import numba_threads
 
 ONES, EYE = np.ones(3), np.eye(3)
-
-
-def read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
 
 
 @pytest.mark.parametrize(
@@ -155,10 +150,6 @@ def test_tensors_go_in_and_come_out():
 
 
 def test_memory_maps_unaligned_arrays_and_dlpack_exporters(tmp_path):
-    class Exporter:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
     def unaligned(values):
         array = np.zeros(values.nbytes + 1, "uint8")[1:].view("float64").reshape(values.shape)
         array[...] = values
@@ -167,11 +158,11 @@ def test_memory_maps_unaligned_arrays_and_dlpack_exporters(tmp_path):
     mapped = np.memmap(tmp_path / "H", "float64", "w+", shape=(3, 3))
     mapped[...] = EYE
     for H in (mapped, unaligned(EYE)):
-        assert bfgs_update(H, Exporter(np.eye(3)[0]), unaligned(2 * EYE[0]))
+        assert bfgs_update(H, OnlyDLPack(np.eye(3)[0]), unaligned(2 * EYE[0]))
         assert np.array_equal(H, np.diag([0.5, 1, 1]))
     limited, out = filled(HOST, EYE[:1], 2 * EYE[:1], gamma=1), unaligned(ONES)
     limited.matvec(unaligned(ONES), out=out)
-    assert out.tolist() == (limited @ Exporter(ONES)).tolist() == [0.5, 1, 1]
+    assert out.tolist() == (limited @ OnlyDLPack(ONES)).tolist() == [0.5, 1, 1]
 
 
 def threaded_work():
@@ -187,12 +178,9 @@ def threaded_work():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_same_bits_from_one_thread_from_other_threads_and_from_a_fork():
-    expected, threads = threaded_work(), numba.get_num_threads()
-    numba.set_num_threads(1)
-    try:
+    expected = threaded_work()
+    with numba_threads(1):
         results = [threaded_work()]
-    finally:
-        numba.set_num_threads(threads)
     with ThreadPoolExecutor(3) as pool:
         results += [task.result() for task in [pool.submit(threaded_work) for _ in range(3)]]
     with get_context("fork").Pool(1) as pool:

@@ -8,6 +8,7 @@ from fastopt_kernels.interface.kbfgs import KBFGS_KERNELS, blend
 from tests.quasi_newton.kbfgs_support import frozen
 from tests.support.backends import only
 from tests.support.optional import need
+from tests.support.threads import numba_threads
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5000, 3), (3, 700), (4, 0)])
@@ -33,8 +34,6 @@ def test_averages_that_fade_below_the_normal_range_become_zero(backend):
 
 @only("cpu")
 def test_threads_change_no_bit_and_miss_no_fault(backend):
-    import numba
-
     torch = need("torch")  # Beside NumPy's BLAS, the kernels would not use threads.
 
     def two_steps(poison=0.0):
@@ -48,14 +47,11 @@ def test_threads_change_no_bit_and_miss_no_fault(backend):
             optimizer.step(results.__next__)
         return np.column_stack([W, b])
 
-    threaded, threads = two_steps(), numba.get_num_threads()
+    threaded = two_steps()
     with pytest.raises(FloatingPointError, match="delta"):
         two_steps(poison=np.inf)
-    numba.set_num_threads(1)
-    try:
+    with numba_threads(1):
         assert frozen(two_steps()) == frozen(threaded)
-    finally:
-        numba.set_num_threads(threads)
     with fastopt.use_backend("generic"):
         np.testing.assert_allclose(threaded, two_steps(), rtol=0, atol=1e-12)
 

@@ -4,6 +4,7 @@ import pytest
 
 from fastopt_kernels.interface.line import LINE
 from tests.support.backends import only
+from tests.support.threads import numba_threads
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -60,13 +61,10 @@ def test_any_thread_count_gives_the_same_bits(backend):
     def run(threads):
         x, direction, g, new, point, y = vectors(6, 100_003, "float64")
         x[[5, -5]] = np.inf
-        numba.set_num_threads(threads)
-        try:
+        with numba_threads(threads):
             placed = kernels.trial_point(x, direction, 0.3, g, point)
             measured = kernels.measure_gradient(new, direction)
             kernels.take_step(x, direction, 0.3, g, new, y)
-        finally:
-            numba.set_num_threads(usual)
         return np.concatenate([placed, measured, point, x, direction, g, y])
 
     np.testing.assert_array_equal(run(usual), run(1))

@@ -2,7 +2,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
 import numpy as np
 import pytest
 import scipy.optimize
@@ -15,6 +14,7 @@ from tests.quasi_newton.objectives import CENTRE, START, bowl, on, rosenbrock
 from tests.support.backends import only
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
+from tests.support.threads import numba_threads
 
 METHODS = pytest.mark.parametrize("method", ["lbfgs", "bfgs"])
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -231,12 +231,9 @@ def long_run(n=70_000, maxiter=8, **options):
 def test_the_same_bits_for_any_thread_count_and_from_several_threads(monkeypatch):
     monkeypatch.setattr(pacing, "_WINDOW", 0.0)  # Take the threads from the third iteration on.
     monkeypatch.setattr(pacing, "_CROWDED", np.inf)
-    usual, expected = numba.get_num_threads(), long_run()
-    numba.set_num_threads(1)
-    try:
+    expected = long_run()
+    with numba_threads(1):
         np.testing.assert_array_equal(long_run(), expected)
-    finally:
-        numba.set_num_threads(usual)
     with ThreadPoolExecutor(2) as pool:
         for run in [pool.submit(long_run) for _ in range(2)]:
             np.testing.assert_array_equal(run.result(), expected)

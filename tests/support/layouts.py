@@ -27,3 +27,14 @@ def laid_out(backend, values, layout):
 
 def untouched_around(backend, view, buffer):
     return int((backend.host(buffer) == SENTINEL).sum()) == buffer.size - view.size
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastopt._intake import Call
-from fastopt_kernels import pacing
 from fastopt_kernels.arrays import Array, to_host
 from fastopt_kernels.interface.groups import GROUPS, Groups
 from fastopt_kernels.interface.products import PRODUCTS, Products
@@ -53,13 +51,3 @@ class Site:
             here = to_host(self.xp.stack([(first * second).sum() for first, second in pairs]))
         totals: list[float] = self.add_up(here).tolist()
         return totals
-
-
-@contextmanager
-def serial_kernels(wanted: bool) -> Iterator[None]:
-    """Keep the CPU kernels off cores that are taken: by other workers, or by BLAS's threads."""
-    token = pacing.serial.set(wanted or pacing.serial.get())
-    try:
-        yield
-    finally:
-        pacing.serial.reset(token)

@@ -18,8 +18,9 @@ from fastopt.primal_dual.partition.coordinator import check_workers, solve_parti
 from fastopt.primal_dual.penalties import Penalty, Structure
 from fastopt.primal_dual.problem import Problem
 from fastopt.primal_dual.results import Monitor, Result, State
-from fastopt.primal_dual.site import Share, Site, serial_kernels
+from fastopt.primal_dual.site import Share, Site
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.pacing import serial_kernels
 
 _NESTED_FROM = 50  # Elements of a dense A for each one of D.
 

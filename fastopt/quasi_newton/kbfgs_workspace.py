@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from fastopt.quasi_newton.kbfgs_products import Products, TorchProducts
 from fastopt.quasi_newton.lbfgs import _float_dtype
 from fastopt_kernels.arrays import Array, ieee_silently
 from fastopt_kernels.interface.kbfgs import KBFGSKernels
+from fastopt_kernels.pacing import serial_kernels
 
 AVERAGING = 0.9
 """The share of itself that each moving average keeps at a step."""
@@ -82,8 +83,7 @@ class Workspace:
         Beside NumPy's BLAS, whose idle threads spin, the kernels are faster on one thread. With
         PyTorch they share its OpenMP threads.
         """
-        under_torch = isinstance(self.products, TorchProducts)
-        return nullcontext() if under_torch else self.kernels.one_thread()
+        return serial_kernels(not isinstance(self.products, TorchProducts))
 
     def scratch(self, which: int, rows: int, columns: int) -> Array:
         """A matrix in C order, which lasts until that buffer is next asked for."""

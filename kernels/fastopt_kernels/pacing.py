@@ -8,6 +8,8 @@ Kernels give the same bits on any number of threads, so pacing changes only the 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter, process_time, thread_time
 from typing import Self
@@ -18,6 +20,16 @@ serial: ContextVar[bool] = ContextVar("fastopt_serial", default=False)
 _WINDOW = 0.02  # Seconds. Other threads' CPU time is only counted at the scheduler's ticks.
 _CROWDED = 0.7  # The share of the other cores' time from which we leave them alone.
 _THREADED_WINDOWS = 30
+
+
+@contextmanager
+def serial_kernels(wanted: bool) -> Iterator[None]:
+    """Keep the CPU kernels off cores that are known to be taken: by workers, or BLAS's threads."""
+    token = serial.set(wanted or serial.get())
+    try:
+        yield
+    finally:
+        serial.reset(token)
 
 
 class Pacer:

@@ -20,8 +20,9 @@ from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.partition.layout import Part
 from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
 from fastopt.primal_dual.problem import Problem
-from fastopt.primal_dual.site import Site, serial_kernels
+from fastopt.primal_dual.site import Site
 from fastopt_kernels.arrays import Array, device_module, to_host
+from fastopt_kernels.pacing import serial_kernels
 
 Kind = Literal["add", "swap", "report", "done", "failed"]
 _HANG_UP = object()

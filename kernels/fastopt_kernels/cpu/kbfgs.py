@@ -5,13 +5,11 @@ Threads take whole rows, or whole columns of a mean, so their number changes no 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
 import numpy as np
-from numba import prange, set_num_threads
+from numba import prange
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
@@ -27,19 +25,6 @@ def flushed(c: Blend, value: float) -> float:
 
 
 _flushed = register_jitable(flushed)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    threads = thread_count(_THREADED_FROM, _THREADED_FROM)
-    if threads == 1:
-        yield
-        return
-    set_num_threads(1)  # Numba keeps this for each calling thread, so no other is affected.
-    try:
-        yield
-    finally:
-        set_num_threads(threads)
 
 
 def column_means(rows: Array, means: Array, fault: Array) -> None:

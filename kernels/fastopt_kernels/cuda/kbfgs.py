@@ -5,7 +5,6 @@ Many threads may set a fault at once. They all write the same value, so the race
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from math import isfinite
 from typing import Any
 
@@ -29,10 +28,6 @@ _LANE_ROWS = 16  # A lane is a thread's share of a column: so many rows, or more
 _MOST_LANES = 256
 
 _flushed = device_function(flushed)
-
-
-def one_thread() -> AbstractContextManager[None]:
-    return nullcontext()
 
 
 def column_means(rows: Array, means: Array, fault: Array) -> None:

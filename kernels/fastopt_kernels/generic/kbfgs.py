@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.interface.kbfgs import Blend
-
-
-def one_thread() -> AbstractContextManager[None]:
-    return nullcontext()
 
 
 @ieee_silently

@@ -11,7 +11,6 @@ A block may have the other float width, and on `generic` any strides. All else i
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,9 +41,6 @@ def blend(dtype: DTypeLike, *, keep: float, gain: float, extra_gain: float) -> B
 
 
 class KBFGSKernels(Protocol):
-    def one_thread(self) -> AbstractContextManager[None]:
-        """A block in which this thread's `cpu` kernels, of every family, run serially."""
-
     def column_means(self, rows: Array, means: Array, fault: Array) -> None:
         """Write the mean of (B, k) rows, with B >= 1, into k float64 numbers."""
 

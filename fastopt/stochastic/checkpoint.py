@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastopt._intake import is_array, on_host
 from fastopt._saved_fields import SavedFields
@@ -78,6 +79,21 @@ class Checkpoint:
             "Use the same settings, or give another path to start afresh"
         )
 
+    def confirms(
+        self, before: Any, compute: Callable[[], Any], dtype: DTypeLike, *, changed: str
+    ) -> bool:
+        """Whether a function gives its saved result again. False if it never repeats a result.
+
+        Raises:
+            ValueError: It repeats another result, so it has changed. `changed` is the reason given.
+        """
+        now = compute()
+        if _alike(now, before, dtype):
+            return True
+        if _alike(compute(), now, dtype):
+            raise self.refusal(changed)
+        return False
+
     def due(self) -> bool:
         """Whether it is time to save. The first save is due at once, to prove that saving works."""
         return self.path is not None and monotonic() >= self._next_save
@@ -104,6 +120,12 @@ def _same(saved: Any, given: Any) -> bool:
     if isinstance(saved, (list, tuple)) and isinstance(given, (list, tuple)):
         return len(saved) == len(given) and all(map(_same, saved, given))
     return bool(saved == given)
+
+
+def _alike(one: Any, other: Any, dtype: Any) -> bool:
+    """Equal but for rounding, which differs between machines and between thread counts."""
+    scale = np.abs(other).max(initial=0, where=np.isfinite(other))
+    return np.allclose(one, other, rtol=0, atol=np.finfo(dtype).eps ** 0.5 * scale)
 
 
 def _difference(name: str, saved: Any, given: Any) -> str:

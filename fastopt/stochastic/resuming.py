@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from fastopt._saved_fields import SavedFields
 from fastopt.stochastic.checkpoint import Checkpoint
 from fastopt.stochastic.parallel import Draw
@@ -54,13 +52,13 @@ class SavedWalk:
         if self._loaded_witness is None:
             return
         step, x, saved = self._loaded_witness
-        again = to_host(draw(x, step).total[0])
-        if _alike(again, saved):
+        if self._checkpoint.confirms(
+            saved,
+            lambda: to_host(draw(x, step).total[0]),
+            saved.dtype,
+            changed=f"grad has changed, and gives other samples at step {step}",
+        ):
             return
-        if _alike(to_host(draw(x, step).total[0]), again):
-            raise self._checkpoint.refusal(
-                f"grad has changed, and gives other samples at step {step}"
-            )
         warnings.warn(
             "grad draws from something other than its rng argument, so it cannot be checked "
             "against the checkpoint, and the resumed run will differ from an unbroken one",
@@ -89,9 +87,3 @@ class SavedWalk:
             witness = dict(zip(("step", "x", "sample"), self._witness, strict=True))
             self._checkpoint.save({"walk": self._walk.state_dict(), "witness": witness})
             self._saved_step = self._walk.step
-
-
-def _alike(sample: Array, other: Array) -> bool:
-    """Equal but for rounding, which differs between machines and between thread counts."""
-    tolerance = np.finfo(other.dtype).eps ** 0.5 * np.abs(other).max()
-    return np.allclose(sample, other, rtol=0, atol=tolerance)

@@ -102,20 +102,12 @@ class SavedStudy:
 
     def require_same(self, name: str, before: Any, compute: Callable[[], Any]) -> None:
         """Refuse a function that gives another result than before, unless it never repeats one."""
-        now = compute()
-        if self._alike(now, before):
+        changed = f"{name} now gives other results, so it or its data have changed"
+        if self._file.confirms(before, compute, self._plan.space.dtype, changed=changed):
             return
-        if self._alike(compute(), now):
-            raise self.refusal(f"{name} now gives other results, so it or its data have changed")
         warnings.warn(
             f"{name} does not repeat its own results, so it cannot be checked against the "
             "checkpoint, and the resumed study will differ from an unbroken one",
             ReliabilityWarning,
             stacklevel=2,
         )
-
-    def _alike(self, one: Any, other: Any) -> bool:
-        """Equal but for rounding, which differs between machines and between thread counts."""
-        scale = np.abs(other).max(initial=0, where=np.isfinite(other))
-        tolerance = np.finfo(self._plan.space.dtype).eps ** 0.5 * scale
-        return np.allclose(one, other, rtol=0, atol=tolerance)

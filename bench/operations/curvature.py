@@ -18,8 +18,6 @@ Floats = NDArray[Any]
 
 _NEAR_BLAS = AtMost("seconds", 1.2, times="blas")
 _ON_A_CARD = (ShareOfLimit(0.9), Speedup(3, over=GENERIC))
-# Unfused CuPy already makes only the two cuBLAS passes over the pairs, so 3× it is out of reach.
-_AT_COPY_SPEED = ShareOfLimit(0.9)
 
 
 def _at_most_vectors(count: int, n: int) -> AtMost:
@@ -146,7 +144,7 @@ def bfgs_update(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
     ),
     Case(m=100, n=Size(1_000)),
     Case(m=10, n=Size(100_000), dtype="float32"),
-    Case(_AT_COPY_SPEED, m=10, n=Size(5_000_000), device="cuda"),
+    Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
 def lbfgs_product(m: int, n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
     """H @ v for an LBFGS that holds m pairs."""
@@ -192,7 +190,7 @@ def lbfgs_product(m: int, n: int, dtype: str = "float64", device: str = "cpu") -
     Case(m=10, n=Size(1_000)),
     Case(m=10, n=Size(100_000)),
     Case(_at_most_vectors(0, 2_000_000), m=10, n=Size(2_000_000)),
-    Case(_AT_COPY_SPEED, m=10, n=Size(5_000_000), device="cuda"),
+    Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
 def lbfgs_update(m: int, n: int, device: str = "cpu") -> Contest:
     """Storing a float64 pair in an LBFGS that is full."""
@@ -215,7 +213,7 @@ def lbfgs_update(m: int, n: int, device: str = "cpu") -> Contest:
     Case(m=10, n=Size(1_000)),
     Case(m=10, n=Size(100_000)),
     Case(m=10, n=Size(2_000_000), long=True),
-    Case(m=10, n=Size(5_000_000), device="cuda"),
+    Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
 def lbfgs_hv(m: int, n: int, device: str = "cpu") -> Contest:
     """H v from m bare float64 pairs, with everyone's set-up counted."""
@@ -279,7 +277,7 @@ def modified_damping(n: int, device: str = "cpu") -> Contest:
     Case(H="dense", n=Size(1_000, power=2)),
     Case(H="lbfgs", n=Size(1_000)),
     Case(H="lbfgs", n=Size(1_000_000)),
-    Case(_AT_COPY_SPEED, H="lbfgs", n=Size(5_000_000), device="cuda"),
+    Case(*_ON_A_CARD, H="lbfgs", n=Size(5_000_000), device="cuda"),
 )
 def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
     """Powell's damping and then modified damping in float64, with H dense or of 10 pairs."""

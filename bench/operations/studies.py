@@ -1,7 +1,11 @@
-"""A whole variance study."""
+"""Whole variance studies."""
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
+import tempfile
 import warnings
 
 from bench.registry import Case, Contest, Report, Size, Trial, operation
@@ -40,3 +44,16 @@ def variance_study(steps: int) -> Contest:
         return Trial(lambda: study(steps))
 
     return Contest(ours)
+
+
+@operation(Case(AtMost("seconds", 30), once=True, long=True, steps=Size(1_000, tiny=1, power=0)))
+def study_command(steps: int) -> Contest:
+    """`fastopt study` with its defaults, in a new process whose kernel cache is empty."""
+    command = [sys.executable, "-m", "fastopt", "study", "--steps", str(steps)]
+
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+            subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+
+    return Contest(lambda: Trial(run))

@@ -4,14 +4,17 @@ __version__ = "0.1.0"
 
 from fastopt import compat, interop, primal_dual, studies
 from fastopt._backend import use_backend
-from fastopt._state import load_state, save_state
+from fastopt._minimize.driver import minimize
+from fastopt._state.file import load_state, save_state
 from fastopt._status import SolverStatus
+from fastopt._workers.errors import SamplingError
 from fastopt.first_order.adagrad import Adagrad, adagrad_step
 from fastopt.first_order.adam import Adam, AdamW, adam_moments, adam_step
 from fastopt.first_order.clipping import clip_by_global_norm, global_norm
 from fastopt.first_order.sgd import SGD, sgd_step
 from fastopt.first_order.tensors import StepInfo
 from fastopt.first_order.yellowfin import YellowFin
+from fastopt.kbfgs.optimizer import KBFGS
 from fastopt.quasi_newton.bfgs import UpdateStatus, bfgs_update
 from fastopt.quasi_newton.damping import (
     DampedPair,
@@ -19,10 +22,7 @@ from fastopt.quasi_newton.damping import (
     modified_damping,
     powell_damping,
 )
-from fastopt.quasi_newton.kbfgs import KBFGS
 from fastopt.quasi_newton.lbfgs import LBFGS, lbfgs_hv
-from fastopt.quasi_newton.minimize import minimize
-from fastopt.stochastic.errors import SamplingError
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run
 from fastopt.stochastic.statistics import GradientStats, gradient_stats

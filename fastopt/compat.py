@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
-from fastopt.stochastic.errors import SamplingError
+from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run, Variances
 from fastopt.stochastic.samples import StatedTotal

@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 import fastopt
+from fastopt._minimize.driver import MinimizeResult, MinimizeState
 from fastopt.cli import info, study
 from fastopt.primal_dual.results import Result, State
-from fastopt.quasi_newton.minimize import MinimizeResult, MinimizeState
 from fastopt.stochastic.run import SamplingState
 from fastopt.studies.rounds import StudyState
 from tests.support.optional import need

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fastopt import __version__
+from fastopt._workers.errors import SamplingError, describe
 from fastopt.cli import info, study
-from fastopt.stochastic.errors import SamplingError, describe
 
 # These are how the package reports a mistake, so their messages stand alone.
 _EXPLAINED = (SamplingError, ValueError, TypeError, ImportError, OSError)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastopt import studies
+from fastopt._workers.errors import describe
 from fastopt.cli.counts import read_counts
-from fastopt.stochastic.errors import describe
 from fastopt.studies.plan import Estimators, Reference
 
 _TOYS = {"one-jump": studies.OneJump, "oblique-jump": studies.ObliqueJump}

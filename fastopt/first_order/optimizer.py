@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from fastopt import _checks
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.first_order.parameters import Parameters
 from fastopt.first_order.rule import Rule
 from fastopt.first_order.tensors import Guard, StepInfo

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastopt._intake import Call
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.first_order.structure import Structure, require_keys
 from fastopt.first_order.tensors import Tensors
 from fastopt_kernels.arrays import Array, is_dense

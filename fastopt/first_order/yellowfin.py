@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastopt._checks import NonFiniteError
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
 from fastopt.first_order.parameters import Parameters
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors

@@ -14,8 +14,8 @@ from scipy.optimize import OptimizeResult, OptimizeWarning
 from scipy.sparse.linalg import aslinearoperator
 
 from fastopt import _checks
+from fastopt._minimize.driver import MinimizeState, minimize
 from fastopt._status import SolverStatus
-from fastopt.quasi_newton.minimize import MinimizeState, minimize
 
 __all__ = ["bfgs", "lbfgs"]
 

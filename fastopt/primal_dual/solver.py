@@ -20,7 +20,6 @@ from fastopt.primal_dual.problem import Problem
 from fastopt.primal_dual.results import Monitor, Result, State
 from fastopt.primal_dual.site import Share, Site
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.pacing import serial_kernels
 
 _NESTED_FROM = 50  # Elements of a dense A for each one of D.
 
@@ -155,7 +154,5 @@ def _solve_here(
     coupling = None
     if structure.matrix is not None:
         coupling = Sparse(site, structure.matrix, Share.whole(structure.rows), columns)
-    by_blas = not intake.is_sparse(A) and A.dtype == np.float64 and not A.flags.c_contiguous
-    with serial_kernels(by_blas):
-        problem = Problem(intake.design_for(site, A, columns), loss, coupling, structure)
-        return drive(problem, plan, *start, monitor.report)
+    problem = Problem(intake.design_for(site, A, columns), loss, coupling, structure)
+    return drive(problem, plan, *start, monitor.report)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastopt._backend import backend_for
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.bfgs import LARGEST, Proposal, UpdateStatus, judge_pair
 from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
 from fastopt_kernels.generic.lbfgs import matrix_product

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from fastopt import _checks
 from fastopt._intake import FLOATS, Call, views
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.bfgs import UpdateStatus
 from fastopt.quasi_newton.history import History
 from fastopt_kernels.arrays import Array, is_aligned

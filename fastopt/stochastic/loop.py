@@ -8,19 +8,18 @@ from typing import Any
 
 from fastopt import _checks
 from fastopt._progress import progress_bar
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._workers import check_workers
+from fastopt._workers.errors import SamplingError
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
-from fastopt.stochastic.checkpoint import Checkpoint
-from fastopt.stochastic.errors import SamplingError
 from fastopt.stochastic.parallel import Draw, drawing
-from fastopt.stochastic.pools import check_workers
 from fastopt.stochastic.resuming import SavedWalk
 from fastopt.stochastic.run import Run, SamplingState
 from fastopt.stochastic.sampler import Sampler
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space
 from fastopt.stochastic.walk import Walk
-from fastopt_kernels.pacing import Pacer
 
 Callback = Callable[[SamplingState], object]
 
@@ -143,20 +142,18 @@ def _take_steps(
     advance_bar: Callable[[int], object],
 ) -> bool:
     """Walk on to step `steps`, and say whether the callback stopped that."""
-    with Pacer() as pacer:  # Our threads must not compete with those of a `grad` that uses BLAS.
-        for step in range(walk.step + 1, steps + 1):
-            x = walk.x
-            samples = draw(x, step)
-            walk.advance(samples)
-            saved.after_step(step, x, samples)
-            del samples  # They may be large, and the next would be drawn beside them.
-            advance_bar(1)
-            pacer.lap()
-            if callback is not None:
-                try:
-                    callback(walk.latest())
-                except StopIteration:
-                    return True
+    for step in range(walk.step + 1, steps + 1):
+        x = walk.x
+        samples = draw(x, step)
+        walk.advance(samples)
+        saved.after_step(step, x, samples)
+        del samples  # They may be large, and the next would be drawn beside them.
+        advance_bar(1)
+        if callback is not None:
+            try:
+                callback(walk.latest())
+            except StopIteration:
+                return True
     return False
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastopt.stochastic.pools import open_pool
+from fastopt._workers import open_pool
 from fastopt.stochastic.sampler import Sampler
 from fastopt.stochastic.samples import Samples
 from fastopt.stochastic.settings import Settings

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fastopt._saved_fields import SavedFields
-from fastopt.stochastic.checkpoint import Checkpoint
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._state.fields import SavedFields
 from fastopt.stochastic.parallel import Draw
 from fastopt.stochastic.samples import Samples
 from fastopt.stochastic.space import Space

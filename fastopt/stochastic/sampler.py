@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
-from fastopt.stochastic.errors import SampleTypeError, SampleValueError, SamplingError, describe
+from fastopt._workers.errors import SampleTypeError, SampleValueError, SamplingError, describe
 from fastopt.stochastic.samples import Samples, StatedTotal, require_same_parts
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.stochastic.errors import SampleValueError, SamplingError
+from fastopt._workers.errors import SampleValueError, SamplingError
 from fastopt_kernels.arrays import Array, namespace, to_host
 
 

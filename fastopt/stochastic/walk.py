@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._saved_fields import SavedFields
-from fastopt.stochastic.errors import SampleValueError, SamplingError
+from fastopt._state.fields import SavedFields
+from fastopt._workers.errors import SampleValueError, SamplingError
 from fastopt.stochastic.run import Run, SamplingState, Variances
 from fastopt.stochastic.samples import Samples, require_same_parts
 from fastopt.stochastic.settings import Settings

@@ -10,20 +10,20 @@ from typing import Any
 
 from fastopt import _checks
 from fastopt._progress import progress_bar
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._workers import open_pool
+from fastopt._workers.errors import SamplingError
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
-from fastopt.stochastic.checkpoint import Checkpoint
-from fastopt.stochastic.errors import SamplingError
-from fastopt.stochastic.pools import open_pool
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space
 from fastopt.stochastic.streams import derive_seed
-from fastopt.studies.path_summary import summarise_paths
+from fastopt.studies.inference.path_summary import summarise_paths
+from fastopt.studies.inference.summary import issue_warnings
 from fastopt.studies.plan import Estimators, Plan, Reference
 from fastopt.studies.result import Study
 from fastopt.studies.resuming import SavedStudy
 from fastopt.studies.rounds import Callback, Rounds, shares_samples
-from fastopt.studies.summary import issue_warnings
 from fastopt.studies.trajectory import Course, PathWorker, Route
 
 _CURVE_POINTS = 50

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from fastopt import _checks
 from fastopt._progress import progress_bar
-from fastopt._saved_fields import SavedFields
-from fastopt.stochastic.checkpoint import Checkpoint
-from fastopt.stochastic.errors import SamplingError
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._state.fields import SavedFields
+from fastopt._workers import Pool, open_pool
+from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.parallel import RepeatWatch
-from fastopt.stochastic.pools import Pool, open_pool
 from fastopt.stochastic.space import Space
 from fastopt.studies.drawing import Batches, Drawer, Request, join, watch_for_repeats
+from fastopt.studies.inference.summary import Findings, issue_warnings, summarise
 from fastopt.studies.plan import Estimators, Plan, Reference
 from fastopt.studies.result import Study
 from fastopt.studies.resuming import SavedStudy, Witness, witness
-from fastopt.studies.summary import Findings, issue_warnings, summarise
 from fastopt.studies.tally import PointTally, signal
 from fastopt_kernels.arrays import Array, ieee_silently
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastopt import __version__, _checks
-from fastopt.stochastic.errors import SamplingError, describe
-from fastopt.stochastic.pools import check_workers
+from fastopt._workers import check_workers
+from fastopt._workers.errors import SamplingError, describe
 from fastopt.stochastic.space import Space
 from fastopt.studies.arrays import host_copy
 from fastopt_kernels.arrays import Array

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fastopt.studies import export, plot, table
-from fastopt.studies.intervals import Interval
+from fastopt.studies.inference.intervals import Interval
+from fastopt.studies.report import export, plot, table
 from fastopt_kernels.arrays import Array
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._saved_fields import SavedFields
-from fastopt.stochastic.checkpoint import Checkpoint
-from fastopt.stochastic.pools import Pool
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._state.fields import SavedFields
+from fastopt._workers import Pool
 from fastopt.studies.drawing import Batches, Request
 from fastopt.studies.plan import Plan
 from fastopt.studies.result import ReliabilityWarning

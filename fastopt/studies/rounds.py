@@ -13,8 +13,8 @@ from itertools import pairwise
 from time import monotonic
 from typing import Any, NamedTuple
 
+from fastopt._workers import Pool
 from fastopt.stochastic.parallel import RepeatWatch
-from fastopt.stochastic.pools import Pool
 from fastopt.studies.drawing import Batches, Request, join, watch_for_repeats
 from fastopt.studies.resuming import SavedStudy, Witness
 from fastopt.studies.trajectory import Course, Outcome, Route, State, Stretch, Trajectory, travel

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.statistics import gradient_stats
 from fastopt.studies.drawing import Batch
-from fastopt.studies.intervals import Evidence
-from fastopt.studies.moments import Moments
+from fastopt.studies.inference.intervals import Evidence
+from fastopt.studies.inference.moments import Moments
 from fastopt_kernels.arrays import Array
 
 BINS = 256

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt import _checks
-from fastopt._saved_fields import SavedFields
-from fastopt.stochastic.errors import SamplingError
+from fastopt._state.fields import SavedFields
+from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.walk import Walk
 from fastopt.studies.drawing import Batches, Drawer, Request

@@ -5,7 +5,7 @@ from scipy.optimize import minimize as scipy_minimize
 from scipy.sparse.linalg import LinearOperator
 
 import fastopt
-from tests.quasi_newton.objectives import rosenbrock
+from tests.minimize.objectives import rosenbrock
 
 X0 = [-1.2, 1.0, 0.7]
 

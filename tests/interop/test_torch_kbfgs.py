@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 import fastopt
-from tests.quasi_newton.kbfgs_support import (
+from tests.kbfgs.kbfgs_support import (
     DATA,
     RUNS,
     SETTINGS,

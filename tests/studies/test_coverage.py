@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from fastopt import studies
-from fastopt.studies.moments import Moments
+from fastopt.studies.inference.moments import Moments
 from tests.support.study_helpers import (
     NEAR_THE_FIT,
     normal_rows,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastopt import _checks
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
 
 Group = dict[str, Any]

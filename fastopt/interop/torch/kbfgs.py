@@ -11,12 +11,12 @@ from torch import nn
 
 from fastopt import _checks
 from fastopt._intake import Call, is_array
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.interop.torch.kbfgs_model import LayerWatch, trained_layers, trained_parameters
-from fastopt.quasi_newton.kbfgs_engine import Engine
-from fastopt.quasi_newton.kbfgs_layer import UpdateCounts
-from fastopt.quasi_newton.kbfgs_observation import Observation
-from fastopt.quasi_newton.kbfgs_workspace import Rates, checked_rates
+from fastopt.kbfgs.engine import Engine
+from fastopt.kbfgs.layer import UpdateCounts
+from fastopt.kbfgs.observation import Observation
+from fastopt.kbfgs.workspace import Rates, checked_rates
 
 
 class KBFGS(torch.optim.Optimizer):

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, compiler, nn
 
 from fastopt._intake import Call
-from fastopt.quasi_newton.kbfgs_engine import Parameters
-from fastopt.quasi_newton.kbfgs_observation import Observation
+from fastopt.kbfgs.engine import Parameters
+from fastopt.kbfgs.observation import Observation
 from fastopt_kernels.arrays import Array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
-from fastopt._saved_fields import SavedFields
+from fastopt._state.fields import SavedFields
 from fastopt.first_order.tensors import StepInfo, Tensors
 from fastopt.first_order.yellowfin import MOMENTS, Tuned
 from fastopt.first_order.yellowfin_tuner import Preset, Settings

@@ -22,7 +22,7 @@ from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
 from fastopt.primal_dual.problem import Problem
 from fastopt.primal_dual.site import Site
 from fastopt_kernels.arrays import Array, device_module, to_host
-from fastopt_kernels.pacing import serial_kernels
+from fastopt_kernels.cores import at_most_threads
 
 Kind = Literal["add", "swap", "report", "done", "failed"]
 _HANG_UP = object()
@@ -132,8 +132,7 @@ def _portable(error: BaseException) -> BaseException:
 def _solve_part(block: Any, assignment: Assignment, line: _Line) -> Outcome:
     part = assignment.part
     leader = device_module().empty(0) if assignment.on_device else intake.leader(block)
-    by_blas = not intake.is_sparse(block) and block.dtype != np.float32
-    with Call(A=leader) as call, serial_kernels(by_blas or assignment.threads == 1):
+    with Call(A=leader) as call, at_most_threads(assignment.threads):
         site = Site.of(call, line.add_up)
         design = ColumnBlock(intake.design_for(site, intake.read_matrix(call, block), part.columns))
         coupling = coupling_for(site, part, line.swap)

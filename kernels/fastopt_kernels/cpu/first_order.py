@@ -13,7 +13,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu import formulas
 from fastopt_kernels.cpu.pointers import (
     as_tuple,
     data_addresses,
@@ -24,6 +23,7 @@ from fastopt_kernels.cpu.pointers import (
     tensor_at,
 )
 from fastopt_kernels.cpu.runtime import Compiled, kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.formulas import first_order as formulas
 from fastopt_kernels.interface.first_order import Coefficients, first_moment, split_scale
 from fastopt_kernels.table import address_table
 

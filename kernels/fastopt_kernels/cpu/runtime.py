@@ -19,8 +19,8 @@ from typing import Any
 import numba
 from threadpoolctl import ThreadpoolController
 
+from fastopt_kernels.cores import thread_share
 from fastopt_kernels.cpu.cache import KernelCache
-from fastopt_kernels.pacing import serial
 
 Compiled = Callable[..., Any]
 
@@ -63,7 +63,7 @@ def share(total: int, part: int, parts: int) -> tuple[int, int]:
 
 def thread_count(work: int, threshold: int) -> int:
     """How many threads to use: one if `work` is under `threshold`, or if more would be unsafe."""
-    if work < threshold or _forked or serial.get():
+    if work < threshold or _forked or thread_share.get() == 1:
         return 1
     # The workqueue layer aborts the process if two threads enter it at once.
     if threading_layer() == "workqueue" and threading.current_thread() is not _main_thread:

@@ -1,0 +1,1 @@
+"""`minimize`: the line search, the iteration and the driver."""

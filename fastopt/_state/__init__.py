@@ -1,0 +1,1 @@
+"""Saved state: the file, checked fields, checkpoints and the resumable loop."""

@@ -1,0 +1,90 @@
+"""Checked reading of a state dict, for `load_state_dict` methods."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastopt import _checks
+from fastopt._intake import is_array, on_host
+from fastopt._state.format import ADDED_LATER
+from fastopt_kernels.arrays import Array
+
+Record = TypeVar("Record")
+
+
+class SavedFields:
+    """The entries of a state dict. Read all that you need before changing anything.
+
+    Args:
+        state: The dict.
+        kind: The value that its "kind" entry must have, if it has to have one.
+        name: What to call it in errors.
+    """
+
+    def __init__(self, state: object, kind: str | None = None, name: str = "state") -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"{name} must be a dict from state_dict(), got {type(state).__name__}")
+        if kind is not None and state.get("kind") != kind:
+            raise ValueError(
+                f"{name} is of kind {state.get('kind')!r}; it must be of kind {kind!r}"
+            )
+        self.entries = state
+        self.name = name
+        self._added_later = ADDED_LATER.get(kind or "", {})
+
+    def __getitem__(self, key: object) -> Any:
+        if key in self.entries:
+            return self.entries[key]
+        if key in self._added_later:
+            return self._added_later[key]
+        raise ValueError(f"{self.name} has no entry {key!r}")
+
+    def count(self, key: str, *, at_least: int = 0) -> int:
+        return _checks.count(self._label(key), self[key], at_least=at_least)
+
+    def number(self, key: str, **bounds: Any) -> float:
+        return _checks.number(self._label(key), self[key], **bounds)
+
+    def section(self, key: object, kind: str | None = None) -> SavedFields:
+        """An entry that is itself a dict."""
+        section = SavedFields(self[key], kind, self._label(key))
+        if kind is None:
+            section._added_later = self._added_later.get(key, {})
+        return section
+
+    def record(self, key: str, like: Record) -> Record:
+        """An entry that came from a NamedTuple's `_asdict()`, as such a tuple again, unchecked."""
+        section, record_type = self.section(key), cast(Any, type(like))
+        return cast(Record, record_type(*(section[field] for field in record_type._fields)))
+
+    def sections(self, key: str, length: int) -> list[SavedFields]:
+        """An entry that is a list of so many dicts."""
+        items = self[key]
+        if not isinstance(items, (list, tuple)) or len(items) != length:
+            found = len(items) if isinstance(items, (list, tuple)) else type(items).__name__
+            raise ValueError(f"{self._label(key)} must list {length} entries, got {found}")
+        return [
+            SavedFields(item, name=f"{self._label(key)}[{index}]")
+            for index, item in enumerate(items)
+        ]
+
+    def array(
+        self, key: str, *, shape: tuple[int, ...] | None = None, dtype: DTypeLike | None = None
+    ) -> Array:
+        """A NumPy copy, in C order, of an array on any device. Nothing is cast or reshaped."""
+        name, value = self._label(key), self[key]
+        if not is_array(value):
+            raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+        array = np.array(on_host(name, value), order="C")
+        if shape is not None and array.shape != shape:
+            raise ValueError(f"{name} has shape {array.shape}; it must have shape {shape}")
+        if dtype is not None and array.dtype != dtype:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must have dtype {np.dtype(dtype)}")
+        return array
+
+    def _label(self, key: object) -> str:
+        return f"{self.name}[{key!r}]"

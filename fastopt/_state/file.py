@@ -1,0 +1,139 @@
+"""Saved state: a tree of plain values and arrays, in one `.npz` file without pickle.
+
+docs/state.md describes the format.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tokenize
+import uuid
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastopt._intake import is_array, on_host
+from fastopt._state.format import FORMAT
+from fastopt_kernels.arrays import Array
+
+_DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_DAMAGED_ENTRY = (KeyError, TypeError, ValueError, SyntaxError, tokenize.TokenError)
+_USER_DEFINED = 2  # A dtype's `isbuiltin`. NumPy would save such values as raw bytes.
+
+
+def save_state(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
+    """Write a `state_dict()` to a file. An earlier file is replaced whole or not at all.
+
+    Args:
+        path: The file, used as given: no suffix is added.
+        state: A dict of arrays, numbers, strings and None, or of dicts, lists and tuples of those.
+
+    Example:
+        >>> import fastopt, numpy as np, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fastopt.save_state(f"{folder}/run.npz", {"x": np.ones(2), "epoch": 3})
+        ...     fastopt.load_state(f"{folder}/run.npz")
+        {'x': array([1., 1.]), 'epoch': 3}
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict, as state_dict() gives; got {type(state).__name__}")
+    arrays: dict[str, Any] = {}
+    tree = json.dumps(_encode(state, "state", arrays)).encode()
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"cannot save {path}: it exists, and is not an ordinary file")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, fastopt_format=FORMAT, tree=np.frombuffer(tree, np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load_state(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    """Read what `save_state` wrote. Arrays come back as NumPy's; `load_state_dict` moves them.
+
+    Raises:
+        ValueError: The file is truncated, damaged, not fastopt's, or from a newer release.
+    """
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                version = int(_read_entry(archive, "fastopt_format"))
+                if version == FORMAT:
+                    tree = json.loads(_read_entry(archive, "tree").tobytes())
+                    return dict(_decode(tree, archive))
+        except _DAMAGED_ARCHIVE + _DAMAGED_ENTRY as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a fastopt state file ({error})"
+            ) from error
+    raise ValueError(
+        f"{path} has state format {version}, but this release reads format {FORMAT}; "
+        "upgrade fastopt to open it"
+    )
+
+
+def _encode(value: Any, name: str, arrays: dict[str, Array] | None) -> Any:
+    """A value as JSON's types. Its arrays go into `arrays`, which is None inside a dict's key."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [_encode(key, f"a key of {name}", None), _encode(item, f"{name}[{key!r}]", arrays)]
+                for key, item in value.items()
+            ]
+        }
+    if isinstance(value, (list, tuple)):
+        items = [_encode(item, f"{name}[{index}]", arrays) for index, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    if is_array(value):
+        if arrays is None:
+            raise TypeError(f"{name} is an array, which cannot be a key when it is loaded")
+        array = on_host(name, value)
+        if array.dtype.isbuiltin == _USER_DEFINED:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must have one of NumPy's own")
+        if not array.dtype.hasobject:
+            key = f"a{len(arrays)}"
+            arrays[key] = array
+            return {"array": key}
+    raise TypeError(
+        f"{name} is a {type(value).__name__}, which cannot be saved without pickle; "
+        "use numeric arrays, numbers, strings, lists, tuples and dicts"
+    )
+
+
+def _read_entry(archive: zipfile.ZipFile, key: str) -> Array:
+    with archive.open(f"{key}.npy") as entry:
+        array = np.lib.format.read_array(entry, allow_pickle=False)
+        # The checksum is tested at the entry's end, which a damaged header can stop short of.
+        if entry.read(1):
+            raise ValueError(f"entry {key} is longer than its header says")
+    return array
+
+
+def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "array":
+        return _read_entry(archive, content)
+    if kind == "dict":
+        return {_decode(key, archive): _decode(item, archive) for key, item in content}
+    return {"list": list, "tuple": tuple}[kind](_decode(item, archive) for item in content)

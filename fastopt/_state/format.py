@@ -1,0 +1,14 @@
+"""The saved format's number, and what older files mean by leaving an entry out.
+
+Kinds and keys are spelled out where they are saved and read, never taken from the name of a class
+or an attribute. docs/state.md lists them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+FORMAT = 1
+
+ADDED_LATER: dict[str, dict[Any, Any]] = {}
+"""By kind, and nested as the state is: the value of each entry that the first release lacked."""

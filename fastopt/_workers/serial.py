@@ -1,0 +1,31 @@
+"""The pool of one worker, which is this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fastopt._workers.errors import SamplingError, describe
+from fastopt._workers.protocol import Task
+
+
+class SerialPool:
+    """Runs the task itself, with nothing pickled, and fails as the other pools do."""
+
+    size = 1
+
+    def start(self, task: Task) -> None:
+        self._task = task
+
+    def map(self, messages: Iterable[Any]) -> Iterator[Any]:
+        for message in messages:
+            try:
+                result = self._task(message)
+            except SamplingError:
+                raise
+            except Exception as error:
+                raise SamplingError(f"sampling raised {describe(error)}") from error
+            yield result
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""K-BFGS (Goldfarb, Ren and Bahamou, 2020)."""

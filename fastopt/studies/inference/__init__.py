@@ -1,0 +1,1 @@
+"""From samples' totals to estimates, intervals and tests."""

@@ -1,0 +1,1 @@
+"""Scalar mathematics that the `cpu` and `cuda` back ends both compile."""

@@ -2,7 +2,7 @@
 
 from fastopt.studies.along_paths import compare
 from fastopt.studies.at_point import measure
-from fastopt.studies.inference.intervals import Interval
+from fastopt.studies.intervals import Interval
 from fastopt.studies.problems.change_point import ChangePoint, coal_disasters
 from fastopt.studies.problems.toys import ObliqueJump, OneJump
 from fastopt.studies.result import Estimate, ReliabilityWarning, Study

@@ -18,13 +18,12 @@ from fastopt.first_order.optimizer import Schedule
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.space import Space
 from fastopt.stochastic.streams import derive_seed
-from fastopt.studies.inference.path_summary import summarise_paths
 from fastopt.studies.inference.summary import issue_warnings
 from fastopt.studies.plan import Estimators, Plan, Reference
 from fastopt.studies.result import Study
 from fastopt.studies.resuming import SavedStudy
 from fastopt.studies.rounds import Callback, Rounds, shares_samples
-from fastopt.studies.trajectory import Course, PathWorker, Route
+from fastopt.studies.trajectory import Course, PathWorker, Route, summarise_paths
 
 _CURVE_POINTS = 50
 _VARIANCE_SAMPLES = 16

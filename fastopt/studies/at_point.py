@@ -17,11 +17,11 @@ from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.parallel import RepeatWatch
 from fastopt.stochastic.space import Space
 from fastopt.studies.drawing import Batches, Drawer, Request, join, watch_for_repeats
-from fastopt.studies.inference.summary import Findings, issue_warnings, summarise
+from fastopt.studies.inference.summary import findings_at_point, issue_warnings, summarise
+from fastopt.studies.inference.sums import PointSums
 from fastopt.studies.plan import Estimators, Plan, Reference
 from fastopt.studies.result import Study
 from fastopt.studies.resuming import SavedStudy, Witness, witness
-from fastopt.studies.tally import PointTally, signal
 from fastopt_kernels.arrays import Array, ieee_silently
 
 # Samples are reduced in chunks whose size depends only on the size of x. These fix the bits.
@@ -156,9 +156,9 @@ class _Totals(NamedTuple):
             more samples goes on from those, so that its chunks are those of an unbroken one.
     """
 
-    tallies: dict[str, PointTally]
+    tallies: dict[str, PointSums]
     witness: Witness | None = None
-    at_whole_chunk: dict[str, PointTally] | None = None
+    at_whole_chunk: dict[str, PointSums] | None = None
 
     @property
     def drawn(self) -> int:
@@ -168,7 +168,7 @@ class _Totals(NamedTuple):
     def load(cls, saved: SavedStudy, plan: Plan, n_samples: int) -> _Totals:
         def read(states: SavedFields) -> _Totals:
             names, size = plan.names if states.entries else (), plan.space.size
-            return cls({name: PointTally.from_state(states.section(name), size) for name in names})
+            return cls({name: PointSums.from_state(states.section(name), size) for name in names})
 
         if saved.progress is None:
             return cls({})
@@ -180,7 +180,7 @@ class _Totals(NamedTuple):
         return totals
 
     def save(self, saved: SavedStudy) -> None:
-        def states(tallies: dict[str, PointTally]) -> dict[str, Any]:
+        def states(tallies: dict[str, PointSums]) -> dict[str, Any]:
             return {name: tally.state_dict() for name, tally in tallies.items()}
 
         if self.witness is not None:
@@ -194,22 +194,11 @@ class _Totals(NamedTuple):
         reference = exact if plan.reference is None else on_host[plan.reference].samples.total
         for name, batch in on_host.items():
             if name not in tallies:
-                tallies[name] = PointTally(plan.space.size, list(batch.samples.parts))
+                tallies[name] = PointSums(plan.space.size, list(batch.samples.parts))
             tallies[name].add(batch, None if name == plan.reference else reference)
         earlier = self.tallies if request.cuts[-1] % _chunk_rows(plan) else None
         return _Totals(tallies, witness(plan, request, batches, exact), earlier)
 
-    @ieee_silently
     def study(self, plan: Plan, settings: Mapping[str, Any]) -> Study:
-        findings = {}
-        for name, tally in self.tallies.items():
-            values = [float(moments.variance.mean()) for moments in tally.moments]
-            whole = tally.moments[0]
-            findings[name] = Findings(
-                tally,
-                [tally.evidence(series, value) for series, value in enumerate(values)],
-                variance=whole.variance,
-                signal=signal(whole.mean, values[0], whole.count),
-                extras={"mean": plan.export(whole.mean)},
-            )
-        return summarise(plan, findings, {**settings, "n_samples": self.drawn})
+        findings = {name: findings_at_point(sums) for name, sums in self.tallies.items()}
+        return summarise(findings, {**settings, "n_samples": self.drawn}, plan.export)

@@ -7,13 +7,12 @@ from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
 
-import numpy as np
-
 from fastopt.stochastic.parallel import RepeatWatch
 from fastopt.stochastic.sampler import Sampler
 from fastopt.stochastic.samples import Samples
+from fastopt.studies.batch import Batch, Cost
 from fastopt.studies.plan import Plan
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array
 
 
 class Request(NamedTuple):
@@ -27,27 +26,6 @@ class Request(NamedTuple):
     x: Array
     step: int
     cuts: tuple[int, ...]
-
-
-class Batch(NamedTuple):
-    """One estimator's samples, and what they cost.
-
-    Attributes:
-        samples: All finite.
-        cost: Seconds and samples: in row 0 for every draw, and in row 1 without a process's first.
-    """
-
-    samples: Samples
-    cost: Array
-
-    def on_host(self, count: int | None = None) -> Batch:
-        """The first so many samples, as float64 NumPy arrays."""
-
-        def converted(rows: Array) -> Array:
-            return to_host(rows[:count]).astype(np.float64, copy=False)
-
-        parts = {name: converted(rows) for name, rows in self.samples.parts.items()}
-        return Batch(Samples(converted(self.samples.total), parts), self.cost)
 
 
 Batches = dict[str, Batch]
@@ -79,7 +57,7 @@ class Drawer:
         cost = (perf_counter() - began, len(samples.total))
         if not finite:
             samples.require_finite(step, cuts[0], label)
-        batch = Batch(samples, np.array([cost, cost if name in self._warm else (0, 0)], float))
+        batch = Batch(samples, Cost(*cost, *cost) if name in self._warm else Cost(*cost))
         self._warm.add(name)
         return batch
 
@@ -89,7 +67,7 @@ def join(pieces: Sequence[Batches]) -> Batches:
     return {
         name: Batch(
             Samples.join([piece[name].samples for piece in pieces]),
-            np.sum([piece[name].cost for piece in pieces], axis=0),
+            sum((piece[name].cost for piece in pieces), Cost()),
         )
         for name in pieces[0]
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +14,12 @@ from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.settings import Settings
 from fastopt.stochastic.walk import Walk
 from fastopt.studies.drawing import Batches, Drawer, Request
+from fastopt.studies.inference.paths import Replicate, findings_along_paths
+from fastopt.studies.inference.summary import summarise
+from fastopt.studies.inference.sums import PathSums
 from fastopt.studies.plan import Plan
+from fastopt.studies.result import Study
 from fastopt.studies.resuming import Witness, witness
-from fastopt.studies.tally import PathTally
 from fastopt_kernels.arrays import Array, ieee_silently
 
 Draw = Callable[[Request], Batches]
@@ -66,7 +69,7 @@ class Trajectory:
         self._drawn = tuple(name for name in plan.names if name in (*self.measured, plan.reference))
         self.walk = Walk(plan.space, course.x0, course.adam, route.seed)
         windows = -(-course.steps // course.record_every)
-        self.tallies: dict[str, PathTally] = {}
+        self.tallies: dict[str, PathSums] = {}
         self.window_sums = {name: np.zeros((windows, 2)) for name in self.measured}
         self.objectives = np.full(windows, np.nan)
         self.objective_x: Array | None = None
@@ -99,6 +102,18 @@ class Trajectory:
             "objective_x": None if self.objective_x is None else self.objective_x.copy(),
         }
 
+    def replicate(self, name: str, stopped: bool) -> Replicate:
+        """What this path found for one of the estimators that it measures."""
+        course, begun = self.course, self._windows_begun()
+        run, objectives = None, None
+        if name == self.route.driver:
+            run = self.walk.run(stopped=stopped)
+            if course.objective is not None:
+                objectives = np.append(course.objective_at(course.x0), self.objectives[:begun])
+                if self.walk.step % course.record_every:
+                    objectives[-1] = course.objective_at(self.walk.x)
+        return Replicate(self.tallies[name], self.window_sums[name][:begun], run, objectives)
+
     def _windows_begun(self) -> int:
         """A state holds only these, so that it also fits a study with more steps."""
         return -(-self.walk.step // self.course.record_every)
@@ -108,7 +123,7 @@ class Trajectory:
         space, begun = self.course.plan.space, self._windows_begun()
         tallies, window_sums = saved.section("tallies"), saved.section("window_sums")
         for name, sums in self.window_sums.items():
-            self.tallies[name] = PathTally.from_state(tallies.section(name), space.size)
+            self.tallies[name] = PathSums.from_state(tallies.section(name), space.size)
             sums[:begun] = window_sums.array(name, shape=(begun, 2))
         self.objectives[:begun] = saved.array("objectives", shape=(begun,))
         if saved["objective_x"] is not None:
@@ -123,11 +138,23 @@ class Trajectory:
         for name in self.measured:
             batch = on_host[name]
             if name not in self.tallies:
-                self.tallies[name] = PathTally(plan.space.size, list(batch.samples.parts))
+                self.tallies[name] = PathSums(plan.space.size, list(batch.samples.parts))
             variances = self.tallies[name].add(
                 batch, None if name == plan.reference else reference, step
             )
             self.window_sums[name][(step - 1) // self.course.record_every] += variances[:2]
+
+
+def summarise_paths(
+    paths: Sequence[Trajectory], settings: Mapping[str, Any], *, stopped: bool = False
+) -> Study:
+    """The result of paths that are all at one step."""
+    course, steps = paths[0].course, paths[0].walk.step
+    findings = {}
+    for name in course.plan.names:
+        replicates = [path.replicate(name, stopped) for path in paths if name in path.measured]
+        findings[name] = findings_along_paths(replicates, steps, course.record_every)
+    return summarise(findings, {**settings, "steps": steps}, course.plan.export)
 
 
 class Stretch(NamedTuple):

@@ -1,1 +1,1 @@
-"""From samples' totals to estimates, intervals and tests."""
+"""From sums of samples to estimates, intervals and tests."""

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastopt.studies.inference.intervals import is_dominated
-from fastopt.studies.inference.moments import Moments
-from fastopt_kernels.arrays import Array
+from fastopt.studies.inference.confidence import is_dominated
+from fastopt.studies.inference.residuals import Residuals
 
 # Differences below these shares of a component's size, and of the largest one's, are rounding:
 # an estimator may well work in float32, and the exact gradient's zeros are seldom exact.
@@ -30,7 +29,7 @@ class BiasTest(NamedTuple):
     doubt: str | None = None
 
 
-def bias_test(residuals: Moments, size: Array) -> BiasTest:
+def bias_test(sums: Residuals) -> BiasTest:
     """Test that estimator − reference has mean zero in every component.
 
     Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and a
@@ -45,7 +44,9 @@ def bias_test(residuals: Moments, size: Array) -> BiasTest:
     """
     from scipy.special import stdtr
 
+    residuals = sums.moments
     n = residuals.count
+    size = sums.reference_size / n
     if n < 2:
         return BiasTest(math.nan)
     rounding = _COMPONENT_ROUNDING * size + _VECTOR_ROUNDING * size.max()

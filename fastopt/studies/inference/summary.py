@@ -1,91 +1,110 @@
-"""From running totals to estimates, intervals and warnings."""
+"""From running sums to estimates, intervals and warnings."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from fastopt.stochastic.run import Run
+from fastopt.studies.estimate import Estimate
 from fastopt.studies.inference.bias import BiasTest, bias_test
-from fastopt.studies.inference.intervals import (
-    Evidence,
-    Interval,
-    ratio_interval,
-    variance_interval,
-)
-from fastopt.studies.plan import Plan
-from fastopt.studies.result import Estimate, PartVariances, ReliabilityWarning, Study
-from fastopt.studies.tally import AbstractTally
-from fastopt_kernels.arrays import Array
+from fastopt.studies.inference.confidence import Evidence, ratio_interval, variance_interval
+from fastopt.studies.inference.sums import PointSums, RunningSums, signal
+from fastopt.studies.intervals import Curve, Interval, PartVariances
+from fastopt.studies.result import ReliabilityWarning, Study
+from fastopt_kernels.arrays import Array, ieee_silently
 
-_MEASURES = ("mean_variance", "norm_variance")
+MEASURES = ("mean_variance", "norm_variance")
 _ROUNDING = 1e-12  # A variance below this share of the whole is not worth a warning.
 
 
 @dataclass(frozen=True)
 class Findings:
-    """One estimator's totals, in the form that `measure` and `compare` share.
+    """One estimator's sums, in the form that `measure` and `compare` share.
 
     Attributes:
-        tally: The totals themselves.
-        evidence: One for each of the tally's series.
+        evidence: One for each series of the sums.
         variance: Each component's.
         signal: An estimate of ‖E g‖².
-        extras: The fields of `Estimate` that only this kind of study has.
+        doubt: A reason for a warning. The other fields go to the `Estimate` as they are.
     """
 
-    tally: AbstractTally
+    sums: RunningSums
     evidence: Sequence[Evidence]
     variance: Array
     signal: float
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    mean: Array | None = None
+    objective: Interval | None = None
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    runs: Sequence[Run] = ()
+    doubt: str | None = None
+
+
+@ieee_silently
+def findings_at_point(sums: PointSums) -> Findings:
+    """What one estimator's samples at a single point show."""
+    values = [float(moments.variance.mean()) for moments in sums.moments]
+    whole = sums.moments[0]
+    return Findings(
+        sums,
+        [sums.evidence(series, value) for series, value in enumerate(values)],
+        variance=whole.variance,
+        signal=signal(whole.mean, values[0], whole.count),
+        mean=whole.mean,
+    )
 
 
 def summarise(
-    plan: Plan,
-    findings: Mapping[str, Findings],
-    settings: Mapping[str, Any],
-    doubts: Sequence[str] = (),
+    findings: Mapping[str, Findings], settings: Mapping[str, Any], export: Callable[[Array], Any]
 ) -> Study:
-    """Make the study's result. `doubts` are warnings that the caller has already found."""
-    estimates, doubts = {}, list(doubts)
-    baseline = findings[plan.baseline]
+    """Make the study's result. `export` turns a flat host vector into one like the caller's x."""
+    estimates, messages = {}, []
     for name, found in findings.items():
-        tally, residuals = found.tally, found.tally.residuals
-        variances = [variance_interval(evidence) for evidence in found.evidence]
-        ratios = [
-            Interval(1.0, 1.0, 1.0)
-            if found is baseline and top.value > 0
-            else ratio_interval(top, bottom)
-            for top, bottom in zip(found.evidence[:2], baseline.evidence[:2], strict=True)
-        ]
-        test = BiasTest(math.nan)
-        if residuals.count:
-            test = bias_test(residuals, tally.reference_size / residuals.count)
-        estimates[name] = Estimate(
-            mean_variance=variances[0],
-            norm_variance=variances[1],
-            mean_variance_ratio=ratios[0],
-            norm_variance_ratio=ratios[1],
-            variance=plan.export(found.variance),
-            parts={
-                part: PartVariances(*variances[2 * index : 2 * index + 2])
-                for index, part in enumerate(tally.parts, start=1)
-            },
-            signal_to_noise=float(np.sqrt(np.maximum(found.signal, 0) / found.variance.sum())),
-            effective_samples=found.evidence[0].effective_samples,
-            seconds_per_sample=tally.seconds_per_sample,
-            variance_times_seconds=variances[0].value * tally.seconds_per_sample,
-            bias=plan.export(residuals.mean) if residuals.count else None,
-            bias_p_value=test.p_value,
-            **found.extras,
-        )
-        doubts += [f"{name!r}: {doubt}." for doubt in (_tail_doubt(found), test.doubt) if doubt]
-    return Study(estimates, settings, doubts)
+        estimates[name] = _estimate(found, findings[settings["baseline"]], export)
+        doubts = (found.doubt, _tail_doubt(found), estimates[name].bias_doubt)
+        messages += [f"{name!r}: {doubt}." for doubt in doubts if doubt]
+    return Study(estimates, settings, messages)
+
+
+@ieee_silently
+def _estimate(found: Findings, baseline: Findings, export: Callable[[Array], Any]) -> Estimate:
+    sums, residuals = found.sums, found.sums.residuals
+    variances = [variance_interval(evidence) for evidence in found.evidence]
+    ratios = [
+        Interval(1.0, 1.0, 1.0)
+        if found is baseline and top.value > 0
+        else ratio_interval(top, bottom)
+        for top, bottom in zip(found.evidence[:2], baseline.evidence[:2], strict=True)
+    ]
+    tested = residuals.moments.count > 0
+    test = bias_test(residuals) if tested else BiasTest(math.nan)
+    return Estimate(
+        mean_variance=variances[0],
+        norm_variance=variances[1],
+        mean_variance_ratio=ratios[0],
+        norm_variance_ratio=ratios[1],
+        variance=export(found.variance),
+        parts={
+            part: PartVariances(*variances[2 * index : 2 * index + 2])
+            for index, part in enumerate(sums.parts, start=1)
+        },
+        signal_to_noise=float(np.sqrt(np.maximum(found.signal, 0) / found.variance.sum())),
+        effective_samples=found.evidence[0].effective_samples,
+        seconds_per_sample=sums.cost.seconds_per_sample,
+        variance_times_seconds=variances[0].value * sums.cost.seconds_per_sample,
+        bias=export(residuals.moments.mean) if tested else None,
+        bias_p_value=test.p_value,
+        bias_doubt=test.doubt,
+        mean=None if found.mean is None else export(found.mean),
+        objective=found.objective,
+        curves=found.curves,
+        runs=found.runs,
+    )
 
 
 def issue_warnings(study: Study) -> Study:
@@ -96,10 +115,10 @@ def issue_warnings(study: Study) -> Study:
 
 
 def _tail_doubt(found: Findings) -> str | None:
-    if not np.isfinite(found.tally.squares).all():
+    if not np.isfinite(found.sums.squares).all():
         return "the samples are too large for their variances to be judged in float64"
-    owners = ["", *(f" of part {part!r}" for part in found.tally.parts)]
-    labels = [f"{measure}{owner}" for owner in owners for measure in _MEASURES]
+    owners = ["", *(f" of part {part!r}" for part in found.sums.parts)]
+    labels = [f"{measure}{owner}" for owner in owners for measure in MEASURES]
     dominated = {
         label: evidence.effective_samples
         for label, evidence in zip(labels, found.evidence, strict=True)
@@ -109,6 +128,6 @@ def _tail_doubt(found: Findings) -> str | None:
         return None
     return (
         f"a few samples dominate {', '.join(dominated)} (in effect {min(dominated.values()):.0f} "
-        f"of {found.tally.count:,}). The intervals are widened, but the truth may still be higher; "
+        f"of {found.sums.count:,}). The intervals are widened, but the truth may still be higher; "
         "draw more samples"
     )

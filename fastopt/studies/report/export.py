@@ -9,13 +9,11 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastopt import _checks
 from fastopt.studies.arrays import host_copy
-
-if TYPE_CHECKING:
-    from fastopt.studies.result import Estimate, Study
+from fastopt.studies.estimate import Estimate, StudyFigures
 
 Row = tuple[Any, ...]
 
@@ -30,7 +28,7 @@ _NUMBERS = (
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def as_csv(study: Study, table: str) -> str:
+def as_csv(study: StudyFigures, table: str) -> str:
     columns, rows = _tidy(study, table)
     text = io.StringIO()
     # With this line ending, and no other, a carriage return inside a name is always quoted.
@@ -40,7 +38,7 @@ def as_csv(study: Study, table: str) -> str:
     return text.getvalue()
 
 
-def as_json(study: Study, table: str) -> str:
+def as_json(study: StudyFigures, table: str) -> str:
     columns, rows = _tidy(study, table)
     lines = [json.dumps(dict(zip(columns, map(_json_cell, row), strict=True))) for row in rows]
     return "[\n" + ",\n".join(lines) + "\n]\n"
@@ -87,19 +85,19 @@ _TABLES = {
 }
 
 
-def _tidy(study: Study, table: str) -> tuple[list[str], Iterator[Row]]:
+def _tidy(study: StudyFigures, table: str) -> tuple[list[str], Iterator[Row]]:
     rows_of, columns = _TABLES[_checks.choice("table", table, _TABLES)]
     if table == "curves" and not any(estimate.curves for estimate in study.values()):
         raise ValueError("a study at one point has no curves; they come from studies.compare")
     rows = (
-        (name, *row, *study.settings.values(), _warnings_about(study, name))
+        (name, *row, *study.settings.values(), _warnings_about(study, name), estimate.bias_verdict)
         for name, estimate in study.items()
         for row in rows_of(estimate)
     )
-    return ["estimator", "quantity", *columns, *study.settings, "warnings"], rows
+    return ["estimator", "quantity", *columns, *study.settings, "warnings", "bias_verdict"], rows
 
 
-def _warnings_about(study: Study, name: str) -> str | None:
+def _warnings_about(study: StudyFigures, name: str) -> str | None:
     prefix = f"{name!r}: "
     own = [text.removeprefix(prefix) for text in study.warnings if text.startswith(prefix)]
     return " ".join(own) or None

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastopt._extras import import_extra
-from fastopt.studies.report.table import is_biased, objective_name, printable
-
-if TYPE_CHECKING:
-    from fastopt.studies.result import Study
+from fastopt.studies.estimate import StudyFigures
+from fastopt.studies.report.table import objective_name, printable
 
 _VARIANCES = {"mean_variance": "mean variance of a component", "norm_variance": "norm variance"}
 # Okabe and Ito's colours, with dashes as well, so that curves stay apart for every reader.
@@ -19,7 +17,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", "--", "-.", ":")
 
 
-def draw(study: Study) -> Any:
+def draw(study: StudyFigures) -> Any:
     """A figure with a panel for each quantity."""
     along_paths = any(estimate.curves for estimate in study.values())
     titles = dict(_VARIANCES)
@@ -40,7 +38,7 @@ def draw(study: Study) -> Any:
     return figure
 
 
-def _draw_curves(panel: Any, study: Study, quantity: str) -> None:
+def _draw_curves(panel: Any, study: StudyFigures, quantity: str) -> None:
     curves = [estimate.curves.get(quantity) for estimate in study.values()]
     values = np.concatenate([curve.value for curve in curves if curve is not None])
     if quantity != "objective" and (values > 0).any():
@@ -60,7 +58,7 @@ def _draw_curves(panel: Any, study: Study, quantity: str) -> None:
     panel.set_xlabel("step")
 
 
-def _draw_intervals(panel: Any, study: Study, quantity: str) -> None:
+def _draw_intervals(panel: Any, study: StudyFigures, quantity: str) -> None:
     intervals = [getattr(estimate, quantity) for estimate in study.values()]
     if all(interval.value > 0 for interval in intervals):
         panel.set_xscale("log")
@@ -71,9 +69,9 @@ def _draw_intervals(panel: Any, study: Study, quantity: str) -> None:
     panel.set_ylim(len(study) - 0.5, -0.5)
 
 
-def _labels(study: Study) -> list[str]:
+def _labels(study: StudyFigures) -> list[str]:
     return [
-        _plain(printable(name)) + (" (biased)" if is_biased(estimate) else "")
+        _plain(printable(name)) + (" (biased)" if estimate.bias_verdict == "biased" else "")
         for name, estimate in study.items()
     ]
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import html
 import math
 import textwrap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from fastopt.studies.inference.intervals import Interval
+from fastopt.studies.estimate import BIASED_BELOW, Estimate, StudyFigures
+from fastopt.studies.intervals import Interval
 
-if TYPE_CHECKING:
-    from fastopt.studies.result import Estimate, Study
-
-BIASED_BELOW = 0.01
 _MISSING = "n/a"
 _WIDTH = 100
 
@@ -39,13 +36,13 @@ class _Section(NamedTuple):
         return f"<table><thead>{line(self.rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
 
 
-def as_text(study: Study) -> str:
+def as_text(study: StudyFigures) -> str:
     heading, *notes = (textwrap.fill(text, _WIDTH) for text in [_heading(study), *_notes(study)])
     sections = [section.as_text() for section in _sections(study)]
     return "\n\n".join([heading, *sections, "\n".join(notes)])
 
 
-def as_html(study: Study) -> str:
+def as_html(study: StudyFigures) -> str:
     heading, *notes = (f"<p>{html.escape(text)}</p>" for text in [_heading(study), *_notes(study)])
     sections = [section.as_html() for section in _sections(study)]
     # The classes keep MathJax from reading a name with dollar signs as a formula.
@@ -53,16 +50,12 @@ def as_html(study: Study) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
-def is_biased(estimate: Estimate) -> bool:
-    return estimate.bias_p_value < BIASED_BELOW
-
-
 def printable(name: str) -> str:
     """A name that keeps to one line and cannot steer a terminal."""
     return name if name.isprintable() else repr(name)
 
 
-def _heading(study: Study) -> str:
+def _heading(study: StudyFigures) -> str:
     settings = study.settings
     label = f"{printable(settings['label'])}: " if settings["label"] else ""
     if "steps" not in settings:
@@ -77,7 +70,7 @@ def _heading(study: Study) -> str:
     )
 
 
-def _sections(study: Study) -> list[_Section]:
+def _sections(study: StudyFigures) -> list[_Section]:
     versus = f"ratio to {printable(study.settings['baseline'])}"
     main = [["estimator", "mean variance", versus, "bias"]]
     norms = [["estimator", "norm variance", versus, "signal/noise"]]
@@ -100,12 +93,12 @@ def _sections(study: Study) -> list[_Section]:
     return [_Section(rows) for rows in (main, norms, costs, parts) if len(rows) > 1]
 
 
-def objective_name(study: Study) -> str:
+def objective_name(study: StudyFigures) -> str:
     name: str = study.settings.get("objective") or "objective"
     return "ELBO" if name == "elbo" else name
 
 
-def _notes(study: Study) -> list[str]:
+def _notes(study: StudyFigures) -> list[str]:
     settings = study.settings
     notes = [
         *_misleading_winner(study),
@@ -127,23 +120,25 @@ def _notes(study: Study) -> list[str]:
     return notes + [f"Warning: {text}" for text in study.warnings]
 
 
-def _misleading_winner(study: Study) -> list[str]:
+def _misleading_winner(study: StudyFigures) -> list[str]:
     """A sentence for the case that a ranking by variance alone gets wrong."""
     measured = [name for name in study if not math.isnan(study[name].mean_variance.value)]
     ranked = sorted(measured, key=lambda name: study[name].mean_variance.value)
-    sound = [name for name in ranked if not is_biased(study[name])]
+    suspect = {"biased": "it is BIASED", "inconclusive": "its bias test is inconclusive"}
+    sound = [name for name in ranked if study[name].bias_verdict not in suspect]
     if not sound or sound[0] == ranked[0]:
         return []
     winner, best = printable(ranked[0]), printable(sound[0])
-    return [f"Lowest mean variance: {winner}, but it is BIASED. Lowest with no bias found: {best}."]
+    flaw = suspect[str(study[ranked[0]].bias_verdict)]
+    return [f"Lowest mean variance: {winner}, but {flaw}. Lowest with no bias found: {best}."]
 
 
 def _verdict(estimate: Estimate) -> str:
-    p_value = estimate.bias_p_value
-    if math.isnan(p_value):
-        return "not tested"
+    verdict, p_value = estimate.bias_verdict, estimate.bias_p_value
+    if verdict is None or verdict == "inconclusive":
+        return verdict or "not tested"
     evidence = "p < 1e-9" if p_value < 1e-9 else f"p = {p_value:.2g}"
-    return f"{'BIASED' if is_biased(estimate) else 'none found'} ({evidence})"
+    return f"{verdict.upper() if verdict == 'biased' else verdict} ({evidence})"
 
 
 def _interval(interval: Interval) -> str:

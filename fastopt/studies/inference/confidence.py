@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.studies.intervals import Interval
 from fastopt_kernels.arrays import Array
 
 _TAIL = 0.025
@@ -23,14 +24,6 @@ _WIDENING = 2.0
 # Effective samples that suffice however many were drawn. Along paths it takes more, since a rare
 # path can have a heavier tail than any that was run. Both were set by simulation.
 ENOUGH_AT_A_POINT, ENOUGH_ALONG_PATHS = 200, 1000
-
-
-class Interval(NamedTuple):
-    """An estimate and the ends of its 95% confidence interval. What cannot be known is NaN."""
-
-    value: float
-    low: float
-    high: float
 
 
 class Evidence(NamedTuple):

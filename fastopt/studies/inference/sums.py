@@ -1,4 +1,4 @@
-"""Running totals for one estimator. Their size does not depend on the number of samples."""
+"""Running sums over one estimator's samples. Their size does not depend on the number of those."""
 
 from __future__ import annotations
 
@@ -10,20 +10,25 @@ import numpy as np
 from fastopt._state.fields import SavedFields
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.statistics import gradient_stats
-from fastopt.studies.drawing import Batch
-from fastopt.studies.inference.intervals import Evidence
+from fastopt.studies.batch import Batch, Cost
+from fastopt.studies.inference.confidence import Evidence
 from fastopt.studies.inference.moments import Moments
+from fastopt.studies.inference.residuals import Residuals, saved_floats
 from fastopt_kernels.arrays import Array
 
 BINS = 256
 
 
-class AbstractTally:
+class RunningSums:
     """Sums of squared deviations, kept in enough detail for intervals.
 
     A *series* is one variance: `mean_variance` then `norm_variance`, first of the whole gradient
     and then of each part. Samples are dealt in turn into a fixed number of bins, which are
     independent and so can be resampled later.
+
+    Attributes:
+        bins: For each bin and series, the sum of the squared deviations.
+        squares: For each series, the sum of their squares.
     """
 
     def __init__(self, size: int, parts: Sequence[str]) -> None:
@@ -33,24 +38,12 @@ class AbstractTally:
         self.bins = np.zeros((BINS, series))
         self.bin_counts = np.zeros(BINS)
         self.squares = np.zeros(series)
-        self.cost = np.zeros((2, 2))
-        self.residual_table = Moments.empty(size).table
-        self.reference_size = np.zeros(size)
+        self.cost = Cost()
+        self.residuals = Residuals(size)
 
     @property
     def count(self) -> int:
         return int(self.bin_counts.sum())
-
-    @property
-    def residuals(self) -> Moments:
-        """The moments of estimator − reference."""
-        return Moments(self.residual_table)
-
-    @property
-    def seconds_per_sample(self) -> float:
-        """The time in the estimator. First calls may import or compile, so are a last resort."""
-        seconds, samples = self.cost[1] if self.cost[1, 1] else self.cost[0]
-        return float(seconds / samples)
 
     def evidence(self, series: int, value: float) -> Evidence:
         """A series, with the bins as its units."""
@@ -60,48 +53,50 @@ class AbstractTally:
         return Evidence(value, units, self.bin_counts[used], float(effective))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": list(self.parts)} | {
-            name: array.copy() for name, array in self._arrays().items()
+        cost = self.cost
+        return self.residuals.state_dict() | {
+            "parts": list(self.parts),
+            "bins": self.bins.copy(),
+            "bin_counts": self.bin_counts.copy(),
+            "squares": self.squares.copy(),
+            "cost": np.array(
+                [[cost.seconds, cost.samples], [cost.warm_seconds, cost.warm_samples]]
+            ),
         }
 
     @classmethod
     def from_state(cls, saved: SavedFields, size: int) -> Self:
-        tally = cls(size, saved["parts"])
-        for name, array in tally._arrays().items():
-            array[...] = saved.array(name, shape=array.shape, dtype=array.dtype)
-        return tally
+        sums = cls(size, saved["parts"])
+        sums._load(saved)
+        return sums
 
-    def _arrays(self) -> dict[str, Array]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+    def _load(self, saved: SavedFields) -> None:
+        self.bins = saved_floats(saved, "bins", self.bins.shape)
+        self.bin_counts = saved_floats(saved, "bin_counts", (BINS,))
+        self.squares = saved_floats(saved, "squares", self.squares.shape)
+        self.cost = Cost(*saved_floats(saved, "cost", (2, 2)).ravel().tolist())
+        self.residuals.load(saved)
 
     def _begin(self, batch: Batch, reference: Array | None) -> list[Array]:
-        """Take in a batch's cost and residuals, and return its rows: the whole, then each part.
-
-        The reference is one exact gradient, or a row for each sample.
-        """
+        """Take in a batch's cost and residuals, and return its rows: the whole, then each part."""
         total, parts = batch.samples
         require_same_parts(self.parts, parts)
         self.cost += batch.cost
         if reference is not None:
-            self.residuals.add(total - reference)
-            sizes = np.abs(reference)
-            self.reference_size += sizes * len(total) if sizes.ndim == 1 else sizes.sum(axis=0)
+            self.residuals.add(total, reference)
         return [total, *(parts[name] for name in self.parts)]
 
 
-class PointTally(AbstractTally):
-    """Samples from one distribution. Each sample goes to the next bin."""
+class PointSums(RunningSums):
+    """Samples from one distribution. Each sample goes to the next bin.
+
+    Attributes:
+        moments: Those behind each series: of the vectors, and of their norms.
+    """
 
     def __init__(self, size: int, parts: Sequence[str]) -> None:
         super().__init__(size, parts)
-        self.vector_tables = np.stack([Moments.empty(size).table] * (1 + len(self.parts)))
-        self.norm_tables = np.stack([Moments.empty(1).table] * (1 + len(self.parts)))
-
-    @property
-    def moments(self) -> list[Moments]:
-        """The moments behind each series."""
-        pairs = zip(self.vector_tables, self.norm_tables, strict=True)
-        return [Moments(table) for pair in pairs for table in pair]
+        self.moments = [Moments.empty(width) for width in (size, 1) * (1 + len(parts))]
 
     def add(self, batch: Batch, reference: Array | None) -> None:
         channels = self._begin(batch, reference)
@@ -115,8 +110,21 @@ class PointTally(AbstractTally):
         np.add.at(self.bin_counts, places, 1)
         self.squares += (spreads * spreads).sum(axis=0)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "vector_tables": np.stack([moments.table() for moments in self.moments[0::2]]),
+            "norm_tables": np.stack([moments.table() for moments in self.moments[1::2]]),
+        }
 
-class PathTally(AbstractTally):
+    def _load(self, saved: SavedFields) -> None:
+        super()._load(saved)
+        vectors = saved_floats(saved, "vector_tables", (1 + len(self.parts), 6, self.size))
+        norms = saved_floats(saved, "norm_tables", (1 + len(self.parts), 6, 1))
+        pairs = zip(vectors, norms, strict=True)
+        self.moments = [Moments.from_table(table) for pair in pairs for table in pair]
+
+
+class PathSums(RunningSums):
     """Samples along a path, where each step has a mean of its own. Each step goes to the next bin.
 
     Attributes:
@@ -127,7 +135,7 @@ class PathTally(AbstractTally):
     def __init__(self, size: int, parts: Sequence[str]) -> None:
         super().__init__(size, parts)
         self.variance_sum = np.zeros(size)
-        self.signal_sum = np.zeros(())
+        self.signal_sum = 0.0
 
     def add(self, batch: Batch, reference: Array | None, step: int) -> Array:
         """Take in one step's samples, and return each series' value at that step."""
@@ -148,13 +156,27 @@ class PathTally(AbstractTally):
         self.squares += (spreads * spreads).sum(axis=1)
         return variances
 
-    def merge(self, other: PathTally) -> None:
+    def merge(self, other: PathSums) -> None:
         """Take in an independent replicate."""
         require_same_parts(self.parts, other.parts)
+        self.bins += other.bins
+        self.bin_counts += other.bin_counts
+        self.squares += other.squares
+        self.cost += other.cost
         self.residuals.merge(other.residuals)
-        for name, array in self._arrays().items():
-            if array is not self.residual_table:
-                array += getattr(other, name)
+        self.variance_sum += other.variance_sum
+        self.signal_sum += other.signal_sum
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "variance_sum": self.variance_sum.copy(),
+            "signal_sum": np.array(self.signal_sum),
+        }
+
+    def _load(self, saved: SavedFields) -> None:
+        super()._load(saved)
+        self.variance_sum = saved_floats(saved, "variance_sum", (self.size,))
+        self.signal_sum = float(saved_floats(saved, "signal_sum", ()))
 
 
 def signal(mean: Array, mean_variance: float, k: int) -> float:

@@ -1,0 +1,103 @@
+"""A study's figures, as inference makes them and reports read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fastopt.stochastic.run import Run
+from fastopt.studies.intervals import Curve, Interval, PartVariances
+
+BIASED_BELOW = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """What was found for one estimator.
+
+    Every variance is that of a single sample. From `compare`, it is averaged over the steps.
+
+    Attributes:
+        mean_variance: The variance of a component, averaged over the components.
+        norm_variance: The variance of the Euclidean norm. It is blind to direction.
+        mean_variance_ratio: `mean_variance` over the baseline's.
+        norm_variance_ratio: `norm_variance` over the baseline's.
+        variance: Each component's variance, shaped like x.
+        parts: The variances of each named part.
+        signal_to_noise: √(‖E g‖² / E‖g − E g‖²).
+        effective_samples: How many samples `mean_variance` in effect rests on.
+        seconds_per_sample: The time that a sample takes, in the process that draws it.
+        variance_times_seconds: `mean_variance` × `seconds_per_sample`: the variance that is left
+            after averaging for one second.
+        bias: The mean of estimator − reference, shaped like x. None without a reference, and for
+            the reference itself.
+        bias_p_value: The chance of so large a `bias` in any component, were the estimator
+            unbiased. NaN where `bias` is None.
+        bias_doubt: Why `bias_verdict` is "inconclusive", if it is.
+        mean: From `measure`, the samples' mean, shaped like x.
+        objective: From `compare`, the objective after the last step, if this estimator drove.
+        curves: From `compare`, "mean_variance", "norm_variance" and any "objective" against steps.
+        runs: From `compare`, each replicate's `Run`, if this estimator drove.
+    """
+
+    mean_variance: Interval
+    norm_variance: Interval
+    mean_variance_ratio: Interval
+    norm_variance_ratio: Interval
+    variance: Any = field(repr=False)
+    parts: Mapping[str, PartVariances]
+    signal_to_noise: float
+    effective_samples: float
+    seconds_per_sample: float
+    variance_times_seconds: float
+    bias: Any = field(repr=False)
+    bias_p_value: float
+    bias_doubt: str | None = None
+    mean: Any = field(default=None, repr=False)
+    objective: Interval | None = None
+    curves: Mapping[str, Curve] = field(default_factory=dict, repr=False)
+    runs: Sequence[Run] = field(default=(), repr=False)
+
+    @property
+    def bias_verdict(self) -> Literal["biased", "none found", "inconclusive"] | None:
+        """The bias test's outcome, or None where `bias` is.
+
+        It is "biased" for p < 0.01. It is "inconclusive" if the mean differs from the reference,
+        but a rare draw that was missed, or rounding, could be the cause.
+        """
+        if self.bias is None:
+            return None
+        if self.bias_p_value < BIASED_BELOW:
+            return "biased"
+        return "inconclusive" if self.bias_doubt else "none found"
+
+
+class StudyFigures(Mapping[str, Estimate]):
+    """A `Study` without its reports."""
+
+    def __init__(
+        self,
+        estimates: Mapping[str, Estimate],
+        settings: Mapping[str, Any],
+        warnings: Sequence[str],
+    ) -> None:
+        self._estimates = dict(estimates)
+        self.settings = dict(settings)
+        self.warnings = tuple(warnings)
+
+    @property
+    def seed(self) -> int:
+        """The seed that repeats this study."""
+        return int(self.settings["seed"])
+
+    def __getitem__(self, name: str) -> Estimate:
+        if name not in self._estimates:
+            raise KeyError(f"no estimator is named {name!r}; there are {list(self)}")
+        return self._estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._estimates)
+
+    def __len__(self) -> int:
+        return len(self._estimates)

@@ -1,0 +1,108 @@
+"""What the replicates of a study along paths found, taken together."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastopt.stochastic.run import Run
+from fastopt.studies.inference.confidence import (
+    ENOUGH_ALONG_PATHS,
+    Evidence,
+    mean_interval,
+    variance_interval,
+)
+from fastopt.studies.inference.summary import MEASURES, Findings
+from fastopt.studies.inference.sums import PathSums
+from fastopt.studies.intervals import Curve, Interval
+from fastopt_kernels.arrays import Array, ieee_silently
+
+
+class Replicate(NamedTuple):
+    """What one path found for one estimator.
+
+    Attributes:
+        window_sums: Both variances, summed over each window of `record_every` steps.
+        run: The path itself, if this estimator drove it.
+        objectives: Then also any objective, at the start and at the end of each window.
+    """
+
+    sums: PathSums
+    window_sums: Array
+    run: Run | None
+    objectives: Array | None
+
+
+@ieee_silently
+def findings_along_paths(
+    replicates: Sequence[Replicate], steps: int, record_every: int
+) -> Findings:
+    """Pool one estimator's replicates, which have all taken so many steps."""
+    pooled = copy.deepcopy(replicates[0].sums)
+    for replicate in replicates[1:]:
+        pooled.merge(replicate.sums)
+    totals = np.array([replicate.sums.bins.sum(axis=0) for replicate in replicates])
+    evidence = [
+        pooled.evidence(series, float(total / pooled.count))
+        for series, total in enumerate(totals.sum(axis=0))
+    ]
+    if len(replicates) > 1:
+        # Only whole replicates are independent of each other, as the steps of one share a path.
+        counts = np.full(len(replicates), pooled.count / len(replicates))
+        evidence = [
+            each._replace(units=units, counts=counts, enough=ENOUGH_ALONG_PATHS)
+            for each, units in zip(evidence, totals.T, strict=True)
+        ]
+
+    points = steps * len(replicates)
+    ends = np.array([*range(record_every, steps, record_every), steps])
+    curves, objective = _variance_curves(replicates, ends, pooled.count // points), None
+    if replicates[0].objectives is not None:
+        objectives = np.array([replicate.objectives for replicate in replicates])
+        intervals = [mean_interval(values) for values in objectives.T]
+        curves["objective"], objective = _curve(np.append(0, ends), intervals), intervals[-1]
+    return Findings(
+        pooled,
+        evidence,
+        variance=pooled.variance_sum / points,
+        signal=pooled.signal_sum / points,
+        objective=objective,
+        curves=curves,
+        runs=tuple(replicate.run for replicate in replicates if replicate.run is not None),
+        doubt=_repeat_doubt(replicates),
+    )
+
+
+def _variance_curves(
+    replicates: Sequence[Replicate], ends: Array, samples_per_step: int
+) -> dict[str, Curve]:
+    """Each variance, averaged over the steps since the point before."""
+    sums = np.array([replicate.window_sums for replicate in replicates])
+    curves = {}
+    for series, quantity in enumerate(MEASURES):
+        intervals = []
+        for units, width in zip(sums[:, :, series].T, np.diff(ends, prepend=0), strict=True):
+            counts = np.full(len(replicates), width * samples_per_step)
+            evidence = Evidence(float(units.mean() / width), units, counts, np.nan)
+            intervals.append(variance_interval(evidence))
+        curves[quantity] = _curve(ends.copy(), intervals)
+    return curves
+
+
+def _curve(steps: Array, intervals: Sequence[Interval]) -> Curve:
+    return Curve(steps, *np.array(intervals).T.copy())
+
+
+def _repeat_doubt(replicates: Sequence[Replicate]) -> str | None:
+    """Object to replicates with the same variances, in a study too long for that to be luck."""
+    all_bins = [replicate.sums.bins for replicate in replicates]
+    varied = [bins.tobytes() for bins in all_bins if len(np.unique(bins[:, 0])) > 8]
+    if len(set(varied)) == len(varied):
+        return None
+    return (
+        "some replicates are identical, so the intervals are too narrow, as happens if it draws "
+        "from a generator of its own instead of its rng argument"
+    )

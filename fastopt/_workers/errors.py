@@ -57,6 +57,10 @@ class SampleTypeError(SamplingError, TypeError):
     """A sample is not an array of real numbers."""
 
 
+class StatefulFunctionError(SamplingError, ValueError):
+    """A function keeps state between calls, and copies of it would give a wrong result."""
+
+
 def describe(error: BaseException) -> str:
     """An exception's class and message, even if its `__str__` is broken."""
     try:

@@ -14,14 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from bench.clocks import wait_for_idle_threads
 from fastopt_kernels.arrays import address
-from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.atomics import fetch_add
+from fastopt_kernels.cpu.runtime import kernel
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
 
 if TYPE_CHECKING:
     from bench.limits import Sweep
@@ -60,17 +62,13 @@ class Mover:
         self._passes = [
             one for sweep in sweeps for one in _passes(sweep, itemsize, arrays, abreast)
         ]
-        self._move = (
-            functools.partial(_move_threaded, threads)
-            if threads > 1
-            else functools.partial(_move, 0)
-        )
+        self._threads = threads
 
     def __call__(self) -> int:
         """Move the bytes, and return a checksum of those that were only read."""
         checksum = 0
         for one in self._passes:
-            checksum += self._move(*one)
+            checksum += _move(self._threads, *one)
         return checksum
 
 
@@ -167,17 +165,14 @@ def _move_lines(_: Any, reads: Any, updates: Any, writes: Any, first: Any, end: 
 
 
 @kernel
-def _move(first: int, reads: Addresses, updates: Addresses, writes: Addresses, end: int) -> int:
-    checksum: int = _move_lines(reads, updates, writes, first, end)
-    return checksum
+def _move(threads: int, reads: Addresses, updates: Addresses, writes: Addresses, lines: int) -> int:
+    checksum = np.zeros(1, np.int64)
+    parallel_for(threads, lines, _move_range, (reads, updates, writes, checksum))
+    return int(checksum[0])
 
 
-@threaded_kernel
-def _move_threaded(
-    threads: int, reads: Addresses, updates: Addresses, writes: Addresses, lines: int
-) -> int:
-    checksum = 0
-    for thread in prange(threads):
-        first, end = share(lines, np.int64(thread), threads)
-        checksum += _move(first, reads, updates, writes, end)
-    return checksum
+@kernel
+def _move_range(
+    reads: Addresses, updates: Addresses, writes: Addresses, checksum: Any, first: int, end: int
+) -> None:
+    fetch_add(checksum.ctypes.data, _move_lines(reads, updates, writes, first, end))

@@ -96,9 +96,9 @@ def describe(command: str, device: str, threads: int) -> Conditions:
 def _numba_target() -> dict[str, str]:
     from llvmlite.binding import get_host_cpu_name
 
-    from fastopt_kernels.cpu.runtime import threading_layer
+    from fastopt_kernels.cpu.threads import most_threads
 
-    return {"architecture": get_host_cpu_name(), "threading layer": threading_layer()}
+    return {"architecture": get_host_cpu_name(), "kernel threads": str(most_threads())}
 
 
 def _last_level_cache() -> str | None:

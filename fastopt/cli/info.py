@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from fastopt import __version__
-from fastopt_kernels import arrays, cuda, selfcheck
+from fastopt_kernels import arrays, cpu, cuda, selfcheck
 from fastopt_kernels.interface import Backend
 from fastopt_kernels.selfcheck.comparison import disagreement
 
@@ -88,10 +88,12 @@ def _first_line(error: Exception) -> str:
 
 def _cpu_state() -> tuple[bool, str]:
     try:
-        from fastopt_kernels.cpu.runtime import thread_count, threading_layer
+        if not cpu.is_usable():
+            return False, "NUMBA_DISABLE_JIT is set, or NumPy's arrays have an unknown layout"
+        from fastopt_kernels.cpu.threads import most_threads
 
-        return True, f"threading layer {threading_layer()}, threads {thread_count(1, 1)}"
-    except (ImportError, ValueError) as error:  # ValueError: no threading layer would load.
+        return True, f"threads {most_threads()}"
+    except ImportError as error:
         return False, _first_line(error)
 
 

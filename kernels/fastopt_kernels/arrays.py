@@ -19,6 +19,9 @@ DEVICE_MODULE = "cupy"
 # NumPy's C struct keeps the data pointer straight after the object header, as part of its ABI.
 DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+_probe = np.empty(2)[1:]
+NUMPY_STRUCT_IS_KNOWN = _word_at(id(_probe) + DATA_OFFSET).value == _probe.ctypes.data
+"""If not, addresses come from NumPy's slower public interface, and `generic` replaces `cpu`."""
 
 
 def device_module() -> Any:
@@ -46,19 +49,23 @@ def address(array: Array) -> int:
     """Where the first element lies."""
     if isinstance(array, np.ndarray):
         # `array.ctypes.data` costs more than stepping a small tensor does.
-        return _word_at(id(array) + DATA_OFFSET).value
+        if NUMPY_STRUCT_IS_KNOWN:
+            return _word_at(id(array) + DATA_OFFSET).value
+        return array.ctypes.data
     pointer: int = array.data.ptr
     return pointer
 
 
 def addresses_of(host_arrays: Iterable[Array]) -> list[int]:
     """`address` for each of some NumPy arrays, without a call apiece."""
+    if not NUMPY_STRUCT_IS_KNOWN:
+        return list(map(address, host_arrays))
     return [_word_at(id(array) + DATA_OFFSET).value for array in host_arrays]
 
 
 def is_aligned(array: Array) -> bool:
-    """Whether the first element lies on a multiple of its size, as compiled loops assume."""
-    return not address(array) % array.itemsize
+    """Whether it is aligned well enough for kernels. A CPU loads from any address, a GPU not."""
+    return isinstance(array, np.ndarray) or not address(array) % array.itemsize
 
 
 def is_dense(array: Array) -> bool:

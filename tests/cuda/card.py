@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -40,8 +39,6 @@ def _no_decoration(*_, **__):
 
 def run_python(*arguments):
     folders = [ROOT, ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
-    if find_spec("threadpoolctl") is None:
-        folders.append(Path(__file__).with_name("spare"))
     path = os.pathsep.join(map(str, folders))
     # In CI a missing optional package fails its tests, but here pathos and Dask may be missing.
     environment = os.environ | {"PYTHONPATH": path, "CI": "false"}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastopt_kernels.cpu.pointers import load_each
 from fastopt_kernels.cuda.runtime import BLOCK, cuda, kernel, launch, thread_index
+from fastopt_kernels.formulas.storage import load_each
 from fastopt_kernels.selfcheck import Case
 
 SIZE = BLOCK - 56  # Some threads have no element.

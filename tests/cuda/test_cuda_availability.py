@@ -86,7 +86,7 @@ def test_info_says_that_cupy_is_missing(monkeypatch, capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert "unavailable: CuPy cannot be imported" in output
-    for fact in (fastopt.__version__, np.__version__, numba.__version__, numba.threading_layer()):
+    for fact in (fastopt.__version__, np.__version__, numba.__version__, "threads "):
         assert fact in output
 
 

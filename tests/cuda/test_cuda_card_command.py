@@ -47,13 +47,3 @@ def test_the_card_tests_are_found_without_any_optional_package(capfd):
     output = "".join(capfd.readouterr())
     assert status == 0, output[-3000:]
     assert "test_steps.py" in output  # It holds property tests too.
-
-
-def test_the_kernels_threads_start_without_threadpoolctl(monkeypatch, capfd):
-    monkeypatch.setattr(card, "find_spec", lambda _: None)
-    script = (
-        "import threadpoolctl; from fastopt_kernels.cpu.runtime import threading_layer; "
-        "print(threading_layer(), threadpoolctl.__file__)"
-    )
-    assert card.run_python("-c", script) == 0
-    assert "spare" in capfd.readouterr().out

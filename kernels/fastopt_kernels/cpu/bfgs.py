@@ -5,73 +5,59 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pairs import all_finite, four_dots
-from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
-from fastopt_kernels.interface.bfgs import LARGEST_SHIFT, Summary
+from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
+from fastopt_kernels.formulas.bfgs import pair_scale
+from fastopt_kernels.interface.bfgs import Summary
 
 _THREADED_FROM = 3 << 16
 _SUMMARY_SIZE = len(Summary._fields)
 
 
-@register_jitable  # type: ignore[untyped-decorator]
-def pair_scale(largest_s: float, largest_y: float) -> float:
-    """The power of two whose square brings the product of these two near 1."""
-    shift = -((math.frexp(largest_s)[1] + math.frexp(largest_y)[1]) // 2)
-    return math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
+register_jitable(pair_scale)
 
 
 def dense_product(H: Array, v: Array) -> Array:
-    return _wide_product(H, v).astype(H.dtype, copy=False)
+    out = np.empty(len(H))
+    _product(H, v, out, thread_count(H.size, _THREADED_FROM))
+    return out.astype(H.dtype, copy=False)
 
 
 def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[Array, Array]:
     summary, factors = np.empty(_SUMMARY_SIZE), np.empty((2, len(H)), H.dtype)
-    _factors(H, s, y, grad, _wide_product(H, y), summary, factors)
+    _factors(H, s, y, grad, summary, factors, thread_count(H.size, _THREADED_FROM))
     return summary, factors
 
 
 def bfgs_update(H: Array, factors: Array) -> None:
-    threads = thread_count(H.size, _THREADED_FROM)
-    if threads > 1:
-        _add_threaded(H, factors, threads)
-    else:
-        _add(H, factors, 0, len(H))
-
-
-def _wide_product(H: Array, v: Array) -> Array:
-    out = np.empty(len(H))
-    threads = thread_count(H.size, _THREADED_FROM)
-    if threads > 1:
-        _multiply_threaded(H, v, out, threads)
-    else:
-        _multiply(H, v, out, 0, len(H))
-    return out
+    _update(H, factors, thread_count(H.size, _THREADED_FROM))
 
 
 @kernel
-def _multiply(H: Array, v: Array, out: Array, first_row: int, end_row: int) -> None:
-    for row in range(first_row, end_row, 4):
-        four_dots(H, row, end_row, v, np.int64(0), v.size, out)
+def _product(H: Array, v: Array, out: Array, threads: int) -> None:
+    # Rows are dealt in fours, so that each meets the same code for any number of threads.
+    parallel_for(threads, (len(H) + 3) // 4, _multiply, (H, v, out))
 
 
-@threaded_kernel
-def _multiply_threaded(H: Array, v: Array, out: Array, threads: int) -> None:
-    for thread in prange(threads):
-        # Rows are dealt in fours, so that each meets the same code for any number of threads.
-        first, end = share((len(H) + 3) // 4, np.int64(thread), threads)
-        _multiply(H, v, out, 4 * first, min(4 * end, len(H)))
+@kernel
+def _multiply(H: Array, v: Array, out: Array, first: int, end: int) -> None:
+    for row in range(4 * first, 4 * end, 4):
+        four_dots(H, row, len(H), v, np.int64(0), v.size, out)
 
 
 @kernel
 def _factors(
-    H: Array, s: Array, y: Array, grad: Array, u: Array, summary: Array, factors: Array
+    H: Array, s: Array, y: Array, grad: Array, summary: Array, factors: Array, threads: int
 ) -> None:
     n = s.size
+    u = np.empty(n)
+    _product(H, y, u, threads)
     largest_s = largest_y = largest_h = 0.0
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))
@@ -96,6 +82,11 @@ def _factors(
 
 
 @kernel
+def _update(H: Array, factors: Array, threads: int) -> None:
+    parallel_for_backwards(threads, len(H), _add, (H, factors))
+
+
+@kernel
 def _add(H: Array, factors: Array, first_row: int, end_row: int) -> None:
     """Strict arithmetic keeps H symmetric: a fused multiply-add would round one product only."""
     # Backwards, since the rows that the product read last are still in the cache.
@@ -103,10 +94,3 @@ def _add(H: Array, factors: Array, first_row: int, end_row: int) -> None:
         s, w = factors[0, i], factors[1, i]
         for j in range(uint64(len(H))):
             H[i, j] += s * factors[1, j] + w * factors[0, j]
-
-
-@threaded_kernel
-def _add_threaded(H: Array, factors: Array, threads: int) -> None:
-    for thread in prange(threads):
-        first, end = share(len(H), np.int64(thread), threads)
-        _add(H, factors, first, end)

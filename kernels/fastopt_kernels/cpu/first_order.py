@@ -8,23 +8,15 @@ from typing import Any, cast
 
 import numba
 import numpy as np
-from numba import prange
-from numba.core import cgutils
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import overload, register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.pointers import (
-    as_tuple,
-    data_addresses,
-    load_each,
-    narrowed,
-    piece,
-    store_each,
-    tensor_at,
-)
-from fastopt_kernels.cpu.runtime import Compiled, kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at
+from fastopt_kernels.cpu.runtime import Compiled, kernel
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.formulas import first_order as formulas
-from fastopt_kernels.interface.first_order import Coefficients, first_moment, split_scale
+from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, narrowed, store_each
+from fastopt_kernels.interface.first_order import Coefficients, split_scale
 from fastopt_kernels.table import address_table
 
 _THREADED_FROM = 1 << 18
@@ -37,18 +29,17 @@ Ids = tuple[int, ...]
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    sweep = _entry_point(type(coefficients), grad.dtype, len(written), threads > 1)
+    sweep = _entry_point(type(coefficients), grad.dtype, len(written))
     sweep(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
 
 
 @functools.cache
-def _entry_point(rule: Any, dtype: np.dtype[Any], roles: int, threaded: bool) -> Compiled:
+def _entry_point(rule: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
     """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
     coefficients = numba.types.NamedUniTuple(numba.float64, len(rule._fields), rule)
     scalar, integer = numba.from_dtype(dtype), numba.int64
     types = (coefficients, scalar, integer, numba.types.UniTuple(integer, roles), integer, integer)
-    dispatcher: Any = _sweep_one_threaded if threaded else _sweep_one
-    return cast(Compiled, dispatcher.compile(types))
+    return cast(Compiled, cast(Any, _step_one).compile(types))
 
 
 def step_many(
@@ -59,20 +50,15 @@ def step_many(
     grad_scale: float,
 ) -> None:
     table = address_table(grads, *written)
-    size = int(table[0, -1])
-    work = (
+    _step_table(
         coefficients[0],
         (0,) * len(written),
         np.array(coefficients, np.float64),
         np.array(choices, np.int64),
         np.array(split_scale(grad_scale), written[0][0].dtype),
         table,
+        thread_count(int(table[0, -1]), _THREADED_FROM),
     )
-    threads = thread_count(size, _THREADED_FROM)
-    if threads > 1:
-        _sweep_table_threaded(*work, threads)
-    else:
-        _sweep_table(*work, 0, size)
 
 
 @kernel
@@ -98,17 +84,25 @@ def _sweep(
 
 
 @kernel
-def _sweep_one(c: Coefficients, one: float, grad: int, written: Ids, size: int, _: int) -> None:
-    _sweep(c, one, one, data_addresses((grad,))[0], data_addresses(written), 0, size)
-
-
-@threaded_kernel
-def _sweep_one_threaded(
+def _step_one(
     c: Coefficients, one: float, grad: int, written: Ids, size: int, threads: int
 ) -> None:
-    for thread in prange(threads):
-        start, stop = share(size, np.int64(thread), threads)
-        _sweep(c, one, one, data_addresses((grad,))[0], data_addresses(written), start, stop)
+    arguments = (c, one, one, data_addresses((grad,))[0], data_addresses(written))
+    parallel_for(threads, size, _sweep, arguments)
+
+
+@kernel
+def _step_table(
+    rule: Coefficients,
+    roles: Addresses,
+    coefficients: Array,
+    choices: Array,
+    scales: Array,
+    table: Array,
+    threads: int,
+) -> None:
+    arguments = (rule, roles, coefficients, choices, scales, table)
+    parallel_for(threads, table[0, -1], _sweep_table, arguments)
 
 
 @kernel
@@ -130,21 +124,6 @@ def _sweep_table(
         _sweep(c, scales[0], scales[1], table[1, tensor], written, first, end)
 
 
-@threaded_kernel
-def _sweep_table_threaded(
-    rule: Coefficients,
-    roles: Addresses,
-    coefficients: Array,
-    choices: Array,
-    scales: Array,
-    table: Array,
-    threads: int,
-) -> None:
-    for thread in prange(threads):
-        start, stop = share(table[0, -1], np.int64(thread), threads)
-        _sweep_table(rule, roles, coefficients, choices, scales, table, start, stop)
-
-
 def _apply_formula(c: Any, g: Any, values: Any) -> Any:
     """Stands, in compiled code, for the formula that the arguments' types select."""
     raise NotImplementedError("only compiled code may call this")
@@ -157,20 +136,3 @@ def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba comp
         formulas.FORMULAS[c.instance_class, len(values)]
     )
     return lambda c, g, values: formula(c, g, *values)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def flushed(_: Any, c: Any, values: Any) -> Any:
-    """A formula's results, with zero for each moment that is below the least normal number."""
-    least_normal = float(np.finfo(str(values.dtype)).smallest_normal)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        items = cgutils.unpack_tuple(builder, arguments[1])
-        for position in range(first_moment(c.instance_class), len(items)):
-            item = items[position]
-            size = context.get_function(abs, values.dtype(values.dtype))(builder, [item])
-            is_tiny = builder.fcmp_ordered("<", size, item.type(least_normal))
-            items[position] = builder.select(is_tiny, item.type(0), item)
-        return context.make_tuple(builder, values, items)
-
-    return values(c, values), generate

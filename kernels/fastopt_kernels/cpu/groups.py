@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import prange
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.sums import euclidean_norm
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
+from fastopt_kernels.formulas.groups import shrinkage
 from fastopt_kernels.interface.groups import Segments
 
 _THREADED_FROM = 1 << 16
-
-
-def shrinkage(norm: float, radius: float) -> float:
-    """The factor that brings a vector into a ball. A zero vector in a zero ball is not 0/0."""
-    return 1.0 if norm <= radius else radius / norm
 
 
 register_jitable(shrinkage)
@@ -26,22 +22,20 @@ def group_norms(values: Array, groups: Segments) -> Array:
     if groups.longest <= 1:
         return np.abs(values)
     norms = np.empty(groups.count)
-    threads = thread_count(values.size, _THREADED_FROM)
-    if threads > 1:
-        _norms_threaded(values, groups.starts, norms, threads)
-    else:
-        _norms(values, groups.starts, norms, 0, groups.count)
+    _group_norms(values, groups.starts, norms, thread_count(values.size, _THREADED_FROM))
     return norms
 
 
 def dual_step(dual: Array, ascent: Array, step: float, groups: Segments, radii: Array) -> Array:
     out = np.empty(dual.size)
     threads = thread_count(dual.size, _THREADED_FROM)
-    if threads > 1:
-        _step_threaded(dual, ascent, step, groups.starts, radii, out, threads)
-    else:
-        _step(dual, ascent, step, groups.starts, radii, out, 0, groups.count)
+    _dual_step(dual, ascent, step, groups.starts, radii, out, threads)
     return out
+
+
+@kernel
+def _group_norms(values: Array, starts: Array, norms: Array, threads: int) -> None:
+    parallel_for(threads, norms.size, _norms, (values, starts, norms))
 
 
 @kernel
@@ -50,11 +44,11 @@ def _norms(values: Array, starts: Array, norms: Array, first: int, end: int) -> 
         norms[group] = euclidean_norm(values[starts[group] : starts[group + 1]])
 
 
-@threaded_kernel
-def _norms_threaded(values: Array, starts: Array, norms: Array, threads: int) -> None:
-    for thread in prange(threads):
-        first, end = share(norms.size, np.int64(thread), threads)
-        _norms(values, starts, norms, first, end)
+@kernel
+def _dual_step(
+    dual: Array, ascent: Array, step: float, starts: Array, radii: Array, out: Array, threads: int
+) -> None:
+    parallel_for(threads, radii.size, _step, (dual, ascent, step, starts, radii, out))
 
 
 @kernel
@@ -82,12 +76,3 @@ def _step(
         factor = shrinkage(euclidean_norm(new), radii[group])
         for i in range(new.size):
             new[i] *= factor
-
-
-@threaded_kernel
-def _step_threaded(
-    dual: Array, ascent: Array, step: float, starts: Array, radii: Array, out: Array, threads: int
-) -> None:
-    for thread in prange(threads):
-        first, end = share(radii.size, np.int64(thread), threads)
-        _step(dual, ascent, step, starts, radii, out, first, end)

@@ -5,18 +5,13 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pairs import all_finite, column_totals, four_dots, pair_sums
-from fastopt_kernels.cpu.runtime import (
-    kernel,
-    share,
-    summing_kernel,
-    thread_count,
-    threaded_kernel,
-)
+from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
+from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
 
 # The columns of a vector that stay in the cache while all rows go by. Rows that come from main
@@ -34,21 +29,14 @@ def lbfgs_border(
     partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
     learnt = np.empty((blocks, 2 * max(count, slot + 1) if v.size else 0))
     threads = _threads(2 * count + 2, s.size)
-    if threads > 1:
-        _measure_threaded(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, threads)
-    else:
-        _measure(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, 0, blocks)
+    _measure_blocks(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, threads)
     summary, border = np.empty(_SUMMARY_SIZE), np.zeros((2, count))
     _summarise(ring.inverse, slot, s, y, grad, partials, grad_norms, summary, border)
     return summary, border, learnt
 
 
 def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Array) -> None:
-    threads = _threads(2, s.size)
-    if threads > 1:
-        _copy_threaded(ring.rows, placement.slot, placement.scale, s, y, threads)
-    else:
-        _copy(ring.rows, placement.slot, placement.scale, s, y, 0, s.size)
+    _copy_pair(ring.rows, placement.slot, placement.scale, s, y, _threads(2, s.size))
     _set_border(ring.inverse, ring.gram, ring.curvature, border, *placement)
 
 
@@ -83,10 +71,7 @@ def _complete(
     """Make a product, for which `partials` lacks only this range of rows."""
     threads = _threads(partials.shape[1] + 2, v.size)
     # Numba takes a plain tuple faster than a named one.
-    if threads > 1:
-        _product_threaded(tuple(ring), first_row, end_row, partials, gamma, scale, v, out, threads)
-    else:
-        _product(tuple(ring), first_row, end_row, partials, gamma, scale, v, out)
+    _product(tuple(ring), first_row, end_row, partials, gamma, scale, v, out, threads)
 
 
 def _blocks(n: int) -> int:
@@ -108,34 +93,15 @@ def _product(
     scale: float,
     v: Array,
     out: Array,
-) -> None:
-    rows, inverse, gram, curvature = ring
-    start = np.int64(0)  # A literal would have Numba compile the next kernels a second time.
-    _project(rows, first_row, end_row, v, partials, start, len(partials))
-    weights = _weights(inverse, gram, curvature, gamma, scale, partials)
-    _combine(rows, weights, scale * gamma, v, out, len(partials), start, len(partials))
-
-
-@threaded_kernel
-def _product_threaded(
-    ring: tuple[Array, ...],
-    first_row: int,
-    end_row: int,
-    partials: Array,
-    gamma: float,
-    scale: float,
-    v: Array,
-    out: Array,
     threads: int,
 ) -> None:
     rows, inverse, gram, curvature = ring
-    for thread in prange(threads):
-        first, end = share(len(partials), np.int64(thread), threads)
-        _project(rows, first_row, end_row, v, partials, first, end)
+    blocks = len(partials)
+    parallel_for(threads, blocks, _project, (rows, first_row, end_row, v, partials))
     weights = _weights(inverse, gram, curvature, gamma, scale, partials)
-    for thread in prange(threads):
-        first, end = share(len(partials), np.int64(thread), threads)
-        _combine(rows, weights, scale * gamma, v, out, len(partials), first, end)
+    parallel_for_backwards(
+        threads, blocks, _combine, (rows, weights, scale * gamma, v, out, blocks)
+    )
 
 
 @kernel
@@ -215,6 +181,23 @@ def _combine(
 
 
 @kernel
+def _measure_blocks(
+    rows: Array,
+    slot: int,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    partials: Array,
+    grad_norms: Array,
+    learnt: Array,
+    threads: int,
+) -> None:
+    arguments = (rows, slot, s, y, grad, v, partials, grad_norms, learnt)
+    parallel_for(threads, len(partials), _measure, arguments)
+
+
+@kernel
 def _measure(
     rows: Array,
     slot: int,
@@ -244,24 +227,6 @@ def _measure(
                 if v.size:
                     four_dots(rows, row, end_row, v, start, stop, with_v)
         grad_norms[block] = euclidean_norm(grad[start:stop])
-
-
-@threaded_kernel
-def _measure_threaded(
-    rows: Array,
-    slot: int,
-    s: Array,
-    y: Array,
-    grad: Array,
-    v: Array,
-    partials: Array,
-    grad_norms: Array,
-    learnt: Array,
-    threads: int,
-) -> None:
-    for thread in prange(threads):
-        first, end = share(len(partials), np.int64(thread), threads)
-        _measure(rows, slot, s, y, grad, v, partials, grad_norms, learnt, first, end)
 
 
 @kernel
@@ -294,18 +259,16 @@ def _summarise(
 
 
 @kernel
+def _copy_pair(rows: Array, slot: int, scale: float, s: Array, y: Array, threads: int) -> None:
+    parallel_for(threads, s.size, _copy, (rows, slot, scale, s, y))
+
+
+@kernel
 def _copy(rows: Array, slot: int, scale: float, s: Array, y: Array, start: int, stop: int) -> None:
     for i in range(uint64(start), uint64(stop)):
         rows[2 * slot, i] = s[i] * scale
     for i in range(uint64(start), uint64(stop)):
         rows[2 * slot + 1, i] = y[i] * scale
-
-
-@threaded_kernel
-def _copy_threaded(rows: Array, slot: int, scale: float, s: Array, y: Array, threads: int) -> None:
-    for thread in prange(threads):
-        start, stop = share(s.size, np.int64(thread), threads)
-        _copy(rows, slot, scale, s, y, start, stop)
 
 
 @kernel

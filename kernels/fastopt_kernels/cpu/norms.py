@@ -9,12 +9,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numba import carray, prange
+from numba import carray
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pointers import piece, pointer, tensor_at
-from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel, thread_count, threaded_kernel
+from fastopt_kernels.cpu.runtime import kernel, summing_kernel
 from fastopt_kernels.cpu.sums import euclidean_norm, norm_from_squares, total
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.interface.first_order import split_scale
 from fastopt_kernels.table import address_table
 
@@ -32,23 +33,14 @@ def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
 
 def scale(arrays: Sequence[Array], factor: float) -> None:
     table = address_table(arrays)
-    size = int(table[0, -1])
     first, second = np.array(split_scale(factor), arrays[0].dtype)
-    threads = thread_count(size, _THREADED_FROM)
-    if threads > 1:
-        _scale_threaded(table, first, second, threads)
-    else:
-        _scale(table, first, second, 0, size)
+    _scale_all(table, first, second, thread_count(int(table[0, -1]), _THREADED_FROM))
 
 
 def _reduce(table: Array, dtype: np.dtype[np.floating], sums: int) -> Array:
     size = int(table[0, -1])
     partials = np.zeros((sums, -(-size // _BLOCK)))
-    threads = thread_count(size, _THREADED_FROM)
-    if threads > 1:
-        _reduce_blocks_threaded(table, dtype.type(0), partials, threads)
-    else:
-        _reduce_blocks(table, dtype.type(0), partials, 0, partials.shape[1])
+    _reduce_all(table, dtype.type(0), partials, thread_count(size, _THREADED_FROM))
     return np.array([euclidean_norm(partials[0]), *map(total, partials[1:])])
 
 
@@ -57,6 +49,11 @@ def _elements(table: Array, role: int, tensor: int, start: int, stop: int, like:
     """The part of one tensor's array that falls in a range of the long array."""
     first, end = piece(table, tensor, start, stop)
     return carray(pointer(table[1 + role, tensor], like), end)[first:]
+
+
+@kernel
+def _reduce_all(table: Array, like: float, partials: Array, threads: int) -> None:
+    parallel_for(threads, partials.shape[1], _reduce_blocks, (table, like, partials))
 
 
 @kernel
@@ -89,11 +86,9 @@ def _measure(grad: Array, average: Array) -> tuple[float, float, float, float]:
     return squares, products, average_squares, nonzeros
 
 
-@threaded_kernel
-def _reduce_blocks_threaded(table: Array, like: float, partials: Array, threads: int) -> None:
-    for thread in prange(threads):
-        first, end = share(partials.shape[1], np.int64(thread), threads)
-        _reduce_blocks(table, like, partials, first, end)
+@kernel
+def _scale_all(table: Array, first: float, second: float, threads: int) -> None:
+    parallel_for(threads, table[0, -1], _scale, (table, first, second))
 
 
 @kernel
@@ -102,10 +97,3 @@ def _scale(table: Array, first: float, second: float, start: int, stop: int) -> 
         values = _elements(table, 0, tensor, start, stop, first)
         for i in range(values.size):
             values[i] = values[i] * first * second
-
-
-@threaded_kernel
-def _scale_threaded(table: Array, first: float, second: float, threads: int) -> None:
-    for thread in prange(threads):
-        start, stop = share(table[0, -1], np.int64(thread), threads)
-        _scale(table, first, second, start, stop)

@@ -6,20 +6,13 @@ twice: a few rows are multiplied by x, and then added into the result while they
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
-from numba import prange
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array, ieee_silently
-from fastopt_kernels.cpu.runtime import (
-    kernel,
-    share,
-    summing_kernel,
-    thread_count,
-    threaded_kernel,
-)
+from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
+from fastopt_kernels.formulas.products import slope
 from fastopt_kernels.interface.products import SparseRows
 
 # What a sweep over the rows does. One kernel serves all four, so that there is one to compile.
@@ -32,15 +25,6 @@ _MOST_BANDS = 64
 _LONGEST_CACHED_ROW = 1 << 20  # bytes
 _SPARSE_THREADED_FROM = 1 << 15
 _UNUSED = np.empty(0)
-
-
-def slope(z: float, b: float, logistic: bool) -> float:
-    """The loss's derivative for one sample. The exponential cannot overflow."""
-    if not logistic:
-        return z - b
-    margin = b * z
-    decay = math.exp(-abs(margin))
-    return -b * (decay if margin > 0 else 1.0) / (1.0 + decay)
 
 
 register_jitable(slope)
@@ -67,10 +51,7 @@ def sparse_product(matrix: SparseRows, x: Array) -> Array:
     values, columns, rows = matrix
     out = np.empty(rows.count)
     threads = thread_count(values.size, _SPARSE_THREADED_FROM)
-    if threads > 1:
-        _sparse_threaded(values, columns, rows.starts, x, out, threads)
-    else:
-        _sparse(values, columns, rows.starts, x, out, 0, rows.count)
+    _sparse_product(values, columns, rows.starts, x, out, threads)
     return out
 
 
@@ -86,12 +67,15 @@ def _sweep(matrix: Array, x: Array, b: Array, task: int) -> tuple[Array, Array]:
     most = min(_MOST_BANDS, n // _FEWEST_ROWS_IN_A_BAND, n * p // _FEWEST_ELEMENTS_IN_A_BAND)
     bands = 1 << (max(1, most).bit_length() - 1)  # A power of two divides evenly among threads.
     z, sums = np.empty(n), np.empty((bands, 0 if task == _PRODUCT else p))
-    threads = min(bands, thread_count(bands, 2))
-    if threads > 1:
-        _sweep_threaded(matrix, x, b, task, z, sums, threads)
-    else:
-        _sweep_bands(matrix, x, b, task, z, sums, 0, bands)
+    _sweep_all(matrix, x, b, task, z, sums, thread_count(bands - 1, 1))
     return z, sums.sum(axis=0)
+
+
+@kernel
+def _sweep_all(
+    matrix: Array, x: Array, b: Array, task: int, z: Array, sums: Array, threads: int
+) -> None:
+    parallel_for(threads, len(sums), _sweep_bands, (matrix, x, b, task, z, sums))
 
 
 @kernel
@@ -145,13 +129,11 @@ def _add_four_rows(rows: tuple[Array, ...], weights: Array, total: Array) -> Non
         total[j] += (w0 * row0[j] + w1 * row1[j]) + (w2 * row2[j] + w3 * row3[j])
 
 
-@threaded_kernel
-def _sweep_threaded(
-    matrix: Array, x: Array, b: Array, task: int, z: Array, sums: Array, threads: int
+@kernel
+def _sparse_product(
+    values: Array, columns: Array, starts: Array, x: Array, out: Array, threads: int
 ) -> None:
-    for thread in prange(threads):
-        first, end = share(len(sums), np.int64(thread), threads)
-        _sweep_bands(matrix, x, b, task, z, sums, first, end)
+    parallel_for(threads, out.size, _sparse, (values, columns, starts, x, out))
 
 
 @kernel
@@ -164,15 +146,6 @@ def _sparse(
         for k in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
             total += values[k] * x[np.uint64(columns[k])]
         out[row] = total
-
-
-@threaded_kernel
-def _sparse_threaded(
-    values: Array, columns: Array, starts: Array, x: Array, out: Array, threads: int
-) -> None:
-    for thread in prange(threads):
-        first, end = share(out.size, np.int64(thread), threads)
-        _sparse(values, columns, starts, x, out, first, end)
 
 
 @kernel

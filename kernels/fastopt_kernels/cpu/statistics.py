@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import prange
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.runtime import kernel, share, thread_count, threaded_kernel
+from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.sums import euclidean_norm, total
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
 
 _BLOCK = 4096  # Columns whose running moments, and a few rows of them, stay in a core's cache.
 _ABREAST = 4  # Rows read at once. One alone cannot keep enough loads in flight.
@@ -19,18 +19,19 @@ Pair = tuple[float, float]
 
 
 def gradient_stats(samples: Array) -> tuple[Array, Array, Array]:
+    n, summary = samples.shape[1], np.empty(2)
+    mean, variance = np.empty(n, samples.dtype), np.empty(n, samples.dtype)
+    _statistics(samples, mean, variance, summary, thread_count(samples.size, _THREADED_FROM))
+    return mean, variance, summary
+
+
+@kernel
+def _statistics(samples: Array, mean: Array, variance: Array, summary: Array, threads: int) -> None:
     k, n = samples.shape
     blocks = -(-n // _BLOCK)
-    mean, variance = np.empty(n, samples.dtype), np.empty(n, samples.dtype)
     block_norms, block_variances = np.empty((k, blocks)), np.empty(blocks)
-    threads = min(blocks, thread_count(samples.size, _THREADED_FROM))
-    if threads > 1:
-        _reduce_threaded(samples, mean, variance, block_norms, block_variances, threads)
-    else:
-        _reduce(samples, mean, variance, block_norms, block_variances, 0, blocks)
-    summary = np.empty(2)
+    parallel_for(threads, blocks, _reduce, (samples, mean, variance, block_norms, block_variances))
     _summarise(block_norms, block_variances, n, summary)
-    return mean, variance, summary
 
 
 @kernel
@@ -98,20 +99,6 @@ def _gains(i: int, k: int) -> Pair:
 def _welford(moments: Pair, value: float, gains: Pair) -> Pair:
     deviation = value - moments[0]
     return moments[0] + gains[0] * deviation, moments[1] + gains[1] * deviation * deviation
-
-
-@threaded_kernel
-def _reduce_threaded(
-    samples: Array,
-    mean: Array,
-    variance: Array,
-    block_norms: Array,
-    block_variances: Array,
-    threads: int,
-) -> None:
-    for thread in prange(threads):
-        first, end = share(block_variances.size, np.int64(thread), threads)
-        _reduce(samples, mean, variance, block_norms, block_variances, first, end)
 
 
 @kernel

@@ -7,60 +7,22 @@ the pairs, newest first. Between sweeps, `advance` turns the sums into the next 
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pairs import column_totals
-from fastopt_kernels.cpu.runtime import (
-    kernel,
-    share,
-    summing_kernel,
-    thread_count,
-    threaded_kernel,
-)
-from fastopt_kernels.interface.two_loop import AUTOMATIC
-
-# The entries of `notes`, the recursion's scalars. After these come each pair's ρ and α.
-WEIGHT, KEEP, GAMMA, PAIRS = range(4)
+from fastopt_kernels.cpu.runtime import kernel, summing_kernel
+from fastopt_kernels.cpu.threads import parallel_for, thread_count
+from fastopt_kernels.formulas.two_loop import KEEP, PAIRS, WEIGHT, advance, rows_of
 
 _BLOCK = 2048
 _THREADED_FROM = 1 << 14
 
 
-@register_jitable  # type: ignore[untyped-decorator]
-def advance(
-    notes: Array, step: int, m: int, gamma: float, along: float, sy: float, ss: float, yy: float
-) -> None:
-    """Note what the sweep after `step` must do. An unusable pair turns all of q into NaN."""
-    if step == 0:
-        ratio = sy / yy if yy > 0 else math.inf
-        automatic = ratio if 0 < ratio < math.inf else math.nan
-        notes[GAMMA] = automatic if gamma == AUTOMATIC else gamma
-    if step < m:
-        at = PAIRS + 2 * (m - 1 - step)
-        usable = sy > 0 and math.isfinite(ss) and math.isfinite(yy) and math.isfinite(1 / sy)
-        notes[at] = 1 / sy if usable else math.nan
-        notes[at + 1] = along / sy if usable else math.nan
-        notes[WEIGHT] = -notes[at + 1]
-    else:
-        at = PAIRS + 2 * (step - m)
-        notes[WEIGHT] = notes[at + 1] - notes[at] * along
-    notes[KEEP] = notes[GAMMA] if step == m - 1 else 1.0
-
-
-@register_jitable  # type: ignore[untyped-decorator]
-def rows_of(S: Array, Y: Array, step: int) -> tuple[Array, Array, Array]:
-    """The row that a sweep adds to q, the row that it multiplies q by, and that row's partner."""
-    m = len(S)
-    if step < m:
-        return Y[min(m - step, m - 1)], S[m - 1 - step], Y[m - 1 - step]
-    added = Y[0] if step == m else S[step - m - 1]
-    probe = Y[step - m] if step < 2 * m else added
-    return added, probe, probe
+register_jitable(advance)
+register_jitable(rows_of)
 
 
 def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
@@ -68,29 +30,21 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
     q, partials = v.astype("float64"), np.empty((-(-n // _BLOCK), 4))
     notes = np.zeros(PAIRS + 2 * m)
     notes[KEEP] = 1
-    threads = thread_count(n, _THREADED_FROM)
-    if threads > 1:
-        for step in range(2 * m + 1):
-            _sweep_threaded(S, Y, q, notes, partials, step, threads)
-            _finish_sweep(notes, partials, step, m, gamma)
-    else:
-        _recurse(S, Y, q, notes, partials, gamma)
+    _recurse(S, Y, q, notes, partials, gamma, thread_count(n, _THREADED_FROM))
     with np.errstate(over="ignore"):
         return q.astype(v.dtype, copy=False)
 
 
 @kernel
-def _recurse(S: Array, Y: Array, q: Array, notes: Array, partials: Array, gamma: float) -> None:
-    for step in range(2 * len(S) + 1):
-        _sweep(S, Y, q, notes, partials, step, np.int64(0), len(partials))
-        _finish_sweep(notes, partials, step, len(S), gamma)
-
-
-@kernel
-def _finish_sweep(notes: Array, partials: Array, step: int, m: int, gamma: float) -> None:
-    if step < 2 * m:
-        sums = column_totals(partials)
-        advance(notes, step, m, gamma, sums[0], sums[1], sums[2], sums[3])
+def _recurse(
+    S: Array, Y: Array, q: Array, notes: Array, partials: Array, gamma: float, threads: int
+) -> None:
+    m = len(S)
+    for step in range(2 * m + 1):
+        parallel_for(threads, len(partials), _sweep, (S, Y, q, notes, partials, step))
+        if step < 2 * m:
+            sums = column_totals(partials)
+            advance(notes, step, m, gamma, sums[0], sums[1], sums[2], sums[3])
 
 
 @summing_kernel
@@ -118,12 +72,3 @@ def _sweep(
             yy += y * y
         partials[block, 0], partials[block, 1] = along, sy
         partials[block, 2], partials[block, 3] = ss, yy
-
-
-@threaded_kernel
-def _sweep_threaded(
-    S: Array, Y: Array, q: Array, notes: Array, partials: Array, step: int, threads: int
-) -> None:
-    for thread in prange(threads):
-        first, end = share(len(partials), np.int64(thread), threads)
-        _sweep(S, Y, q, notes, partials, step, first, end)

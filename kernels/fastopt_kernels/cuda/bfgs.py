@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu import bfgs as formulas
 from fastopt_kernels.cuda.reduction import block_max, block_sum, group_sum, larger, norm_of
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
@@ -19,6 +18,7 @@ from fastopt_kernels.cuda.runtime import (
     kernel,
     launch,
 )
+from fastopt_kernels.formulas import bfgs as formulas
 from fastopt_kernels.interface.bfgs import Summary
 
 _WARPS = BLOCK // WARP

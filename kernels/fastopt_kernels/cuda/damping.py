@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu import damping as formulas
-from fastopt_kernels.cpu.damping import RESCALE
 from fastopt_kernels.cuda.reduction import block_sum, new_partials, sum_of
 from fastopt_kernels.cuda.runtime import (
     cuda,
@@ -16,6 +14,8 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
+from fastopt_kernels.formulas import damping as formulas
+from fastopt_kernels.formulas.damping import RESCALE
 
 _probe_scale = device_function(formulas.probe_scale)
 _blend_weight = device_function(formulas.blend_weight)

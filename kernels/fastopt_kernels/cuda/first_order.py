@@ -13,8 +13,6 @@ import numpy as np
 from numba.extending import overload
 
 from fastopt_kernels.arrays import Array, address, device_module
-from fastopt_kernels.cpu.first_order import flushed
-from fastopt_kernels.cpu.pointers import as_tuple, load_each, store_each
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     cuda,
@@ -25,6 +23,7 @@ from fastopt_kernels.cuda.runtime import (
 )
 from fastopt_kernels.cuda.tiles import ADDRESSES, TILE, TILES, find_tile, tile_table
 from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, store_each
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 Addresses = tuple[int, ...]

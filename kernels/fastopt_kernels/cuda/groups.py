@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu import groups as formulas
 from fastopt_kernels.cuda.reduction import NO_SQUARES, add_square, group_norm, root
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
@@ -21,6 +20,7 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
+from fastopt_kernels.formulas import groups as formulas
 from fastopt_kernels.interface.groups import Segments
 
 _ITEMS_PER_THREAD = 4

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu.kbfgs import flushed
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     blocks_for,
@@ -22,6 +21,7 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
+from fastopt_kernels.formulas.kbfgs import flushed
 from fastopt_kernels.interface.kbfgs import Blend
 
 _LANE_ROWS = 16  # A lane is a thread's share of a column: so many rows, or more in a tall batch.

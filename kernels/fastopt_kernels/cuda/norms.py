@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu.pointers import load_each, store_each
 from fastopt_kernels.cuda.reduction import (
     MOST_PARTIALS,
     NO_SQUARES,
@@ -28,6 +27,7 @@ from fastopt_kernels.cuda.tiles import (
     tile_count,
     tile_table,
 )
+from fastopt_kernels.formulas.storage import load_each, store_each
 from fastopt_kernels.interface.first_order import split_scale
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu import products as formulas
 from fastopt_kernels.cuda.groups import team_run, teams_for
 from fastopt_kernels.cuda.reduction import MOST_PARTIALS, group_sum
 from fastopt_kernels.cuda.runtime import (
@@ -21,6 +20,7 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
+from fastopt_kernels.formulas import products as formulas
 from fastopt_kernels.interface.products import SparseRows
 
 _FEWEST_ROWS_IN_A_BAND = 32

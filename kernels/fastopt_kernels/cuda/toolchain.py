@@ -5,14 +5,12 @@ Importing this raises an `ImportError` that gives the reason, if kernels cannot 
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastopt_kernels.cpu.cache import CacheEntries
+from fastopt_kernels.disk_cache import cached_on_disk
 
 
 def _import_numba_cuda() -> Any:
@@ -49,16 +47,9 @@ def jit_kernel(function: Callable[..., None]) -> Any:
     if settings.ENABLE_CUDASIM:
         return cuda.jit(function)
     # With nothing to link in, link-time optimisation would only run NVVM a second time.
-    dispatcher = cuda.jit(function, lto=False)
+    jit = cuda.jit(lto=False)
     # The values that a closure captures have no name that lasts from one process to the next.
-    if function.__closure__ is None:
-        with contextlib.suppress(RuntimeError):  # No folder is writable: compile on every run.
-            dispatcher.enable_caching()
-            cache = dispatcher._cache
-            stem = Path(cache.cache_path, cache._impl.filename_base)
-            cache._cache_file = CacheEntries(stem, function.__module__)
-            cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
-    return dispatcher
+    return jit(function) if function.__closure__ else cached_on_disk(jit, function)
 
 
 def _link_each_function_once() -> None:

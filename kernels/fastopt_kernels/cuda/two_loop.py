@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cpu import two_loop as formulas
-from fastopt_kernels.cpu.two_loop import KEEP, PAIRS, WEIGHT
 from fastopt_kernels.cuda.reduction import block_sum, new_partials, sum_of
 from fastopt_kernels.cuda.runtime import (
     cuda,
@@ -16,6 +14,8 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
+from fastopt_kernels.formulas import two_loop as formulas
+from fastopt_kernels.formulas.two_loop import KEEP, PAIRS, WEIGHT
 
 _advance = device_function(formulas.advance)
 _rows_of = device_function(formulas.rows_of)

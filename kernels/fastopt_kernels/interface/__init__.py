@@ -9,6 +9,8 @@ from __future__ import annotations
 import importlib
 from typing import Generic, Literal, TypeAlias, TypeVar, cast
 
+from fastopt_kernels import cpu
+
 Backend: TypeAlias = Literal["generic", "cpu", "cuda"]
 Kernels = TypeVar("Kernels")
 
@@ -24,5 +26,6 @@ class Family(Generic[Kernels]):
         try:
             return self._modules[backend]
         except KeyError:
-            module = importlib.import_module(f"fastopt_kernels.{backend}.{self.name}")
+            folder = "generic" if backend == "cpu" and not cpu.is_usable() else backend
+            module = importlib.import_module(f"fastopt_kernels.{folder}.{self.name}")
             return self._modules.setdefault(backend, cast(Kernels, module))

@@ -20,38 +20,50 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.serialize import dumps
+
+Function = Callable[..., Any]
 
 
-class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Numba's choice of folder and its serialisation, over our own files."""
+def cached_on_disk(jit: Callable[[Function], Any], function: Function) -> Any:
+    """`jit(function)`, with Numba's choice of folder and its serialisation over our own files.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stem = Path(self.cache_path, self._impl.filename_base)
-        self._cache_file = CacheEntries(stem, function.__module__)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, result)
+    This is the one use of the private names of Numba's cache. If they have changed, or no folder is
+    writable, the function is compiled on every run.
+    """
+    try:
+        dispatcher = jit(function)
+        dispatcher.enable_caching()
+        cache = dispatcher._cache
+        stem = Path(cache.cache_path, cache._impl.filename_base)
+        replacements = {
+            "_cache_file": CacheEntries(stem, function.__module__),
+            "_guard_against_spurious_io_errors": lambda: contextlib.suppress(Exception),
+        }
+        for name, replacement in replacements.items():
+            getattr(cache, name)  # Setting a name that nothing reads would go unnoticed.
+            setattr(cache, name, replacement)
+    except Exception:
+        return jit(function)
+    return dispatcher
 
 
 class CacheEntries:
-    """One file for each signature, named after it, holding a stamp and then the code."""
+    """One file for each signature, named after it, holding a stamp and then the code.
+
+    Whatever `load` or `save` raises counts as a miss.
+    """
 
     def __init__(self, stem: Path, module: str) -> None:
         self._stem = stem
         self._module = module
 
     def load(self, key: object) -> Any:
-        try:
-            stamp, _, payload = self._path(key).read_bytes().partition(b"\n")
-            return pickle.loads(payload) if stamp == _source_stamp(self._module) else None
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
+        stamp, _, payload = self._path(key).read_bytes().partition(b"\n")
+        return pickle.loads(payload) if stamp == _source_stamp(self._module) else None
 
     def save(self, key: object, data: object) -> None:
+        from numba.core.serialize import dumps
+
         path = self._path(key)
         draft = path.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
         try:

@@ -1,0 +1,8 @@
+"""The projection onto a ball."""
+
+from __future__ import annotations
+
+
+def shrinkage(norm: float, radius: float) -> float:
+    """The factor that brings a vector into a ball. A zero vector in a zero ball is not 0/0."""
+    return 1.0 if norm <= radius else radius / norm

@@ -5,7 +5,7 @@ import textwrap
 
 
 def run_script(*parts, cwd=None, **environment):
-    """Run pieces of code in a new interpreter, which must end cleanly, and return what it prints."""
+    """Run pieces of code in a new interpreter, which must end cleanly, and return its output."""
     result = subprocess.run(
         [sys.executable, "-c", "\n".join(map(textwrap.dedent, parts))],
         env={**os.environ, **environment},

@@ -10,5 +10,7 @@ from typing import Any
 
 FORMAT = 1
 
-ADDED_LATER: dict[str, dict[Any, Any]] = {}
+ADDED_LATER: dict[str, dict[Any, Any]] = {
+    "studies.sums": {"changes": None, "reference_changes": None, "in_float32": True},
+}
 """By kind, and nested as the state is: the value of each entry that the first release lacked."""

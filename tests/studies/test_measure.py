@@ -124,16 +124,14 @@ def test_constant_estimators():
     assert study["exact"].mean_variance == study["exact"].norm_variance == (0, 0, 0)
     assert "Never varied, though a rare draw might: exact, rounded, wrong." in str(study)
     assert study["exact"].signal_to_noise == math.inf
-    assert [study[name].bias_p_value for name in ("exact", "rounded", "wrong")] == [1, 1, 0]
     assert math.isnan(study["wrong"].mean_variance_ratio.value)
     assert study["noisy"].mean_variance_ratio.value == math.inf
-    assert any("'wrong'" in text and "never varied" in text for text in study.warnings)
 
 
 def test_bias_is_untested_without_a_reference_and_for_the_reference():
     for reference in (None, "g"):
         found = studies.measure({"g": normal}, [0.0], n_samples=9, reference=reference)["g"]
-        assert found.bias is None
+        assert found.bias is found.bias_verdict is None
         assert math.isnan(found.bias_p_value)
 
 

@@ -1,4 +1,9 @@
-"""A test of whether an estimator's mean is the reference's."""
+"""A test of whether an estimator's mean is the reference's.
+
+Each component gets a t-test. That alone accuses unbiased estimators, since it knows nothing of
+rounding, or of draws too rare to have come up. So a component's alarm counts only if neither could
+be its cause, and if all the alarms are set aside, the test is inconclusive.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +12,37 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastopt.studies.estimate import BIASED_BELOW
 from fastopt.studies.inference.confidence import is_dominated
+from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals
+from fastopt_kernels.arrays import Array
 
-# Differences below these shares of a component's size, and of the largest one's, are rounding:
-# an estimator may well work in float32, and the exact gradient's zeros are seldom exact.
-_COMPONENT_ROUNDING = 1e-6
-_VECTOR_ROUNDING = 1e-12
+
+class _Rounding(NamedTuple):
+    """Differences from the reference that a precision accounts for.
+
+    Attributes:
+        of_component: This share of the reference's component is no difference at all.
+        of_largest: Nor is this share of its largest component.
+        cancelled: This much may be left when terms of ordinary size cancel, as at an optimum.
+    """
+
+    of_component: float
+    of_largest: float
+    cancelled: float
+
+
+_FLOAT64 = _Rounding(of_component=1e-6, of_largest=1e-12, cancelled=1e-10)
+_FLOAT32 = _Rounding(of_component=1e-6, of_largest=1e-6, cancelled=1e-4)
+
+# These were set by simulation. docs/studies.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
+_ENOUGH_CHANGES = 40
+_MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
+_FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS = 20, 6, 8
+
+_ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
 
 
 class BiasTest(NamedTuple):
@@ -22,54 +50,87 @@ class BiasTest(NamedTuple):
 
     Attributes:
         p_value: Corrected for the number of components.
-        doubt: Why a small p-value may be a false alarm, if there is a reason.
+        doubt: Why the test is inconclusive, if it is.
     """
 
     p_value: float
     doubt: str | None = None
 
 
-def bias_test(sums: Residuals) -> BiasTest:
-    """Test that estimator − reference has mean zero in every component.
+def bias_test(residuals: Residuals) -> BiasTest:
+    """Test that estimator − reference has mean zero in every component."""
+    moments, n = residuals.moments, residuals.moments.count
+    if n < 2:
+        return BiasTest(math.nan, "one sample cannot be tested for bias")
+    if not np.isfinite(moments.kurtosis[moments.variance != 0]).all():
+        return BiasTest(math.nan, "the samples' fourth powers do not fit in float64")
+    size, rounding = residuals.reference_size / n, _FLOAT32 if residuals.in_float32 else _FLOAT64
+    negligible = rounding.of_component * size + rounding.of_largest * size.max()
+    # Where neither side varies at a point, no difference is noise, nor may it cancel along a path.
+    steady = (residuals.changes == 0) & residuals.reference_is_exact
+    offset = np.where(steady, np.hypot(moments.mean, np.sqrt(moments.variance)), abs(moments.mean))
+    gap = np.maximum(offset - negligible, 0)
+    p_values = np.where(steady, gap == 0, _p_values(gap, moments))
+
+    excuses = {
+        "that may be rounding": gap < rounding.cancelled * max(size.max(), 1),
+        "it never or hardly varied, so a rare draw could make up for it": _hardly_varied(residuals),
+        "a few more draws from a long tail would make up for it": gap < _missed_tail(moments),
+    }
+    excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
+    p_value = math.nan if excused.all() else float(p_values[~excused].min())
+    doubtful = excused & (p_values < BIASED_BELOW)
+    if p_value < BIASED_BELOW or not doubtful.any():
+        return BiasTest(p_value)
+    worst = int(np.argmax(gap * doubtful))
+    excuse = next(text for text, holds in excuses.items() if holds[worst])
+    return BiasTest(
+        p_value,
+        f"the bias test is inconclusive: component {worst} is off by {offset[worst]:.2g}, "
+        f"but {excuse}",
+    )
+
+
+def _p_values(gap: Array, moments: Moments) -> Array:
+    """Each component's t-test, with Bonferroni's correction.
 
     Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and a
     small spread at once. To first order t ≈ z + a(2z² + 1)/6 for a normal z, with a = skew / √n
     (Cornish and Fisher). The sample's own skew is least reliable just when it matters, so a is set
-    to the most that the kurtosis allows, since skew² ≤ kurtosis − 1. Each component's z is solved
-    for, and the smallest p-value gets Bonferroni's correction.
-
-    Args:
-        residuals: The moments of estimator − reference.
-        size: The mean magnitude of each component of the reference.
+    to the most that the kurtosis allows, since skew² ≤ kurtosis − 1, and z is solved for.
     """
     from scipy.special import stdtr
 
-    residuals = sums.moments
-    n = residuals.count
-    size = sums.reference_size / n
-    if n < 2:
-        return BiasTest(math.nan)
-    rounding = _COMPONENT_ROUNDING * size + _VECTOR_ROUNDING * size.max()
-    gap = np.maximum(np.abs(residuals.mean) - rounding, 0)
-    variance, kurtosis = residuals.variance, residuals.kurtosis
-    constant = variance == 0
-    if not np.isfinite(kurtosis[~constant]).all():
-        return BiasTest(math.nan, "the samples' fourth powers do not fit in float64")
-
-    dominated = is_dominated(n / kurtosis, n)
+    n, variance, kurtosis = moments.count, moments.variance, moments.kurtosis
     skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
-    skew *= np.where(dominated, _SKEW_ALLOWANCE_IF_DOMINATED, 1)
+    skew *= np.where(is_dominated(n / kurtosis, n), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
     excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
     z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
-    z[constant] = np.where(gap[constant] > 0, np.inf, 0)
-    p_values = np.minimum(1, 2 * len(z) * stdtr(n - 1, -z))
+    z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
+    return np.minimum(1, 2 * len(z) * stdtr(n - 1, -z))
 
-    p_value, alarms = float(p_values.min()), p_values < 0.05
-    if not alarms.any() or (alarms & ~dominated & ~constant).any():
-        return BiasTest(p_value)
-    worst = int(z.argmax())
-    if constant[worst]:
-        cause = f"never varied in {n:,} samples, and a rare draw could make up the difference"
-    else:
-        cause = "a few samples dominate"
-    return BiasTest(p_value, f"the sign of bias rests on component {worst}, which {cause}")
+
+def _hardly_varied(residuals: Residuals) -> Array:
+    """The components that say nothing of how large their rare draws are."""
+    enough = min(residuals.moments.count / 3, _ENOUGH_CHANGES)
+    changes = residuals.changes
+    if not residuals.reference_is_exact:
+        changes = np.minimum(changes, residuals.reference_changes)
+    return changes < enough
+
+
+def _missed_tail(moments: Moments) -> Array:
+    """How far each component's mean may be off for want of large draws, like those that were seen.
+
+    A component may have missed some if it is skewed towards the reference. Any may have, if many
+    others hold a few draws that stand out.
+    """
+    n, kurtosis = moments.count, moments.kurtosis
+    effective_samples, large_draw = n / kurtosis, np.sqrt(moments.variance * kurtosis)
+    skew = np.minimum(-np.sign(moments.mean) * moments.skewness, 2)
+    skewed = is_dominated(effective_samples, n) & (skew > 1)
+    missed = np.where(skewed, _MISSED_PER_SKEW * skew * large_draw, 0)
+    spiky = (effective_samples < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
+    if spiky.sum() >= _MANY_COMPONENTS:
+        missed = np.maximum(missed, _MISSED_IF_OTHERS_SPIKY * np.median(large_draw[spiky]))
+    return missed / n

@@ -50,6 +50,10 @@ class Moments:
         return np.maximum(self._central_sum(2), 0) / (self.count - 1)
 
     @property
+    def skewness(self) -> Array:
+        return math.sqrt(self.count) * self._central_sum(3) / self._central_sum(2) ** 1.5
+
+    @property
     def kurtosis(self) -> Array:
         """The fourth central moment over the square of the second: 3 for a normal distribution."""
         return self.count * self._central_sum(4) / self._central_sum(2) ** 2

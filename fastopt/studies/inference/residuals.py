@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastopt._state.fields import SavedFields
+from fastopt._state.format import ADDED_LATER
 from fastopt.studies.inference.moments import Moments
 from fastopt_kernels.arrays import Array
 
@@ -17,33 +18,78 @@ class Residuals:
     Attributes:
         moments: Those of the differences.
         reference_size: Each component of the reference, in magnitude, summed over the samples.
+        changes: For each component, in how many samples the estimator moved.
+        reference_changes: The same for the reference, or infinity if that is a function of x.
+        in_float32: Whether the estimator or the reference seems to work in float32.
     """
 
     def __init__(self, size: int) -> None:
         self.moments = Moments.empty(size)
         self.reference_size = np.zeros(size)
+        self.changes = np.zeros(size)
+        self.reference_changes = np.zeros(size)
+        self.in_float32 = True
+
+    @property
+    def reference_is_exact(self) -> bool:
+        """An estimator that never varies counts as exact too, unless it drew nothing but zeros."""
+        most = self.reference_changes.max()
+        return bool(most == np.inf or (most == 0 and self.reference_size.any()))
 
     def add(self, rows: Array, reference: Array) -> None:
-        """Take in samples. The reference is one exact gradient, or has a row for each."""
+        """Take in samples at one point. The reference is exact, or has a row for each."""
         self.moments.add(rows - reference)
-        sizes = np.abs(reference)
-        self.reference_size += sizes * len(rows) if sizes.ndim == 1 else sizes.sum(axis=0)
+        self.changes += _changes(rows)
+        if reference.ndim == 1:
+            self.reference_size += np.abs(reference) * len(rows)
+            self.reference_changes[:] = np.inf
+        else:
+            self.reference_size += np.abs(reference).sum(axis=0)
+            self.reference_changes += _changes(reference)
+        if self.in_float32:
+            self.in_float32 = _fits_float32(rows) or (reference.any() and _fits_float32(reference))
 
     def merge(self, other: Residuals) -> None:
         self.moments.merge(other.moments)
         self.reference_size += other.reference_size
+        self.changes += other.changes
+        self.reference_changes += other.reference_changes
+        self.in_float32 &= other.in_float32
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "residual_table": self.moments.table(),
             "reference_size": self.reference_size.copy(),
+            "changes": self.changes.copy(),
+            "reference_changes": self.reference_changes.copy(),
+            "in_float32": bool(self.in_float32),
         }
 
     def load(self, saved: SavedFields) -> None:
+        saved = SavedFields({**ADDED_LATER["studies.sums"], **saved.entries}, name=saved.name)
         shape = self.reference_size.shape
         self.moments = Moments.from_table(saved_floats(saved, "residual_table", (6, *shape)))
         self.reference_size = saved_floats(saved, "reference_size", shape)
+        self.in_float32 = bool(saved["in_float32"])
+        if saved["changes"] is None:
+            # Nothing was counted, so a difference that ever varied is taken to have always done so.
+            self.changes[self.moments.variance > 0] = self.moments.count
+            self.reference_changes[:] = np.inf
+        else:
+            self.changes = saved_floats(saved, "changes", shape)
+            self.reference_changes = saved_floats(saved, "reference_changes", shape)
 
 
 def saved_floats(saved: SavedFields, key: str, shape: tuple[int, ...]) -> Array:
     return saved.array(key, shape=shape, dtype=np.float64)
+
+
+def _changes(rows: Array) -> Array:
+    """Count the rows that differ from the one before. A lone row can only differ from zero."""
+    if len(rows) == 1:
+        return rows[0] != 0
+    return (rows[1:] != rows[:-1]).sum(axis=0)
+
+
+def _fits_float32(array: Array) -> bool:
+    return bool((array.astype(np.float32) == array).all())

@@ -40,6 +40,33 @@ def test_the_table_shows_figures_verdicts_and_warnings():
     assert "Warning: 'g': a few samples" in str(studies.measure({"g": normal}, [0.0], n_samples=5))
 
 
+def test_the_verdict_is_in_the_table_and_on_every_exported_row():
+    estimators = {
+        "sound": normal,
+        "shifted": lambda x, rng: normal(x, rng) + 5,
+        "stuck": lambda x, rng: normal(x, rng) * [1, 0],
+        "truth": lambda x, rng: x,
+    }
+    study = studies.measure(estimators, [1.0, 2.0], n_samples=100, reference="truth", seed=0)
+    verdicts = {"sound": "none found", "shifted": "biased", "stuck": "inconclusive", "truth": None}
+    assert {name: found.bias_verdict for name, found in study.items()} == verdicts
+    lines = str(study).split("\n\n")[1].splitlines()[2:]
+    for line, verdict in zip(lines, verdicts.values(), strict=True):
+        assert (verdict or "reference") in line.lower()
+    assert "inconclusive</td>" in study._repr_html_()
+    for row in json.loads(study.to_json(table="components")):
+        assert row["bias_verdict"] == verdicts[row["estimator"]]
+    for row in csv.DictReader(io.StringIO(study.to_csv())):
+        assert row["bias_verdict"] == (verdicts[row["estimator"]] or "")
+
+
+def test_an_inconclusive_estimator_is_not_named_the_winner():
+    estimators = {"sound": normal, "stuck": lambda x, rng: normal(x, rng) * [1, 0]}
+    study = studies.measure(estimators, [1.0, 2.0], n_samples=100, reference=np.copy, seed=0)
+    text = " ".join(str(study).split())
+    assert "stuck, but its bias test is inconclusive. Lowest with no bias found: sound." in text
+
+
 def test_names_stay_text():
     study = at_point(AWKWARD, label="<i>\x1b", reference=AWKWARD[0])
     page = study._repr_html_()

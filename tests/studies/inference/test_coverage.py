@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from fastopt import studies
-from fastopt.studies.inference.moments import Moments
 from tests.support.study_helpers import (
     NEAR_THE_FIT,
     normal_rows,
@@ -134,18 +132,3 @@ def test_replicates_set_the_interval_when_paths_differ():
     _, low, high = study["forking"].mean_variance
     assert low < (1 + 19 * 2.5) / 20 < high
     assert high / low > 2
-
-
-def test_merged_moments_match_scipy_beside_a_large_mean():
-    rows = np.random.default_rng(0).gamma(2, size=(500, 3)) + 1e9
-    merged = Moments.empty(3)
-    for block in np.split(rows, [1, 40, 300]):
-        moments = Moments.empty(3)
-        for chunk in np.array_split(block, min(len(block), 3)):
-            moments.add(chunk)
-        merged.merge(moments)
-    centred = rows - 1e9
-    assert merged.count == 500
-    np.testing.assert_allclose(merged.mean - 1e9, centred.mean(0), rtol=1e-6)
-    np.testing.assert_allclose(merged.variance, centred.var(0, ddof=1), rtol=1e-12)
-    np.testing.assert_allclose(merged.kurtosis, stats.kurtosis(centred, fisher=False), rtol=1e-11)

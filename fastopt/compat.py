@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
-from fastopt._workers.errors import SamplingError
+from fastopt._workers.errors import SamplingError, StatefulFunctionError, UnsendableError
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run, Variances
 from fastopt.stochastic.samples import StatedTotal
@@ -63,7 +63,8 @@ def adam(
         verbose: Show a progress bar on a terminal.
         misc: Unless None, `grad_func` returns `(total, reparam, correction)`. The total drives the
             step as given, and the other two are measured.
-        workers: As in `stochastic_adam`.
+        workers: As in `stochastic_adam`. With -1, a function that keeps state, or that holds
+            something that workers cannot be given, runs in this process.
         seed: Repeats a run. Seeding the global generators beforehand does not.
 
     Returns:
@@ -89,28 +90,44 @@ def adam(
         _checks.number("beta2", beta2, at_least=0, below=1),
     )
     space, start = Space.of("thts", thts)
+    loop = partial(
+        stochastic_adam,
+        seed_globals(grad_func if misc is None else partial(_with_parts, grad_func)),
+        space.hand_over(start.astype("float64")),
+        _checks.count("iter_n", iter_n, at_least=0),
+        lr=lr,
+        betas=betas,
+        eps=_checks.number("epsilon", epsilon, above=0),
+        eps_mode="uncorrected",
+        maximize=True,
+        n_samples=driving,
+        n_variance_samples=measured,
+        seed=seed,
+        progress=None if verbose else False,
+        trajectory_every=1,
+        keep_samples=True,
+    )
     try:
-        run = stochastic_adam(
-            seed_globals(grad_func if misc is None else partial(_with_parts, grad_func)),
-            space.hand_over(start.astype("float64")),
-            _checks.count("iter_n", iter_n, at_least=0),
-            lr=lr,
-            betas=betas,
-            eps=_checks.number("epsilon", epsilon, above=0),
-            eps_mode="uncorrected",
-            maximize=True,
-            n_samples=driving,
-            n_variance_samples=measured,
-            seed=seed,
-            workers=workers,
-            progress=None if verbose else False,
-            keep_samples=True,
-        )
+        spread = workers == -1 and max(driving, measured) > 1
+        run = _on_workers_if_possible(loop) if spread else loop(workers=workers)
     except (SamplingError, KeyboardInterrupt, OSError) as error:
         if isinstance(so_far := getattr(error, "partial", None), Run):
             error.partial = _history(so_far, measured)  # type: ignore[union-attr]
         raise
     return _history(run, measured)
+
+
+def _on_workers_if_possible(loop: Callable[..., Run]) -> Run:
+    """The original's workers were forked, so they had things that cannot be sent to ours."""
+    try:
+        return loop(workers=-1)
+    except (UnsendableError, StatefulFunctionError):
+        pass
+    except SamplingError as error:
+        # A fault of the function's own will recur here. One that ends a process must not.
+        if error.exit_code is not None or (error.step or 0) > 1:
+            raise
+    return loop(workers=1)
 
 
 def _with_parts(grad_func: Callable[[Any], Any], thts: Any) -> StatedTotal:

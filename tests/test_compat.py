@@ -1,6 +1,8 @@
+import importlib
 import inspect
 import json
 import random
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,32 @@ def test_workers_draw_distinct_samples_from_the_global_generators():
     assert len(np.unique(samples)) == samples.size == 160
     np.testing.assert_array_equal(samples, [entry[4] for entry in serial])
     assert parallel.means == serial.means
+
+
+def test_the_defaults_run_a_function_that_workers_cannot(tmp_path, monkeypatch):
+    need("pathos")
+    source = """
+        import numpy as np
+        STATE = {}
+
+        def init():
+            STATE["gains"] = (2.0 for _ in iter(int, 1))
+
+        def grad_func(thts):
+            return next(STATE["gains"]) * np.random.randn(1)
+    """
+    (tmp_path / "original_study.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    study = importlib.import_module("original_study")
+    study.init()
+    gains = study.STATE["gains"]
+
+    options = {"thts": [0.0], "iter_n": 3, "sample_n_var": 4, "seed": 0}
+    expected = compat.adam(lambda _: 2 * np.random.randn(1), workers=1, **options).means
+    for grad_func in (study.grad_func, lambda _: next(gains) * np.random.randn(1)):
+        assert compat.adam(grad_func, **options).means == expected
+    with pytest.raises(TypeError, match="cannot be sent to workers"):
+        compat.adam(lambda _: next(gains), workers=2, **options)
 
 
 def test_works_in_float64_and_leaves_the_start_alone():

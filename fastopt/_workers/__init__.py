@@ -13,19 +13,24 @@ from fastopt._workers.protocol import Pool, Task
 from fastopt._workers.serial import SerialPool
 from fastopt_kernels.cores import usable_cores
 
-__all__ = ["Pool", "check_workers", "open_pool"]
+__all__ = ["Pool", "check_workers", "is_client", "open_pool"]
+
+
+def is_client(workers: Any) -> bool:
+    """Whether this is a Dask client. One that cannot be used is refused."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None or not isinstance(workers, distributed.Client):
+        return False
+    if workers.asynchronous:
+        raise ValueError("workers is an asynchronous Dask Client; it must be a blocking one")
+    if workers.status != "running":
+        raise ValueError(f"workers is a Dask Client that is {workers.status}; it must be running")
+    return True
 
 
 def check_workers(workers: Any) -> Any:
     """A count of at least one, with -1 replaced by the number of cores, or a Dask client."""
-    distributed = sys.modules.get("distributed")
-    if distributed is not None and isinstance(workers, distributed.Client):
-        if workers.asynchronous:
-            raise ValueError("workers is an asynchronous Dask Client; it must be a blocking one")
-        if workers.status != "running":
-            raise ValueError(
-                f"workers is a Dask Client that is {workers.status}; it must be running"
-            )
+    if is_client(workers):
         return workers
     needed = "workers must be a count of processes, -1 for all cores, or a Dask Client"
     try:

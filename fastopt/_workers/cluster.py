@@ -14,6 +14,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from fastopt._workers.errors import SamplingError, describe
+from fastopt._workers.parcel import pack
 from fastopt._workers.protocol import LOOK_AHEAD, Task, encode
 
 _POLL_SECONDS = 0.5
@@ -49,10 +50,9 @@ class ClusterPool:
         return self._size
 
     def start(self, task: Task) -> None:
-        from fastopt._workers.pickling import pickled
         from fastopt._workers.plugin import TaskPlugin
 
-        plugin = TaskPlugin(pickled(task))
+        plugin = TaskPlugin(pack(task))
         self._registered = True
         with _cluster_faults():
             try:

@@ -61,6 +61,10 @@ class StatefulFunctionError(SamplingError, ValueError):
     """A function keeps state between calls, and copies of it would give a wrong result."""
 
 
+class UnsendableError(TypeError):
+    """A function holds something that cannot leave this process."""
+
+
 def describe(error: BaseException) -> str:
     """An exception's class and message, even if its `__str__` is broken."""
     try:

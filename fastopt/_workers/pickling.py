@@ -7,19 +7,27 @@ enumerations, drops a named tuple's methods, and gives a generic class's subclas
 from __future__ import annotations
 
 import functools
+import inspect
 import io
 import marshal
+import os
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
+import numpy as np
 
-from fastopt._workers.errors import describe
+from fastopt._workers.errors import UnsendableError, describe
+from fastopt._workers.user_modules import Variable, compiled, is_importable, is_users, variables
 
-_GLOBAL_GENERATORS = {
+# `from numpy.random import randn` captures a global generator, as a SciPy distribution does. It
+# must stand for the worker's own, which `seed_globals` seeds, and not for a copy.
+_WORKERS_OWN = {
+    "os": "environ",
     "random": "_inst",
     "numpy.random.mtrand": "_rand",
     "torch": "default_generator",
@@ -34,74 +42,165 @@ def pickled(task: object) -> bytes:
     """The task with all that it refers to: by name what workers can import, and the rest by value.
 
     Raises:
-        TypeError: It holds something that cannot leave this process.
+        UnsendableError: It holds something that cannot leave this process.
     """
     file = io.BytesIO()
+    with _reaching() as reach:
+        _Pickler(file, reach).dump(task)
+    return file.getvalue()
+
+
+def pickled_with_modules(task: object) -> tuple[bytes, set[str]]:
+    """A `Parcel`'s pickles and packages.
+
+    They share one memo, so an object that both the task and a module hold arrives as one object.
+    """
+    file = io.BytesIO()
+    with _reaching() as reach, open(os.devnull, "wb") as nowhere:
+
+        def sendable(value: object) -> bool:
+            try:
+                _Pickler(nowhere, reach).dump(value)
+            except Exception:
+                return False
+            return not isinstance(value, np.memmap)  # It may be larger than the memory.
+
+        pickler = _Pickler(file, reach)
+        pickler.dump(task)
+        while name := reach.next_module():
+            module = sys.modules[name]
+            if reach.is_imported(name):
+                reach.mention(compiled(module))
+                batch = list(variables(module, sendable))
+            else:  # For an import inside a function.
+                batch = [Variable(name, (), module)] if sendable(module) else []
+            if batch:
+                pickler.dump(batch)
+        pickler.dump([])
+    return file.getvalue(), {name.partition(".")[0] for name in reach.modules}
+
+
+@contextmanager
+def _reaching() -> Iterator[_Reach]:
     with _registry_lock, ExitStack() as undo:
         try:
-            _Pickler(file, undo).dump(task)
+            yield _Reach(undo)
         except Exception as error:
-            raise TypeError(
+            raise UnsendableError(
                 f"the gradient function cannot be sent to workers ({describe(error)}). Let it "
                 "make or open that object itself, or use workers=1"
             ) from error
-    return file.getvalue()
+
+
+class _Reach:
+    """What a task has been found to refer to.
+
+    Attributes:
+        modules: Those of the user's that `next_module` has given.
+        whole_arrays: By id, the arrays of which every element is sent.
+    """
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.modules: set[str] = set()
+        self.whole_arrays: dict[int, Any] = {}
+        self._undo = undo
+        self._names: set[str] = set()
+        self._imported = dict.fromkeys(cloudpickle.list_registry_pickle_by_value(), False)
+
+    def is_imported(self, name: str | None) -> bool:
+        """Whether workers will import this module. If not, cloudpickle is told to copy from it."""
+        module = sys.modules.get(name or "")  # Generated code may have no module.
+        if name is None or name == "__main__" or getattr(module, "__name__", None) != name:
+            return False
+        if name not in self._imported:
+            self._imported[name] = is_importable(name)
+            if not self._imported[name]:
+                cloudpickle.register_pickle_by_value(module)
+                self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        return self._imported[name]
+
+    def mention(self, what: object) -> None:
+        """Note a dotted name, or every name that some code uses. It may import any of them."""
+        if isinstance(what, str):
+            self._names.update(what.split("."))
+        elif isinstance(what, CodeType):
+            inner = (each for each in what.co_consts if isinstance(each, CodeType))
+            for item in (*what.co_names, *inner):
+                self.mention(item)
+
+    def next_module(self) -> str | None:
+        """One more of the user's modules whose whole name has been mentioned, packages first."""
+        for name in sorted(sys.modules.keys() - self.modules):
+            if self._names.issuperset(name.split(".")) and is_users(name):
+                self.modules.add(name)
+                return name
+        return None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle's, which also copes with what research scripts tend to hold."""
 
-    def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
+    def __init__(self, file: BinaryIO, reach: _Reach) -> None:
         super().__init__(file)
-        self._undo = undo
-        self._modules_seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-        self._global_generators = {
+        self._reach = reach
+        self._workers_own = {
             id(getattr(sys.modules[home], name)): (sys.modules[home], name)
-            for home, name in _GLOBAL_GENERATORS.items()
+            for home, name in _WORKERS_OWN.items()
             if hasattr(sys.modules.get(home), name)
         }
 
     def reducer_override(self, value: Any) -> Any:
-        # `from numpy.random import randn` captures a global generator, as a SciPy distribution
-        # does. It must stand for the worker's own, which `seed_globals` seeds, and not for a copy.
-        if id(value) in self._global_generators:
-            return getattr, self._global_generators[id(value)]
+        if id(value) in self._workers_own:
+            return getattr, self._workers_own[id(value)]
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            self._reach.mention(value)
             return marshal.loads, (marshal.dumps(value),)
         if type(value) in _LOCKS:
             return _new_lock, (_LOCKS[type(value)],)
-        if type(value) is _CACHED_FUNCTION and not _has_a_name(value):
+        if type(value) is np.ndarray:
+            return self._reduce_array(value)
+        if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+            return _reduce_tensor(value)
+        if isinstance(value, (FunctionType, type, ModuleType, _CACHED_FUNCTION)):
+            return self._reduce_named(value)
+        if callable(value):  # Numba's functions pickle their code themselves.
+            self._reach.mention(inspect.getattr_static(value, "__code__", None))
+        return NotImplemented
+
+    def _reduce_named(self, value: Any) -> Any:
+        home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        imported = self._reach.is_imported(home)
+        if type(value) is _CACHED_FUNCTION and (not imported or "<" in value.__qualname__):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if isinstance(value, (FunctionType, type)):
-            self._copy_unless_importable(value.__module__)
-        elif isinstance(value, ModuleType):
-            self._copy_unless_importable(value.__name__)
-        return super().reducer_override(value)
+        reduction = super().reducer_override(value)
+        if imported and reduction is NotImplemented:
+            self._reach.mention(home)
+        return reduction
 
-    def _copy_unless_importable(self, name: str | None) -> None:
-        """The name of a file that was loaded by its path would mean nothing to a worker."""
-        if name is None or name in self._modules_seen:  # Generated code may have no module.
-            return
-        self._modules_seen.add(name)
-        module = sys.modules.get(name)
-        if getattr(module, "__name__", None) == name and not _importable(name):
-            cloudpickle.register_pickle_by_value(module)
-            self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
-
-
-def _importable(module: str) -> bool:
-    """Whether importing this name afresh would find the package that is loaded under it."""
-    package = module.partition(".")[0]
-    if package == "__main__":
-        return False
-    loaded = getattr(sys.modules.get(package), "__spec__", None)
-    found = next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
-    return found is not None and (loaded is None or loaded.origin == found.origin)
+    def _reduce_array(self, array: Any) -> Any:
+        """Keep a view tied to its array, if that is sent too: the task may write through either."""
+        base = array.base if type(array.base) is np.ndarray else array
+        if array.nbytes == base.nbytes:
+            self._reach.whole_arrays[id(base)] = base
+        tied = base is not array and id(base) in self._reach.whole_arrays
+        if not (tied and array.size and base.flags.c_contiguous) or base.dtype.hasobject:
+            return NotImplemented
+        offset = array.ctypes.data - base.ctypes.data
+        return np.ndarray, (array.shape, array.dtype, base, offset, array.strides)
 
 
-def _has_a_name(function: Any) -> bool:
-    module = function.__module__
-    return "<" not in function.__qualname__ and module is not None and _importable(module)
+def _reduce_tensor(tensor: Any) -> Any:
+    """Keep a view tied to its tensor. PyTorch would send a copy of the whole with each view."""
+    base = getattr(tensor, "_base", None)
+    if base is None or (base.dtype, base.requires_grad) != (tensor.dtype, tensor.requires_grad):
+        return NotImplemented
+    if tensor.is_conj() or tensor.is_neg():
+        return NotImplemented
+    return _tensor_view, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+
+def _tensor_view(base: Any, *layout: Any) -> Any:
+    return base.as_strided(*layout)
 
 
 def _new_lock(kind: str) -> Any:

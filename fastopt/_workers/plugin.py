@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker
 
-from fastopt._workers.protocol import ReceivedTask
+from fastopt._workers.parcel import Parcel, ReceivedTask
 
 
 class TaskPlugin(WorkerPlugin):  # type: ignore[misc]
-    """Holds the pickled task. Each thread gets its own copy, since a task may keep state."""
+    """Holds the task on each worker for as long as the pool is open."""
 
-    def __init__(self, parcel: bytes) -> None:
+    def __init__(self, parcel: Parcel) -> None:
         self._parcel = parcel
-        self._tasks: dict[int, ReceivedTask] = {}
 
-    def task(self) -> ReceivedTask:
-        return self._tasks.setdefault(threading.get_ident(), ReceivedTask(self._parcel))
+    def setup(self, worker: Any) -> None:
+        self.task = ReceivedTask(self._parcel, worker.state.nthreads)
 
     def teardown(self, worker: Any) -> None:
-        self._tasks.clear()
+        self.task.close()
 
 
 def answer(plugin_name: str, message: bytes) -> bytes:
     """What Dask runs for each message."""
     plugin: TaskPlugin = get_worker().plugins[plugin_name]
-    return plugin.task().answer(message)
+    return plugin.task.answer(message)

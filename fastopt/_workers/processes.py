@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from time import monotonic
 from typing import Any
 
+from fastopt._workers.parcel import pack
 from fastopt._workers.protocol import LOOK_AHEAD, Reply, Task, encode
 from fastopt._workers.worker import Worker
 from fastopt_kernels.cores import usable_cores
@@ -33,14 +34,12 @@ class ProcessPool:
     def start(self, task: Task) -> None:
         from multiprocess import current_process
 
-        from fastopt._workers.pickling import pickled
-
         if current_process().daemon:
             raise ValueError(
                 "workers asks for processes, but this is itself a pool's worker, which cannot "
                 "start any; use workers=1 here"
             )
-        parcel = pickled(task)
+        parcel = encode(pack(task))
         for _ in range(self.size):
             self._workers.append(Worker(threads=max(1, usable_cores() // self.size)))
             self._workers[-1].start()

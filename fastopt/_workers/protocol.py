@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -66,30 +65,3 @@ def as_sampling_error(error: BaseException) -> SamplingError:
         f"a worker raised {describe(error)}",
         exit_code=exit_code if isinstance(exit_code, int) else None,
     )
-
-
-class ReceivedTask:
-    """A worker's copy of the task. It is unpickled on first use, so that a failure gets a reply."""
-
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
-        self._task: Task | None = None
-
-    def answer(self, message: bytes) -> bytes:
-        """The encoded `Reply` to an encoded message. Nothing escapes, not even `SystemExit`."""
-        try:
-            return encode(Reply(self._loaded()(pickle.loads(message))))
-        except BaseException as error:
-            text = "".join(traceback.format_exception(error.__cause__ or error))
-            return encode(Reply(error=as_sampling_error(error), traceback=text.rstrip()))
-
-    def _loaded(self) -> Task:
-        if self._task is None:
-            try:
-                self._task = pickle.loads(self._pickled)
-            except Exception as error:
-                raise SamplingError(
-                    f"a worker could not load the function that it was sent: {describe(error)}"
-                ) from error
-            self._pickled = b""
-        return self._task

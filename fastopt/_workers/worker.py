@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from fastopt._workers.errors import SamplingError
-from fastopt._workers.protocol import ReceivedTask
+from fastopt._workers.parcel import ReceivedTask
 from fastopt._workers.threads import limit_threads
 
 _HAS_SIGNAL_MASK = hasattr(signal, "pthread_sigmask")
@@ -116,7 +117,7 @@ def _serve(pipe: Any, threads: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     limit_threads(threads)
     with contextlib.suppress(EOFError, ConnectionError):
-        task = ReceivedTask(pipe.recv_bytes())
+        task = ReceivedTask(pickle.loads(pipe.recv_bytes()))
         while True:
             reply = task.answer(pipe.recv_bytes())
             if sys.stdout is not None:

@@ -2,6 +2,7 @@
 
     python examples/interval_coverage.py points [--text-messages CSV]
     python examples/interval_coverage.py paths [--steps N --lr RATE]
+    python examples/interval_coverage.py bias    # needs scikit-learn
 
 docs/studies.md has the results.
 """
@@ -15,6 +16,8 @@ from fastopt import studies
 
 UNBIASED = ("score", "boundary")
 QUANTITIES = ("mean_variance", "norm_variance", "mean_variance_ratio")
+COLUMNS = ("mean variance held", "norm variance held", "ratio held", "warned")
+COLUMNS += ("missed with no warning", "false alarms", "reparam flagged")
 
 
 def point(mu, sigma):
@@ -62,11 +65,20 @@ def print_row(case, size, results, truth):
     alarms = [result[name].bias_p_value < 0.05 for result in results for name in UNBIASED]
     found = [result["reparam"].bias_p_value < 0.05 for result in results]
     shares = [*held.values(), warned, silent_misses, alarms, found]
-    cells = [case, size, *(f"{np.mean(share):.1%}" for share in shares)]
+    print_cells(case, size, *(f"{np.mean(share):.1%}" for share in shares))
+
+
+def print_cells(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def print_header(*titles):
+    print_cells(*titles)
+    print("|---" * len(titles) + "|")
+
+
 def at_points(args):
+    print_header("problem", "size", *COLUMNS)
     for case, problem, x, mean_variances in known_points(args.text_messages):
         options = {"reference": problem.gradient, "batched": True, "progress": False}
         estimators = problem.batched_estimators
@@ -83,6 +95,7 @@ def at_points(args):
 
 
 def along_paths(args):
+    print_header("problem", "size", *COLUMNS)
     coal = studies.ChangePoint(studies.coal_disasters())
     for case, problem in {"oblique jump": studies.ObliqueJump(), "coal disasters": coal}.items():
         options = {"reference": problem.gradient, "batched": True, "progress": False}
@@ -106,20 +119,61 @@ def along_paths(args):
             print_row(case, f"{replicates} replicates", repeats, truth)
 
 
+def awkward_estimators():
+    """Yield a name, a batched estimator and the gradient that it should average."""
+    from scipy.special import expit
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images, weights = digits.data / 16, 0.1 * np.random.default_rng(0).standard_normal(64)
+    rows = (expit(images @ weights) - (digits.target > 4))[:, None] * images
+    clipped = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
+
+    def rare(x, rng, k):
+        return 1e3 * (rng.random((k, 20)) < 1e-3)
+
+    def buried(x, rng, k):
+        return 100 * (rng.random((k, 1)) < 0.01) + rng.standard_normal((k, 1))
+
+    def skewed(x, rng, k):
+        return rng.lognormal(-4.5, 3, (k, 20))
+
+    yield "digits, one image", lambda x, rng, k: rng.choice(rows, k), rows.mean(axis=0)
+    yield "1 draw in 1,000 is not zero", rare, np.ones(20)
+    yield "lognormal, σ = 3", skewed, np.ones(20)
+    yield "one component, 1 spike in 100, under noise", buried, np.ones(1)
+    yield "digits, clipped (biased)", lambda x, rng, k: rng.choice(clipped, k), rows.mean(axis=0)
+
+
+def on_awkward_estimators(args):
+    sizes = (100, 500, 2000)
+    print_header("estimator", *(f"{n:,} samples" for n in sizes))
+    for case, grad, exact in awkward_estimators():
+        options = {"reference": lambda x, exact=exact: exact, "batched": True, "progress": False}
+        cells = []
+        for n in sizes:
+            verdicts = [
+                studies.measure({"g": grad}, exact, n_samples=n, seed=seed, **options)[
+                    "g"
+                ].bias_verdict
+                for seed in range(args.repeats)
+            ]
+            shares = (verdicts.count(word) / args.repeats for word in ("biased", "inconclusive"))
+            cells.append("{:.1%} / {:.1%}".format(*shares))
+        print_cells(case, *cells)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("kind", choices=["points", "paths"])
+    kinds = {"points": at_points, "paths": along_paths, "bias": on_awkward_estimators}
+    parser.add_argument("kind", choices=kinds)
     parser.add_argument("--repeats", type=int, default=400)
     parser.add_argument("--text-messages", metavar="CSV", help="74 rows of day,count")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=0.1)
     args = parser.parse_args()
     warnings.simplefilter("ignore", studies.ReliabilityWarning)
-    print(
-        "| problem | size | mean variance held | norm variance held | ratio held | warned "
-        "| missed with no warning | false alarms | reparam flagged |\n" + "|---" * 9 + "|"
-    )
-    (at_points if args.kind == "points" else along_paths)(args)
+    kinds[args.kind](args)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 from fastopt.studies.estimate import Estimate, StudyFigures
 from fastopt.studies.intervals import Curve, PartVariances
 from fastopt.studies.report import export, plot, table
+from fastopt_kernels.arrays import ieee_silently
 
 # A pickled study names its records through this module.
 __all__ = ["Curve", "Estimate", "PartVariances", "ReliabilityWarning", "Study"]
@@ -47,6 +48,7 @@ class Study(StudyFigures):
         """The rows of `to_csv` as a JSON list of objects. NaN and infinity become null."""
         return export.write(path, export.as_json(self, table))
 
+    @ieee_silently
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the objective and both variances against steps, with their bands.
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fastopt.studies.arrays import host_copy
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, ieee_silently
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -121,6 +121,7 @@ class AbstractMeanField(AbstractProblem):
         sigma = np.logaddexp(0.0, point[1::2])
         return Gaussian(point[0::2], sigma, np.exp(point[1::2] - sigma))
 
+    @ieee_silently
     def _score(self, x: Any, rng: Generator, k: int) -> Array:
         q = self._gaussian(x)
         noise = rng.standard_normal((k, len(q.mu)))
@@ -129,11 +130,13 @@ class AbstractMeanField(AbstractProblem):
         weight = (self._log_joint(q.mu + q.sigma * noise) - log_q)[:, None] / q.sigma
         return interleave(weight * noise, weight * q.slope * (squares - 1))
 
+    @ieee_silently
     def _reparam(self, x: Any, rng: Generator, k: int) -> Array:
         q = self._gaussian(x)
         by_mu, by_sigma = self._pathwise(q, rng, k)
         return interleave(by_mu, q.slope * by_sigma)
 
+    @ieee_silently
     def _boundary(self, x: Any, rng: Generator, k: int) -> Array:
         q = self._gaussian(x)
         by_mu, by_sigma = self._pathwise(q, rng, k)

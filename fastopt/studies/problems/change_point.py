@@ -20,7 +20,7 @@ from fastopt.studies.problems.base import (
     normal_density,
     parameters,
 )
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, ieee_silently
 
 
 def coal_disasters() -> Array:
@@ -87,6 +87,7 @@ class ChangePoint(AbstractMeanField):
         self._log_prior_scale = float((0.5 * np.log(self._prior_variance) + HALF_LOG_2PI).sum())
         super().__init__(parameters(self._prior_mean, np.sqrt(self._prior_variance)))
 
+    @ieee_silently
     def elbo(self, x: Any) -> float:
         """The exact evidence lower bound."""
         q = self._gaussian(x)
@@ -96,6 +97,7 @@ class ChangePoint(AbstractMeanField):
         offset = (q.mu - self._prior_mean) ** 2 / self._prior_variance
         return float(likelihood - 0.5 * (spread + offset - 1 - np.log(spread)).sum())
 
+    @ieee_silently
     def gradient(self, x: Any) -> Array:
         """The exact gradient of `elbo`."""
         q = self._gaussian(x)

@@ -17,7 +17,7 @@ from fastopt.studies.problems.base import (
     normal_density,
     parameters,
 )
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, ieee_silently
 
 _JUMP = -10.5  # log N(0; 5, 1) − log N(0; −2, 1)
 _BELOW_JUMP = -2 - HALF_LOG_2PI  # log N(0; −2, 1)
@@ -40,24 +40,29 @@ class OneJump(AbstractProblem):
     def __init__(self) -> None:
         super().__init__(np.ones(1))
 
+    @ieee_silently
     def elbo(self, x: Any) -> float:
         """The exact evidence lower bound."""
         (mu,) = self._point(x)
         return float(-0.5 * mu**2 + _BELOW_JUMP + _JUMP * normal_cdf(mu))
 
+    @ieee_silently
     def gradient(self, x: Any) -> Array:
         """The exact gradient of `elbo`."""
         mu = self._point(x)
         return _JUMP * normal_density(mu) - mu
 
+    @ieee_silently
     def _score(self, x: Any, rng: Generator, k: int) -> Array:
         noise = rng.standard_normal((k, 1))
         z = self._point(x) + noise
         return (0.5 * (noise**2 - z**2) + _BELOW_JUMP + _JUMP * (z > 0)) * noise
 
+    @ieee_silently
     def _reparam(self, x: Any, rng: Generator, k: int) -> Array:
         return -(self._point(x) + rng.standard_normal((k, 1)))
 
+    @ieee_silently
     def _boundary(self, x: Any, rng: Generator, k: int) -> Array:
         return self._reparam(x, rng, k) + _JUMP * normal_density(self._point(x))
 
@@ -82,12 +87,14 @@ class ObliqueJump(AbstractMeanField):
     def __init__(self) -> None:
         super().__init__(parameters([0.3, -0.2], [0.8, 0.5]))
 
+    @ieee_silently
     def elbo(self, x: Any) -> float:
         """The exact evidence lower bound."""
         q = self._gaussian(x)
         divergence = (0.5 * (q.mu**2 + q.sigma**2 - 1) - np.log(q.sigma)).sum()
         return float(_JUMP * normal_cdf(self._margin(q)[0]) - divergence)
 
+    @ieee_silently
     def gradient(self, x: Any) -> Array:
         """The exact gradient of `elbo`."""
         q = self._gaussian(x)

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 from fastopt._workers.errors import SamplingError, describe
 from fastopt._workers.protocol import Reply, Task, as_sampling_error, encode
 from fastopt._workers.settings import current_settings, settings_applied
-from fastopt._workers.user_modules import is_installed
 
 _INTERPRETER = uuid.uuid4().hex
 _importing = threading.Lock()
@@ -28,9 +27,9 @@ class Parcel(NamedTuple):
     """What a worker is sent once.
 
     Attributes:
-        pickles: The task, then lists of `Variable`s, and last an empty list.
+        pickles: The task, then each of the user's modules that it reaches, and last None.
         packages: The top-level names of the user's modules that the task reaches.
-        folders: Where the user's modules may be found.
+        folders: Those on the path that hold them.
         sender: Tells this process from every other.
     """
 
@@ -46,7 +45,12 @@ def pack(task: Task) -> Parcel:
     from fastopt._workers.pickling import pickled_with_modules
 
     pickles, packages = pickled_with_modules(task)
-    folders = [folder for folder in map(os.path.abspath, sys.path) if not is_installed(folder)]
+    homes = [f"{package}{suffix}" for package in packages for suffix in ("", ".py")]
+    folders = [
+        os.path.abspath(folder)
+        for folder in sys.path
+        if any(os.path.exists(os.path.join(folder, home)) for home in homes)
+    ]
     return Parcel(pickles, packages, folders, current_settings(), (_INTERPRETER, os.getpid()))
 
 
@@ -99,18 +103,15 @@ class ReceivedTask:
         if parcel.sender == (_INTERPRETER, os.getpid()):  # Dask's workers may be our own threads.
             task = unpickler.load()
             return task
-        for folder in parcel.folders:
-            if folder not in sys.path:
-                sys.path.append(folder)
-                self._undo.callback(sys.path.remove, folder)
+        self._undo.callback(setattr, sys, "path", sys.path)
+        sys.path = [*parcel.folders, *sys.path]
         importlib.invalidate_caches()
         # A worker that has served before may have imported older code.
         self._undo.callback(_swap_modules, parcel.packages, _swap_modules(parcel.packages, {}))
         with settings_applied(parcel.settings, self._undo):
             task = unpickler.load()
-            while batch := unpickler.load():
-                for variable in batch:
-                    variable.assign()
+            while module := unpickler.load():
+                module.install()
         return task
 
 

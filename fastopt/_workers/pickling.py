@@ -22,7 +22,14 @@ import cloudpickle
 import numpy as np
 
 from fastopt._workers.errors import UnsendableError, describe
-from fastopt._workers.user_modules import Variable, compiled, is_importable, is_users, variables
+from fastopt._workers.user_modules import (
+    CopiedModule,
+    ImportedModule,
+    compiled,
+    is_importable,
+    is_users,
+    variables,
+)
 
 # `from numpy.random import randn` captures a global generator, as a SciPy distribution does. It
 # must stand for the worker's own, which `seed_globals` seeds, and not for a copy.
@@ -70,13 +77,10 @@ def pickled_with_modules(task: object) -> tuple[bytes, set[str]]:
         while name := reach.next_module():
             module = sys.modules[name]
             if reach.is_imported(name):
-                reach.mention(compiled(module))
-                batch = list(variables(module, sendable))
-            else:  # For an import inside a function.
-                batch = [Variable(name, (), module)] if sendable(module) else []
-            if batch:
-                pickler.dump(batch)
-        pickler.dump([])
+                pickler.dump(ImportedModule(name, compiled(module), [*variables(module, sendable)]))
+            elif sendable(module):
+                pickler.dump(CopiedModule(module))
+        pickler.dump(None)
     return file.getvalue(), {name.partition(".")[0] for name in reach.modules}
 
 

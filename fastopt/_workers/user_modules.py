@@ -23,19 +23,10 @@ _NEVER_SENT = ("__main__", "fastopt", "fastopt_kernels")
 class Variable(NamedTuple):
     """A value, and the attributes or keys that lead to it from a module."""
 
-    module: str
     path: tuple[Any, ...]
     value: Any
 
-    def assign(self) -> None:
-        """Set it in this process. An empty path stands for the module itself."""
-        if not self.path:
-            sys.modules[self.module] = self.value
-            package, _, name = self.module.rpartition(".")
-            if package:
-                setattr(importlib.import_module(package), name, self.value)
-            return
-        owner: Any = importlib.import_module(self.module)
+    def assign(self, owner: Any) -> None:
         *route, last = self.path
         # The import may not have made the owner, and an enumeration's members are read-only.
         with contextlib.suppress(LookupError, AttributeError, TypeError):
@@ -47,7 +38,34 @@ class Variable(NamedTuple):
                 setattr(owner, last, self.value)
 
 
-def is_installed(path: str) -> bool:
+class ImportedModule(NamedTuple):
+    """A module that workers import. `code` is its file's, or None for a bare folder."""
+
+    name: str
+    code: CodeType | None
+    variables: list[Variable]
+
+    def install(self) -> None:
+        module = importlib.import_module(self.name)
+        if self.code is not None and compiled(module) != self.code:
+            raise ImportError(f"the worker's {module.__file__} differs from the caller's")
+        for variable in self.variables:
+            variable.assign(module)
+
+
+class CopiedModule(NamedTuple):
+    """A module that goes by value. It is installed for the imports inside functions."""
+
+    module: ModuleType
+
+    def install(self) -> None:
+        sys.modules[self.module.__name__] = self.module
+        package, _, name = self.module.__name__.rpartition(".")
+        if package:
+            setattr(importlib.import_module(package), name, self.module)
+
+
+def _is_installed(path: str) -> bool:
     """Whether a file or folder belongs to Python itself or to an installed package."""
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
     return in_packages or Path(path).is_relative_to(sysconfig.get_path("stdlib"))
@@ -59,8 +77,8 @@ def is_users(name: str) -> bool:
     if spec is None or spec.name != name or name.partition(".")[0] in _NEVER_SENT:
         return False
     if spec.origin is None:
-        return any(not is_installed(folder) for folder in spec.submodule_search_locations or ())
-    return bool(spec.origin.endswith(".py")) and not is_installed(spec.origin)
+        return any(not _is_installed(folder) for folder in spec.submodule_search_locations or ())
+    return bool(spec.origin.endswith(".py")) and not _is_installed(spec.origin)
 
 
 def is_importable(name: str) -> bool:
@@ -90,7 +108,7 @@ def variables(module: ModuleType, sendable: Callable[[Any], bool]) -> Iterator[V
 
     def parts(path: tuple[Any, ...], value: Any) -> Iterator[Variable]:
         if sendable(value):
-            yield Variable(module.__name__, path, value)
+            yield Variable(path, value)
         elif id(value) not in opened:  # One open file must not hold back the settings beside it.
             opened.add(id(value))
             is_record = type(value).__module__ == "types" or is_users(type(value).__module__)
@@ -107,7 +125,7 @@ def variables(module: ModuleType, sendable: Callable[[Any], bool]) -> Iterator[V
 def _is_as_in_its_file(module: ModuleType) -> bool:
     """False once the file has been edited, or a function has been defined since the import."""
     if (code := compiled(module)) is None:
-        return False
+        return getattr(module, "__file__", None) is None
     defined = set(_made_on_import(code))
     return all(
         value.__code__ in defined

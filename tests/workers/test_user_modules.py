@@ -168,6 +168,14 @@ def test_a_warm_cluster_follows_each_change_and_keeps_nothing(write, tmp_path):
     assert cloudpickle.list_registry_pickle_by_value() == set()
 
 
+def test_a_worker_with_another_version_of_a_file_says_so(write, tmp_path):
+    model = write("lab.model", "def f(x): return x")
+    with open_pool(shared_client(), model.f) as pool:
+        (tmp_path / "lab" / "model.py").write_text("def f(x): return -x")
+        with pytest.raises(fastopt.SamplingError, match=r"model\.py differs from the caller's"):
+            list(pool.map([1]))
+
+
 def test_a_function_that_init_defines_arrives(write):
     model = write("lab.model", "def init(scale):\n global f\n def f(x): return scale * x")
     model.init(3)

@@ -14,6 +14,7 @@ from bench import machine, results, terminal
 from bench.registry import Case, Operation, discover
 from bench.results import Results
 from bench.selection import Selection
+from fastopt_kernels.cores import usable_cores
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--long", action="store_true", help="include the cases that take minutes")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--no-rivals", action="store_true", help="time only fastopt and the byte limit")
+    add("--baseline", type=_checkout, metavar="DIR", help="also time the fastopt in this checkout")
     group = parser.add_argument_group("how to run it")
     add = group.add_mutually_exclusive_group().add_argument
     add("--scale", type=_positive, default=1, metavar="X", help="use X times as much data")
@@ -80,6 +82,12 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _checkout(text: str) -> Path:
+    if not Path(text, "fastopt", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of fastopt")
+    return Path(text).resolve()
+
+
 def _check_outputs(options: argparse.Namespace) -> None:
     """Find out now, not after minutes of timing, that the results cannot be written."""
     for path in filter(None, (options.json, options.markdown, options.plot)):
@@ -92,7 +100,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 def _get_ready(
     options: argparse.Namespace, selection: Selection, broken: dict[str, str]
 ) -> list[tuple[Operation, Case]]:
-    cores = machine.core_count()
+    cores = usable_cores()
     options.threads = cores if options.threads is None else options.threads
     if not 1 <= options.threads <= cores:
         raise ValueError(f"--threads must be from 1 to {cores}, the cores available")
@@ -118,7 +126,8 @@ def _run(
     from bench.runner import Plan, run_case
     from bench.timing import Effort
 
-    plan = Plan(options.scale, options.tiny, not options.no_rivals, Effort().times(options.effort))
+    effort = Effort().times(options.effort)
+    plan = Plan(options.scale, options.tiny, not options.no_rivals, effort, options.baseline)
     found = Results([], [])
     for operation, case in chosen:
         found.cases.append(run_case(operation, case, plan))

@@ -10,7 +10,7 @@ import functools
 import itertools
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -20,13 +20,11 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from bench.clocks import wait_for_idle_threads
+from bench.registry import Sweep
 from fastopt_kernels.arrays import address
 from fastopt_kernels.cpu.atomics import fetch_add
 from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
-
-if TYPE_CHECKING:
-    from bench.limits import Sweep
 
 LINE = 64
 _WORDS = LINE // 8

@@ -2,36 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bench.registry import Limit, Trial
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """One pass over arrays of `n` elements each.
-
-    Attributes:
-        reads: How many arrays are only read.
-        updates: How many are read and written back.
-        writes: How many are only written.
-    """
-
-    n: int
-    reads: int = 0
-    updates: int = 0
-    writes: int = 0
-
-    @property
-    def arrays(self) -> int:
-        return self.reads + self.updates + self.writes
-
-    @property
-    def elements_moved(self) -> int:
-        return self.n * (self.reads + 2 * self.updates + self.writes)
+from bench.registry import Limit, Sweep, Trial
 
 
 def byte_limit(*sweeps: Sweep, dtype: DTypeLike, device: str = "cpu") -> Limit:

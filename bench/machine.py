@@ -34,11 +34,6 @@ _DISTRIBUTIONS = {
 }
 
 
-def core_count() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def level_the_field(threads: int) -> None:
     """Give every library the same threads and pages. It must come before any is imported."""
     # NumPy asks for huge pages by default and PyTorch does not, which would slow its large steps.

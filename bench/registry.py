@@ -40,14 +40,24 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from bench import operations
 
-if TYPE_CHECKING:
-    from bench.targets import Target
+OURS, GENERIC, LIMIT, BASELINE = "fastopt", "generic", "limit", "fastopt baseline"
 
-OURS, GENERIC, LIMIT = "fastopt", "generic", "limit"
+Figures = Mapping[str, Mapping[str, float]]
+"""Each contender's figures, by its name and then the figure's."""
+
+
+class Target(Protocol):
+    """A claim about a case."""
+
+    def describe(self) -> str:
+        """The claim in a few words."""
+
+    def judge(self, figures: Figures) -> tuple[str, bool]:
+        """What was measured, and whether the claim holds. A missing figure is a `KeyError`."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +160,30 @@ class Rival:
     name: str
     prepare: Callable[[], Trial]
     needs: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over arrays of `n` elements each.
+
+    Attributes:
+        reads: How many arrays are only read.
+        updates: How many are read and written back.
+        writes: How many are only written.
+    """
+
+    n: int
+    reads: int = 0
+    updates: int = 0
+    writes: int = 0
+
+    @property
+    def arrays(self) -> int:
+        return self.reads + self.updates + self.writes
+
+    @property
+    def elements_moved(self) -> int:
+        return self.n * (self.reads + 2 * self.updates + self.writes)
 
 
 @dataclass(frozen=True)

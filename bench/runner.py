@@ -9,17 +9,19 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import fastopt
 from bench import memory
 from bench.accuracy import relative_error
+from bench.baseline import baseline
 from bench.clocks import Clock, clock_for
-from bench.registry import GENERIC, LIMIT, OURS, Case, Contest, Operation, Rival
+from bench.registry import BASELINE, GENERIC, LIMIT, OURS, Case, Contest, Operation, Rival, Target
 from bench.results import CaseResult, Verdict
-from bench.targets import ShareOfLimit, Speedup, Target
+from bench.targets import AtMost, ShareOfLimit, Speedup
 from bench.timing import GLANCE, Contender, Effort, spread, take_turns
 
 
@@ -30,13 +32,15 @@ class Plan:
     Attributes:
         scale: Multiplies the data's size.
         tiny: Use the tiny sizes instead, and barely time them.
-        rivals: If false, only fastopt and the limit take part.
+        rivals: If false, only fastopt, its baseline and the limit take part.
+        baseline: Another checkout, whose fastopt ours must keep up with.
     """
 
     scale: float = 1
     tiny: bool = False
     rivals: bool = True
     effort: Effort = field(default_factory=Effort)
+    baseline: Path | None = None
 
 
 def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
@@ -50,12 +54,19 @@ def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
         case.device,
         0 if plan.tiny else plan.scale,
     )
-    started = time.perf_counter()
+    started, targets = time.perf_counter(), list(case.targets)
     with _failures_kept(result, "the case"):
-        _hold(operation.build(**case.arguments(plan.scale, plan.tiny)), case, plan, result)
+        arguments = case.arguments(plan.scale, plan.tiny)
+        contest = operation.build(**arguments)
+        if plan.baseline:
+            seconds = 0 if case.once else plan.effort.turn_seconds
+            earlier = baseline(plan.baseline, operation.name, arguments, seconds)
+            contest = replace(contest, rivals=[*contest.rivals, earlier])
+            targets.append(AtMost("seconds", 1.05, times=BASELINE))
+        _hold(contest, case, plan, result)
     if not plan.tiny:
         gc.collect()  # Optimizers may hold their arrays in cycles, and the next case needs room.
-    result.verdicts = [_judge(target, result) for target in case.targets]
+    result.verdicts = [_judge(target, result) for target in targets]
     result.elapsed_seconds = time.perf_counter() - started
     return result
 
@@ -88,7 +99,7 @@ def _entrants(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> l
     if contest.limit:
         everyone.append(Rival(LIMIT, contest.limit.prepare))
     for entrant in everyone:
-        if not plan.rivals and entrant.name not in (OURS, LIMIT):
+        if not plan.rivals and entrant.name not in (OURS, BASELINE, LIMIT):
             result.skipped[entrant.name] = "rivals were left out"
         elif reason := _unmet([*contest.needs, *entrant.needs], case.device):
             result.skipped[entrant.name] = reason

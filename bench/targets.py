@@ -17,25 +17,11 @@ a loss that stays finite                    `Finite("loss", of="fastopt limited"
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from bench import units
-from bench.registry import LIMIT, OURS
-
-Figures = Mapping[str, Mapping[str, float]]
-"""Each contender's figures, by its name and then the figure's."""
-
-
-class Target(Protocol):
-    """A claim about a case."""
-
-    def describe(self) -> str:
-        """The claim in a few words."""
-
-    def judge(self, figures: Figures) -> tuple[str, bool]:
-        """What was measured, and whether the claim holds. A missing figure is a `KeyError`."""
+from bench.registry import LIMIT, OURS, Figures
 
 
 @dataclass(frozen=True)

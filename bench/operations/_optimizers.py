@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.data import copy_to, normal, to_numpy
-from bench.limits import Sweep, byte_limit
-from bench.registry import Limit, Rival, Trial
+from bench.limits import byte_limit
+from bench.registry import Limit, Rival, Sweep, Trial
 
 _SAMPLED = 10_000
 _GENERIC_UP_TO = 10_000_000  # On the host, its temporaries would take most of the run's time.

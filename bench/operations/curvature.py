@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 import fastopt
 from bench.data import copy_to, normal
-from bench.limits import Sweep, byte_limit
-from bench.registry import GENERIC, Case, Contest, Rival, Size, Trial, operation
+from bench.limits import byte_limit
+from bench.registry import GENERIC, Case, Contest, Rival, Size, Sweep, Trial, operation
 from bench.targets import AtMost, ShareOfLimit, Speedup
 
 Floats = NDArray[Any]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import fastopt
-from bench.limits import Sweep, byte_limit
+from bench.limits import byte_limit
 from bench.operations._optimizers import (
     Weights,
     fastopt_trial,
@@ -19,8 +19,8 @@ from bench.operations._optimizers import (
     torch_rival,
     with_optax,
 )
-from bench.registry import GENERIC, Case, Contest, Rival, Size, Trial, operation
-from bench.targets import AtMost, ShareOfLimit, Speedup, Target
+from bench.registry import GENERIC, Case, Contest, Rival, Size, Sweep, Target, Trial, operation
+from bench.targets import AtMost, ShareOfLimit, Speedup
 
 SMALL, MEDIUM, LARGE = Size(1_000), Size(1_000_000), Size(30_000_000)
 LR, MOMENTUM, WEIGHT_DECAY, MAX_NORM, FIRST_SUM = 1e-3, 0.9, 1e-2, 1.0, 0.1

@@ -11,9 +11,9 @@ import numpy as np
 
 import fastopt
 from bench.data import copy_to, normal
-from bench.limits import Sweep, byte_limit
+from bench.limits import byte_limit
 from bench.problems import MORE_GARBOW_HILLSTROM, Problem, logistic_regression
-from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from bench.registry import Case, Contest, Report, Rival, Size, Sweep, Trial, operation
 from bench.targets import AtMost, Speedup
 
 _MEMORY = 10

@@ -8,8 +8,8 @@ import numpy as np
 
 import fastopt
 from bench.data import copy_to, normal
-from bench.limits import Sweep, byte_limit
-from bench.registry import GENERIC, Case, Contest, Rival, Size, Trial, operation
+from bench.limits import byte_limit
+from bench.registry import GENERIC, Case, Contest, Rival, Size, Sweep, Trial, operation
 from bench.targets import AtMost, ShareOfLimit, Speedup
 
 

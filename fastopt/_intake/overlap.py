@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
+from operator import itemgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,38 +17,91 @@ from fastopt_kernels.arrays import Array, address
 class Footprint:
     """The memory of some named arrays that will be written. Making one proves them disjoint.
 
-    Byte ranges settle nearly every case. Only where two collide, as interleaved views of one
-    buffer do, is NumPy asked for the exact answer.
+    Byte ranges settle nearly every case. Arrays whose ranges collide form a `_Region`.
     """
 
     def __init__(self, written: Iterable[tuple[str, Array]]) -> None:
-        self._spans = sorted(
-            ((*_byte_range(array), name, array) for name, array in written if array.size),
-            key=lambda span: span[0],
-        )
-        self._starts = [span[0] for span in self._spans]
-        self._furthest_ends = list(accumulate((span[1] for span in self._spans), max))
-        for position, (start, _, name, array) in enumerate(self._spans):
-            self._refuse_among_first(position, start, name, array)
+        spans = [(*_byte_range(array), name, array) for name, array in written if array.size]
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._regions: list[_Region] = []
+        for start, end, name, array in sorted(spans, key=itemgetter(0)):
+            if self._ends and start < self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+                self._regions[-1].members.append((name, array))
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+                self._regions.append(_Region(start, [(name, array)]))
+        for region in self._regions:
+            if len(region.members) > 1:
+                region.refuse_overlaps_within()
 
     def refuse_overlap(self, name: str, array: Array) -> None:
         """Raise if an input shares memory with any of the written arrays."""
         start, end = _byte_range(array)
-        self._refuse_among_first(bisect_left(self._starts, end), start, name, array)
+        for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
+            self._regions[index].refuse_overlap(name, array)
 
     def may_overlap(self, starts: Array, ends: Array) -> Array:
         """Which of many byte ranges collide with a written array's."""
-        written_starts, furthest_ends = self._bounds
-        return furthest_ends[written_starts.searchsorted(ends)] > starts
+        written_starts, written_ends = self._bounds
+        return written_ends[written_starts.searchsorted(ends)] > starts
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:
-        return np.array(self._starts, np.int64), np.array([0, *self._furthest_ends], np.int64)
+        return np.array(self._starts, np.int64), np.array([0, *self._ends], np.int64)
+
+
+class _Region:
+    """Arrays that interleave in one buffer, as the columns of a matrix do.
+
+    Modulo the length of a row, their byte ranges are apart again. Only where those collide too is
+    NumPy asked for the exact answer, which for every pair would take quadratic time.
+    """
+
+    def __init__(self, start: int, members: list[tuple[str, Array]]) -> None:
+        self._start = start
+        self.members = members
+
+    def refuse_overlaps_within(self) -> None:
+        for position, (start, _, name, array) in enumerate(self._folded[0]):
+            self._refuse_among_first(position, start, name, array)
+
+    def refuse_overlap(self, name: str, array: Array) -> None:
+        start, end = self._fold(array)
+        count = bisect_left(self._folded[0], end, key=itemgetter(0))
+        self._refuse_among_first(count, start, name, array)
+
+    @cached_property
+    def _pitch(self) -> int:
+        """The first member's least stride that leaves a gap. Any would be right, if slower."""
+        array = self.members[0][1]
+        extent: int = array.itemsize
+        for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+            if length > 1 and stride > extent:
+                return int(stride)
+            extent += stride * (length - 1)
+        return extent
+
+    @cached_property
+    def _folded(self) -> tuple[list[tuple[int, int, str, Array]], list[int]]:
+        """The members by where they start in a row, and the furthest end of each prefix."""
+        spans = [(*self._fold(array), name, array) for name, array in self.members]
+        spans.sort(key=itemgetter(0))
+        return spans, list(accumulate((span[1] for span in spans), max))
+
+    def _fold(self, array: Array) -> tuple[int, int]:
+        start = (_byte_range(array)[0] - self._start) % self._pitch
+        axes = zip(map(abs, array.strides), array.shape, strict=True)
+        width = sum(stride * (n - 1) for stride, n in axes if stride % self._pitch) + array.itemsize
+        return (start, start + width) if start + width <= self._pitch else (0, self._pitch)
 
     def _refuse_among_first(self, count: int, start: int, name: str, array: Array) -> None:
-        while count and self._furthest_ends[count - 1] > start:
+        spans, furthest_ends = self._folded
+        while count and furthest_ends[count - 1] > start:
             count -= 1
-            _, end, other_name, other = self._spans[count]
+            _, end, other_name, other = spans[count]
             if end > start and np.shares_memory(_outline(array), _outline(other)):
                 raise ValueError(
                     f"{name} overlaps {other_name}, which is written; they need separate memory"

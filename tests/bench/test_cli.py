@@ -9,6 +9,7 @@ import pytest
 
 from bench import cli, machine, operations
 from bench.registry import Case, Size
+from fastopt_kernels.cores import usable_cores
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,7 +83,7 @@ def test_a_run_is_saved_and_rendered_again_without_running(bench, tmp_path):
     assert status == 0 and "Targets: 1 held" in out
     (conditions,) = json.loads((tmp_path / "run.json").read_text("utf-8"))["conditions"]
     assert conditions["command"] == "python -m bench counting -k n=1e6 --json run.json"
-    assert conditions["hardware"]["threads"] == str(machine.core_count())
+    assert conditions["hardware"]["threads"] == str(usable_cores())
     assert {"python", "fastopt", "numpy"} <= conditions["versions"].keys()
     assert bench("--load run.json --markdown tables.md") == (0, out, "")
     assert "## Toy\n\n- `counting`: Counts." in (tmp_path / "tables.md").read_text("utf-8")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from bench import limit_loops
-from bench.limits import Sweep, byte_limit
+from bench.limits import byte_limit
+from bench.registry import Sweep
 
 STEP = Sweep(1000, reads=1, updates=3)
 

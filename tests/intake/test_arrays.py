@@ -148,6 +148,45 @@ def test_views_of_one_buffer_are_refused_exactly_when_they_share_an_element(back
             fastopt.sgd_step(x, g, z, lr=1.0, momentum=0.5)
 
 
+def test_blocks_of_one_array_are_refused_exactly_when_they_share_an_element():
+    rng, refusals = np.random.default_rng(0), 0
+
+    def cut(length):
+        start = rng.integers(length)
+        return slice(start, start + rng.integers(1, 4), rng.integers(1, 3))
+
+    for _ in range(400):
+        shapes = [(6, 5, 8), (6, 40), (30, 8), (16, 15)]
+        chosen = [shapes[i] for i in rng.choice(4, 5, p=[0.7, 0.1, 0.1, 0.1])]
+        cuts = [
+            (shape, (slice(None), *map(cut, shape[1:]))[:: rng.choice([1, 1, 1, -1])])
+            for shape in chosen
+        ]
+        numbers = np.arange(240.0)
+        views = [numbers.reshape(shape)[index][:: rng.choice([1, -1])] for shape, index in cuts]
+        views = views[: rng.integers(2, 6)]
+        elements = np.concatenate([view.ravel() for view in views])
+        if len(np.unique(elements)) == len(elements):
+            assert fastopt.clip_by_global_norm(views, np.inf) == pytest.approx(
+                np.hypot.reduce(elements)
+            )
+        else:
+            refusals += 1
+            with pytest.raises(ValueError, match="overlaps"):
+                fastopt.clip_by_global_norm(views, np.inf)
+    assert 40 < refusals < 360
+
+
+@pytest.mark.parametrize("shape", [(3, 400), (3, 2, 400)])
+def test_columns_of_one_array_are_not_compared_pair_by_pair(monkeypatch, shape):
+    compared, shares_memory = [], np.shares_memory
+    monkeypatch.setattr(np, "shares_memory", lambda *two: compared.append(1) or shares_memory(*two))
+    columns = list(np.ones(shape).T)
+    fastopt.SGD(columns[::2], lr=1.0).step(columns[1::2])
+    assert [column.sum() for column in columns] == [0, columns[0].size] * 200
+    assert len(compared) < len(columns)
+
+
 def test_interleaved_and_adjacent_views_are_accepted(backend):
     for x, g in (backend.array(np.ones((2, 3))), backend.array(np.ones((3, 2))).T):
         fastopt.sgd_step(x, g, lr=1.0)

@@ -11,6 +11,12 @@ from typing import Any
 FORMAT = 1
 
 ADDED_LATER: dict[str, dict[Any, Any]] = {
-    "studies.sums": {"changes": None, "reference_changes": None, "in_float32": True},
+    "studies.sums": {
+        "changes": None,
+        "reference_changes": None,
+        "in_float32": True,
+        "group_table": None,
+        "step_bins": None,
+    },
 }
 """By kind, and nested as the state is: the value of each entry that the first release lacked."""

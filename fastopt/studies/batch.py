@@ -37,10 +37,18 @@ class Cost:
 
 
 class Batch(NamedTuple):
-    """One estimator's samples, which are all finite, and what they cost."""
+    """One estimator's samples at one point, which are all finite, and what they cost.
+
+    Attributes:
+        calls: The rows in each call of a batched estimator. Rows of one call may be dependent.
+        step_means: If batched, a row for each of some independent means of a step's samples. From
+            `measure`, they are the means of the calls, but for a last one that was cut short.
+    """
 
     samples: Samples
     cost: Cost
+    calls: tuple[int, ...] = ()
+    step_means: Array | None = None
 
     def on_host(self, count: int | None = None) -> Batch:
         """The first so many samples, as float64 NumPy arrays."""
@@ -49,4 +57,4 @@ class Batch(NamedTuple):
             return to_host(rows[:count]).astype(np.float64, copy=False)
 
         parts = {name: converted(rows) for name, rows in self.samples.parts.items()}
-        return Batch(Samples(converted(self.samples.total), parts), self.cost)
+        return self._replace(samples=Samples(converted(self.samples.total), parts))

@@ -16,13 +16,17 @@ BIASED_BELOW = 0.01
 class Estimate:
     """What was found for one estimator.
 
-    Every variance is that of a single sample. From `compare`, it is averaged over the steps.
+    Every variance but `step_variance` is that of a single sample. From `compare`, each is averaged
+    over the steps.
 
     Attributes:
         mean_variance: The variance of a component, averaged over the components.
         norm_variance: The variance of the Euclidean norm. It is blind to direction.
         mean_variance_ratio: `mean_variance` over the baseline's.
         norm_variance_ratio: `norm_variance` over the baseline's.
+        step_variance: If batched, `mean_variance` for the mean of a step's samples, or in `measure`
+            of a call's. It is measured, so it holds for rows that depend on each other.
+        step_variance_ratio: `step_variance` over the baseline's.
         variance: Each component's variance, shaped like x.
         parts: The variances of each named part.
         signal_to_noise: √(‖E g‖² / E‖g − E g‖²).
@@ -54,6 +58,8 @@ class Estimate:
     bias: Any = field(repr=False)
     bias_p_value: float
     bias_doubt: str | None = None
+    step_variance: Interval | None = None
+    step_variance_ratio: Interval | None = None
     mean: Any = field(default=None, repr=False)
     objective: Interval | None = None
     curves: Mapping[str, Curve] = field(default_factory=dict, repr=False)

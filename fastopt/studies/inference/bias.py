@@ -38,7 +38,7 @@ _FLOAT32 = _Rounding(of_component=1e-6, of_largest=1e-6, cancelled=1e-4)
 
 # These were set by simulation. docs/studies.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
-_ENOUGH_CHANGES = 40
+_ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 8
 _MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
 _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS = 20, 6, 8
 
@@ -70,12 +70,21 @@ def bias_test(residuals: Residuals) -> BiasTest:
     steady = (residuals.changes == 0) & residuals.reference_is_exact
     offset = np.where(steady, np.hypot(moments.mean, np.sqrt(moments.variance)), abs(moments.mean))
     gap = np.maximum(offset - negligible, 0)
-    p_values = np.where(steady, gap == 0, _p_values(gap, moments))
+    units, worth = n, np.full(len(gap), float(n))
+    if (groups := residuals.groups) is not None:
+        # Dependent rows are worth fewer independent ones (Kish's design effect), but never more.
+        units, worth = groups.count, n * np.fmin(moments.variance / groups.variance, 1)
+        worth[moments.variance == 0] = n
+    p_values = np.where(steady, gap == 0, _p_values(gap, moments, worth, units))
+    unconfirmed = ~(p_values < BIASED_BELOW) & (units < min(n, _ENOUGH_GROUPS))
+    if unconfirmed.any():
+        p_values[unconfirmed] = _p_values(gap, moments, n, n)[unconfirmed]
 
     excuses = {
         "that may be rounding": gap < rounding.cancelled * max(size.max(), 1),
         "it never or hardly varied, so a rare draw could make up for it": _hardly_varied(residuals),
-        "a few more draws from a long tail would make up for it": gap < _missed_tail(moments),
+        "a few draws from a long tail would make up for it": gap < _missed_tail(moments, worth),
+        f"a call's rows may depend on each other, and {units} batches cannot tell": unconfirmed,
     }
     excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
     p_value = math.nan if excused.all() else float(p_values[~excused].min())
@@ -91,8 +100,8 @@ def bias_test(residuals: Residuals) -> BiasTest:
     )
 
 
-def _p_values(gap: Array, moments: Moments) -> Array:
-    """Each component's t-test, with Bonferroni's correction.
+def _p_values(gap: Array, moments: Moments, n: Array, units: int) -> Array:
+    """Each component's t-test, with Bonferroni's correction, on rows worth n in so many units.
 
     Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and a
     small spread at once. To first order t ≈ z + a(2z² + 1)/6 for a normal z, with a = skew / √n
@@ -101,13 +110,13 @@ def _p_values(gap: Array, moments: Moments) -> Array:
     """
     from scipy.special import stdtr
 
-    n, variance, kurtosis = moments.count, moments.variance, moments.kurtosis
+    variance, kurtosis = moments.variance, moments.kurtosis
     skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
     skew *= np.where(is_dominated(n / kurtosis, n), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
     excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
     z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
     z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
-    return np.minimum(1, 2 * len(z) * stdtr(n - 1, -z))
+    return np.minimum(1, 2 * len(z) * stdtr(units - 1, -z))
 
 
 def _hardly_varied(residuals: Residuals) -> Array:
@@ -119,13 +128,13 @@ def _hardly_varied(residuals: Residuals) -> Array:
     return changes < enough
 
 
-def _missed_tail(moments: Moments) -> Array:
+def _missed_tail(moments: Moments, n: Array) -> Array:
     """How far each component's mean may be off for want of large draws, like those that were seen.
 
     A component may have missed some if it is skewed towards the reference. Any may have, if many
     others hold a few draws that stand out.
     """
-    n, kurtosis = moments.count, moments.kurtosis
+    kurtosis = moments.kurtosis
     effective_samples, large_draw = n / kurtosis, np.sqrt(moments.variance * kurtosis)
     skew = np.minimum(-np.sign(moments.mean) * moments.skewness, 2)
     skewed = is_dominated(effective_samples, n) & (skew > 1)

@@ -49,9 +49,9 @@ class Evidence(NamedTuple):
         return bool(is_dominated(self.effective_samples, self.counts.sum(), self.enough))
 
 
-def is_dominated(effective_samples: Any, n_samples: float, enough: int = ENOUGH_AT_A_POINT) -> Any:
+def is_dominated(effective_samples: Any, n_samples: Any, enough: int = ENOUGH_AT_A_POINT) -> Any:
     """Whether so few samples carry a variance that its tail has probably not been seen."""
-    return effective_samples < min(max(n_samples / 12, 20), enough)
+    return effective_samples < np.clip(n_samples / 12, 20, enough)
 
 
 def variance_interval(evidence: Evidence) -> Interval:

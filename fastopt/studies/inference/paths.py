@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt.stochastic.run import Run
+from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.confidence import (
     ENOUGH_ALONG_PATHS,
     Evidence,
@@ -44,18 +45,11 @@ def findings_along_paths(
     pooled = copy.deepcopy(replicates[0].sums)
     for replicate in replicates[1:]:
         pooled.merge(replicate.sums)
-    totals = np.array([replicate.sums.bins.sum(axis=0) for replicate in replicates])
-    evidence = [
-        pooled.evidence(series, float(total / pooled.count))
-        for series, total in enumerate(totals.sum(axis=0))
-    ]
-    if len(replicates) > 1:
-        # Only whole replicates are independent of each other, as the steps of one share a path.
-        counts = np.full(len(replicates), pooled.count / len(replicates))
-        evidence = [
-            each._replace(units=units, counts=counts, enough=ENOUGH_ALONG_PATHS)
-            for each, units in zip(evidence, totals.T, strict=True)
-        ]
+    evidence = _evidence(pooled.bins, [replicate.sums.bins for replicate in replicates])
+    step_evidence = None
+    if pooled.step_bins is not None:
+        step_bins = [each.sums.step_bins for each in replicates if each.sums.step_bins]
+        (step_evidence,) = _evidence(pooled.step_bins, step_bins)
 
     points = steps * len(replicates)
     ends = np.array([*range(record_every, steps, record_every), steps])
@@ -67,6 +61,7 @@ def findings_along_paths(
     return Findings(
         pooled,
         evidence,
+        step_evidence,
         variance=pooled.variance_sum / points,
         signal=pooled.signal_sum / points,
         objective=objective,
@@ -74,6 +69,22 @@ def findings_along_paths(
         runs=tuple(replicate.run for replicate in replicates if replicate.run is not None),
         doubt=_repeat_doubt(replicates),
     )
+
+
+def _evidence(pooled: Bins, replicates: Sequence[Bins]) -> list[Evidence]:
+    totals = np.array([bins.sums.sum(axis=0) for bins in replicates])
+    evidence = [
+        pooled.evidence(series, float(total / pooled.count))
+        for series, total in enumerate(totals.sum(axis=0))
+    ]
+    if len(replicates) == 1:
+        return evidence
+    # Only whole replicates are independent of each other, as the steps of one share a path.
+    counts = np.full(len(replicates), pooled.count / len(replicates))
+    return [
+        each._replace(units=units, counts=counts, enough=ENOUGH_ALONG_PATHS)
+        for each, units in zip(evidence, totals.T, strict=True)
+    ]
 
 
 def _variance_curves(
@@ -98,7 +109,7 @@ def _curve(steps: Array, intervals: Sequence[Interval]) -> Curve:
 
 def _repeat_doubt(replicates: Sequence[Replicate]) -> str | None:
     """Object to replicates with the same variances, in a study too long for that to be luck."""
-    all_bins = [replicate.sums.bins for replicate in replicates]
+    all_bins = [replicate.sums.bins.sums for replicate in replicates]
     varied = [bins.tobytes() for bins in all_bins if len(np.unique(bins[:, 0])) > 8]
     if len(set(varied)) == len(varied):
         return None

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fastopt._state.fields import SavedFields
-from fastopt._state.format import ADDED_LATER
 from fastopt.studies.inference.moments import Moments
 from fastopt_kernels.arrays import Array
 
@@ -17,6 +16,8 @@ class Residuals:
 
     Attributes:
         moments: Those of the differences.
+        groups: If rows come in groups of k that may be dependent, those of each one's sum over √k.
+            For independent rows, these have the same variance as a row.
         reference_size: Each component of the reference, in magnitude, summed over the samples.
         changes: For each component, in how many samples the estimator moved.
         reference_changes: The same for the reference, or infinity if that is a function of x.
@@ -25,6 +26,7 @@ class Residuals:
 
     def __init__(self, size: int) -> None:
         self.moments = Moments.empty(size)
+        self.groups: Moments | None = None
         self.reference_size = np.zeros(size)
         self.changes = np.zeros(size)
         self.reference_changes = np.zeros(size)
@@ -36,9 +38,19 @@ class Residuals:
         most = self.reference_changes.max()
         return bool(most == np.inf or (most == 0 and self.reference_size.any()))
 
-    def add(self, rows: Array, reference: Array) -> None:
-        """Take in samples at one point. The reference is exact, or has a row for each."""
-        self.moments.add(rows - reference)
+    def add(self, rows: Array, reference: Array, grouping: tuple[int, int] | None) -> None:
+        """Take in samples at one point.
+
+        Args:
+            reference: The exact gradient, or a row for each sample.
+            grouping: How many whole groups the rows start with, and the rows in each.
+        """
+        differences = rows - reference
+        self.moments.add(differences)
+        if grouping is not None and grouping[0]:
+            count, k = grouping
+            self.groups = self.groups or Moments.empty(rows.shape[1])
+            self.groups.add(differences[: count * k].reshape(count, k, -1).sum(axis=1) / k**0.5)
         self.changes += _changes(rows)
         if reference.ndim == 1:
             self.reference_size += np.abs(reference) * len(rows)
@@ -51,6 +63,8 @@ class Residuals:
 
     def merge(self, other: Residuals) -> None:
         self.moments.merge(other.moments)
+        if self.groups and other.groups:
+            self.groups.merge(other.groups)
         self.reference_size += other.reference_size
         self.changes += other.changes
         self.reference_changes += other.reference_changes
@@ -59,6 +73,7 @@ class Residuals:
     def state_dict(self) -> dict[str, Any]:
         return {
             "residual_table": self.moments.table(),
+            "group_table": self.groups and self.groups.table(),
             "reference_size": self.reference_size.copy(),
             "changes": self.changes.copy(),
             "reference_changes": self.reference_changes.copy(),
@@ -66,22 +81,19 @@ class Residuals:
         }
 
     def load(self, saved: SavedFields) -> None:
-        saved = SavedFields({**ADDED_LATER["studies.sums"], **saved.entries}, name=saved.name)
         shape = self.reference_size.shape
-        self.moments = Moments.from_table(saved_floats(saved, "residual_table", (6, *shape)))
-        self.reference_size = saved_floats(saved, "reference_size", shape)
+        self.moments = Moments.from_table(saved.array("residual_table", shape=(6, *shape)))
+        self.reference_size[:] = saved.array("reference_size", shape=shape)
+        if saved["group_table"] is not None:
+            self.groups = Moments.from_table(saved.array("group_table", shape=(6, *shape)))
         self.in_float32 = bool(saved["in_float32"])
         if saved["changes"] is None:
             # Nothing was counted, so a difference that ever varied is taken to have always done so.
             self.changes[self.moments.variance > 0] = self.moments.count
             self.reference_changes[:] = np.inf
         else:
-            self.changes = saved_floats(saved, "changes", shape)
-            self.reference_changes = saved_floats(saved, "reference_changes", shape)
-
-
-def saved_floats(saved: SavedFields, key: str, shape: tuple[int, ...]) -> Array:
-    return saved.array(key, shape=shape, dtype=np.float64)
+            self.changes[:] = saved.array("changes", shape=shape)
+            self.reference_changes[:] = saved.array("reference_changes", shape=shape)
 
 
 def _changes(rows: Array) -> Array:

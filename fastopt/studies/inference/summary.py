@@ -29,6 +29,7 @@ class Findings:
 
     Attributes:
         evidence: One for each series of the sums.
+        step_evidence: That for `step_variance`, if it was measured.
         variance: Each component's.
         signal: An estimate of ‖E g‖².
         doubt: A reason for a warning. The other fields go to the `Estimate` as they are.
@@ -36,6 +37,7 @@ class Findings:
 
     sums: RunningSums
     evidence: Sequence[Evidence]
+    step_evidence: Evidence | None
     variance: Array
     signal: float
     mean: Array | None = None
@@ -49,10 +51,13 @@ class Findings:
 def findings_at_point(sums: PointSums) -> Findings:
     """What one estimator's samples at a single point show."""
     values = [float(moments.variance.mean()) for moments in sums.moments]
-    whole = sums.moments[0]
+    whole, step_evidence = sums.moments[0], None
+    if sums.step_bins and sums.step_moments:
+        step_evidence = sums.step_bins.evidence(0, float(sums.step_moments.variance.mean()))
     return Findings(
         sums,
-        [sums.evidence(series, value) for series, value in enumerate(values)],
+        [sums.bins.evidence(series, value) for series, value in enumerate(values)],
+        step_evidence,
         variance=whole.variance,
         signal=signal(whole.mean, values[0], whole.count),
         mean=whole.mean,
@@ -75,19 +80,16 @@ def summarise(
 def _estimate(found: Findings, baseline: Findings, export: Callable[[Array], Any]) -> Estimate:
     sums, residuals = found.sums, found.sums.residuals
     variances = [variance_interval(evidence) for evidence in found.evidence]
-    ratios = [
-        Interval(1.0, 1.0, 1.0)
-        if found is baseline and top.value > 0
-        else ratio_interval(top, bottom)
-        for top, bottom in zip(found.evidence[:2], baseline.evidence[:2], strict=True)
-    ]
+    step, baseline_step = found.step_evidence, baseline.step_evidence
     tested = residuals.moments.count > 0
     test = bias_test(residuals) if tested else BiasTest(math.nan)
     return Estimate(
         mean_variance=variances[0],
         norm_variance=variances[1],
-        mean_variance_ratio=ratios[0],
-        norm_variance_ratio=ratios[1],
+        mean_variance_ratio=_ratio(found.evidence[0], baseline.evidence[0]),
+        norm_variance_ratio=_ratio(found.evidence[1], baseline.evidence[1]),
+        step_variance=variance_interval(step) if step else None,
+        step_variance_ratio=_ratio(step, baseline_step) if step and baseline_step else None,
         variance=export(found.variance),
         parts={
             part: PartVariances(*variances[2 * index : 2 * index + 2])
@@ -107,6 +109,12 @@ def _estimate(found: Findings, baseline: Findings, export: Callable[[Array], Any
     )
 
 
+def _ratio(top: Evidence, bottom: Evidence) -> Interval:
+    if top is bottom and top.value > 0:
+        return Interval(1.0, 1.0, 1.0)
+    return ratio_interval(top, bottom)
+
+
 def issue_warnings(study: Study) -> Study:
     """Raise the study's warnings at the line that called `measure` or `compare`."""
     for message in study.warnings:
@@ -115,7 +123,7 @@ def issue_warnings(study: Study) -> Study:
 
 
 def _tail_doubt(found: Findings) -> str | None:
-    if not np.isfinite(found.sums.squares).all():
+    if not np.isfinite(found.sums.bins.squares).all():
         return "the samples are too large for their variances to be judged in float64"
     owners = ["", *(f" of part {part!r}" for part in found.sums.parts)]
     labels = [f"{measure}{owner}" for owner in owners for measure in MEASURES]

@@ -8,124 +8,122 @@ from typing import Any, Self
 import numpy as np
 
 from fastopt._state.fields import SavedFields
+from fastopt._state.format import ADDED_LATER
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.statistics import gradient_stats
 from fastopt.studies.batch import Batch, Cost
-from fastopt.studies.inference.confidence import Evidence
+from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.moments import Moments
-from fastopt.studies.inference.residuals import Residuals, saved_floats
+from fastopt.studies.inference.residuals import Residuals
 from fastopt_kernels.arrays import Array
-
-BINS = 256
 
 
 class RunningSums:
-    """Sums of squared deviations, kept in enough detail for intervals.
-
-    A *series* is one variance: `mean_variance` then `norm_variance`, first of the whole gradient
-    and then of each part. Samples are dealt in turn into a fixed number of bins, which are
-    independent and so can be resampled later.
+    """What the sums at a point and along a path share.
 
     Attributes:
-        bins: For each bin and series, the sum of the squared deviations.
-        squares: For each series, the sum of their squares.
+        bins: Of `mean_variance` then `norm_variance`, first for the whole and then for each part.
+        step_bins: Of `step_variance`, if it has been measured from the first sample on.
     """
 
     def __init__(self, size: int, parts: Sequence[str]) -> None:
         self.size = size
         self.parts = sorted(parts)  # The same order in every replicate, however each lists them.
-        series = 2 * (1 + len(self.parts))
-        self.bins = np.zeros((BINS, series))
-        self.bin_counts = np.zeros(BINS)
-        self.squares = np.zeros(series)
+        self.bins = Bins(2 * (1 + len(parts)))
+        self.step_bins: Bins | None = None
         self.cost = Cost()
         self.residuals = Residuals(size)
 
     @property
     def count(self) -> int:
-        return int(self.bin_counts.sum())
-
-    def evidence(self, series: int, value: float) -> Evidence:
-        """A series, with the bins as its units."""
-        used = self.bin_counts > 0
-        units = self.bins[used, series]
-        effective = units.sum() ** 2 / self.squares[series] if units.any() else np.nan
-        return Evidence(value, units, self.bin_counts[used], float(effective))
+        return self.bins.count
 
     def state_dict(self) -> dict[str, Any]:
         cost = self.cost
-        return self.residuals.state_dict() | {
+        costs = [[cost.seconds, cost.samples], [cost.warm_seconds, cost.warm_samples]]
+        return {
             "parts": list(self.parts),
-            "bins": self.bins.copy(),
-            "bin_counts": self.bin_counts.copy(),
-            "squares": self.squares.copy(),
-            "cost": np.array(
-                [[cost.seconds, cost.samples], [cost.warm_seconds, cost.warm_samples]]
-            ),
+            "cost": np.array(costs),
+            "step_bins": self.step_bins and self.step_bins.state_dict(),
+            **self.bins.state_dict(),
+            **self.residuals.state_dict(),
         }
 
     @classmethod
     def from_state(cls, saved: SavedFields, size: int) -> Self:
         sums = cls(size, saved["parts"])
-        sums._load(saved)
+        sums._load(SavedFields({**ADDED_LATER["studies.sums"], **saved.entries}, name=saved.name))
         return sums
 
     def _load(self, saved: SavedFields) -> None:
-        self.bins = saved_floats(saved, "bins", self.bins.shape)
-        self.bin_counts = saved_floats(saved, "bin_counts", (BINS,))
-        self.squares = saved_floats(saved, "squares", self.squares.shape)
-        self.cost = Cost(*saved_floats(saved, "cost", (2, 2)).ravel().tolist())
+        self.bins = Bins.from_state(saved, len(self.bins.squares))
+        if saved["step_bins"] is not None:
+            self.step_bins = Bins.from_state(saved.section("step_bins"), 1)
+        self.cost = Cost(*saved.array("cost", shape=(2, 2)).ravel().tolist())
         self.residuals.load(saved)
 
-    def _begin(self, batch: Batch, reference: Array | None) -> list[Array]:
-        """Take in a batch's cost and residuals, and return its rows: the whole, then each part."""
+    def _begin(self, batch: Batch) -> list[Array]:
+        """Take in a batch's cost, and return its rows: the whole, then each part."""
         total, parts = batch.samples
         require_same_parts(self.parts, parts)
         self.cost += batch.cost
-        if reference is not None:
-            self.residuals.add(total, reference)
+        if batch.step_means is not None and self.step_bins is None and not self.count:
+            self.step_bins = Bins(1)
         return [total, *(parts[name] for name in self.parts)]
 
 
 class PointSums(RunningSums):
-    """Samples from one distribution. Each sample goes to the next bin.
+    """Samples from one distribution. Each call of the estimator is an independent unit.
 
     Attributes:
         moments: Those behind each series: of the vectors, and of their norms.
+        step_moments: Those of the calls' means.
     """
 
     def __init__(self, size: int, parts: Sequence[str]) -> None:
         super().__init__(size, parts)
         self.moments = [Moments.empty(width) for width in (size, 1) * (1 + len(parts))]
+        self.step_moments: Moments | None = None
 
     def add(self, batch: Batch, reference: Array | None) -> None:
-        channels = self._begin(batch, reference)
+        channels = self._begin(batch)
         values = [each for rows in channels for each in (rows, _norms(rows)[:, None])]
         spreads = np.empty((len(channels[0]), len(values)))
         for series, (rows, moments) in enumerate(zip(values, self.moments, strict=True)):
             moments.add(rows)
             spreads[:, series] = _mean_squares(rows - moments.mean)
-        places = (self.count + np.arange(len(spreads))) % BINS
-        np.add.at(self.bins, places, spreads)
-        np.add.at(self.bin_counts, places, 1)
-        self.squares += (spreads * spreads).sum(axis=0)
+        units, whole_calls = self.count + np.arange(len(spreads)), None
+        if self.step_bins is not None and (means := batch.step_means) is not None:
+            calls = self.step_bins.count + np.arange(len(batch.calls))
+            units, whole_calls = np.repeat(calls, batch.calls), (len(means), batch.calls[0])
+            self.step_moments = self.step_moments or Moments.empty(self.size)
+            if len(means):
+                self.step_moments.add(means)
+                step_spreads = _mean_squares(means - self.step_moments.mean)
+                self.step_bins.deal(calls[: len(means)], step_spreads[:, None])
+        self.bins.deal(units, spreads)
+        if reference is not None:
+            self.residuals.add(channels[0], reference, whole_calls)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "vector_tables": np.stack([moments.table() for moments in self.moments[0::2]]),
             "norm_tables": np.stack([moments.table() for moments in self.moments[1::2]]),
+            "step_table": self.step_moments and self.step_moments.table(),
         }
 
     def _load(self, saved: SavedFields) -> None:
         super()._load(saved)
-        vectors = saved_floats(saved, "vector_tables", (1 + len(self.parts), 6, self.size))
-        norms = saved_floats(saved, "norm_tables", (1 + len(self.parts), 6, 1))
+        vectors = saved.array("vector_tables", shape=(1 + len(self.parts), 6, self.size))
+        norms = saved.array("norm_tables", shape=(1 + len(self.parts), 6, 1))
         pairs = zip(vectors, norms, strict=True)
         self.moments = [Moments.from_table(table) for pair in pairs for table in pair]
+        if self.step_bins is not None:
+            self.step_moments = Moments.from_table(saved.array("step_table", shape=(6, self.size)))
 
 
 class PathSums(RunningSums):
-    """Samples along a path, where each step has a mean of its own. Each step goes to the next bin.
+    """Samples along a path, where each step has a mean of its own and is an independent unit.
 
     Attributes:
         variance_sum: Each component's variance, summed over the steps.
@@ -139,10 +137,9 @@ class PathSums(RunningSums):
 
     def add(self, batch: Batch, reference: Array | None, step: int) -> Array:
         """Take in one step's samples, and return each series' value at that step."""
-        k = len(batch.samples.total)
-        spreads = np.empty((len(self.squares), k))
-        variances = np.empty(len(self.squares))
-        for channel, rows in enumerate(self._begin(batch, reference)):
+        channels, k = self._begin(batch), len(batch.samples.total)
+        spreads, variances = np.empty((2 * len(channels), k)), np.empty(2 * len(channels))
+        for channel, rows in enumerate(channels):
             stats, norms = gradient_stats(rows), _norms(rows)
             variances[2 * channel : 2 * channel + 2] = stats.mean_variance, stats.norm_variance
             spreads[2 * channel] = _mean_squares(rows - stats.mean)
@@ -150,18 +147,21 @@ class PathSums(RunningSums):
             if channel == 0:
                 self.variance_sum += stats.variance
                 self.signal_sum += signal(stats.mean, stats.mean_variance, k)
-        spreads *= k / max(k - 1, 1)
-        self.bins[step % BINS] += k * variances
-        self.bin_counts[step % BINS] += k
-        self.squares += (spreads * spreads).sum(axis=1)
+        self.bins.add_unit(step, variances, spreads)
+        if self.step_bins is not None and (means := batch.step_means) is not None:
+            means = means - means[0]  # So that a constant has a variance of exactly zero.
+            spreads = _mean_squares(means - means.sum(axis=0) / len(means))
+            self.step_bins.add_unit(step, spreads.sum() / (len(means) - 1), spreads[None])
+        if reference is not None:
+            self.residuals.add(channels[0], reference, (1, k) if self.step_bins else None)
         return variances
 
     def merge(self, other: PathSums) -> None:
         """Take in an independent replicate."""
         require_same_parts(self.parts, other.parts)
-        self.bins += other.bins
-        self.bin_counts += other.bin_counts
-        self.squares += other.squares
+        self.bins.merge(other.bins)
+        if self.step_bins and other.step_bins:
+            self.step_bins.merge(other.step_bins)
         self.cost += other.cost
         self.residuals.merge(other.residuals)
         self.variance_sum += other.variance_sum
@@ -175,8 +175,8 @@ class PathSums(RunningSums):
 
     def _load(self, saved: SavedFields) -> None:
         super()._load(saved)
-        self.variance_sum = saved_floats(saved, "variance_sum", (self.size,))
-        self.signal_sum = float(saved_floats(saved, "signal_sum", ()))
+        self.variance_sum[:] = saved.array("variance_sum", shape=(self.size,))
+        self.signal_sum = float(saved.array("signal_sum", shape=()))
 
 
 def signal(mean: Array, mean_variance: float, k: int) -> float:

@@ -17,7 +17,15 @@ from fastopt.studies.estimate import Estimate, StudyFigures
 
 Row = tuple[Any, ...]
 
-_INTERVALS = ("mean_variance", "norm_variance", "mean_variance_ratio", "norm_variance_ratio")
+_INTERVALS = (
+    "objective",
+    "mean_variance",
+    "norm_variance",
+    "mean_variance_ratio",
+    "norm_variance_ratio",
+    "step_variance",
+    "step_variance_ratio",
+)
 _NUMBERS = (
     "signal_to_noise",
     "effective_samples",
@@ -53,10 +61,9 @@ def write(path: str | os.PathLike[str] | None, text: str, *, mark_unicode: bool 
 
 
 def _summary_rows(estimate: Estimate) -> Iterator[Row]:
-    if estimate.objective is not None:
-        yield ("objective", None, *estimate.objective)
     for quantity in _INTERVALS:
-        yield (quantity, None, *getattr(estimate, quantity))
+        if (interval := getattr(estimate, quantity)) is not None:
+            yield (quantity, None, *interval)
     for quantity in _NUMBERS:
         yield (quantity, None, getattr(estimate, quantity), None, None)
     # Their own names, so that pivoting on (estimator, quantity) never mixes a part with the whole.

@@ -73,6 +73,8 @@ def _heading(study: StudyFigures) -> str:
 def _sections(study: StudyFigures) -> list[_Section]:
     versus = f"ratio to {printable(study.settings['baseline'])}"
     main = [["estimator", "mean variance", versus, "bias"]]
+    rows_in_mean = study.settings.get("n_samples" if "steps" in study.settings else "batch_size")
+    means = [["estimator", f"variance of a mean of {rows_in_mean}", versus]]
     norms = [["estimator", "norm variance", versus, "signal/noise"]]
     costs = [["estimator", f"final {objective_name(study)}", "time/sample", "variance x seconds"]]
     parts = [["estimator", "part", "mean variance", "norm variance"]]
@@ -81,6 +83,8 @@ def _sections(study: StudyFigures) -> list[_Section]:
         verdict = "reference" if name == study.settings["reference"] else _verdict(found)
         main.append([shown, *map(_interval, (found.mean_variance, found.mean_variance_ratio))])
         main[-1].append(verdict)
+        if found.step_variance and found.step_variance_ratio and rows_in_mean != 1:
+            means.append([shown, *map(_interval, (found.step_variance, found.step_variance_ratio))])
         norms.append([shown, *map(_interval, (found.norm_variance, found.norm_variance_ratio))])
         norms[-1].append(_number(found.signal_to_noise))
         objective = _MISSING if found.objective is None else _objective(found.objective)
@@ -90,7 +94,7 @@ def _sections(study: StudyFigures) -> list[_Section]:
             parts.append([shown, printable(part), *map(_interval, variances)])
     if all(found.objective is None for found in study.values()):
         costs = [[row[0], *row[2:]] for row in costs]
-    return [_Section(rows) for rows in (main, norms, costs, parts) if len(rows) > 1]
+    return [_Section(rows) for rows in (main, means, norms, costs, parts) if len(rows) > 1]
 
 
 def objective_name(study: StudyFigures) -> str:
@@ -102,7 +106,7 @@ def _notes(study: StudyFigures) -> list[str]:
     settings = study.settings
     notes = [
         *_misleading_winner(study),
-        "Variances are those of one sample. Brackets hold 95% intervals.",
+        "Variances are those of one sample, unless headed otherwise. Brackets hold 95% intervals.",
     ]
     if settings.get("replicates") == 1:
         notes.append(

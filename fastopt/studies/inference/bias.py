@@ -38,7 +38,7 @@ _FLOAT32 = _Rounding(of_component=1e-6, of_largest=1e-6, cancelled=1e-4)
 
 # These were set by simulation. docs/studies.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
-_ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 8
+_ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 32
 _MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
 _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS = 20, 6, 8
 
@@ -112,11 +112,15 @@ def _p_values(gap: Array, moments: Moments, n: Array, units: int) -> Array:
 
     variance, kurtosis = moments.variance, moments.kurtosis
     skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
-    skew *= np.where(is_dominated(n / kurtosis, n), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
+    skew *= np.where(_is_dominated(moments), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
     excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
     z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
     z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
     return np.minimum(1, 2 * len(z) * stdtr(units - 1, -z))
+
+
+def _is_dominated(moments: Moments) -> Array:
+    return is_dominated(moments.count / moments.kurtosis, moments.count)
 
 
 def _hardly_varied(residuals: Residuals) -> Array:
@@ -137,7 +141,7 @@ def _missed_tail(moments: Moments, n: Array) -> Array:
     kurtosis = moments.kurtosis
     effective_samples, large_draw = n / kurtosis, np.sqrt(moments.variance * kurtosis)
     skew = np.minimum(-np.sign(moments.mean) * moments.skewness, 2)
-    skewed = is_dominated(effective_samples, n) & (skew > 1)
+    skewed = _is_dominated(moments) & (skew > 1)
     missed = np.where(skewed, _MISSED_PER_SKEW * skew * large_draw, 0)
     spiky = (effective_samples < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
     if spiky.sum() >= _MANY_COMPONENTS:

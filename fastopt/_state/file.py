@@ -6,16 +6,17 @@ docs/state.md describes the format.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import math
 import os
 import shutil
 import tokenize
 import uuid
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from fastopt._intake import is_array, on_host
 from fastopt._state.format import FORMAT
 from fastopt_kernels.arrays import Array
 
-_DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
-_DAMAGED_ENTRY = (KeyError, TypeError, ValueError, SyntaxError, tokenize.TokenError)
+_DAMAGED_ARCHIVE = (zipfile.BadZipFile, EOFError, OSError, RuntimeError)
+_DAMAGED_ENTRY = (KeyError, OverflowError, TypeError, ValueError, SyntaxError, tokenize.TokenError)
 _USER_DEFINED = 2  # A dtype's `isbuiltin`. NumPy would save such values as raw bytes.
 
 
@@ -53,7 +54,9 @@ def save_state(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
         raise FileExistsError(f"cannot save {path}: it exists, and is not an ordinary file")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with draft.open("xb") as file:
+        # The file that it replaces may be private, and a killed process leaves the draft behind.
+        opener = functools.partial(os.open, mode=0o600 if target.exists() else 0o666)
+        with open(draft, "xb", opener=opener) as file:
             np.savez(file, fastopt_format=FORMAT, tree=np.frombuffer(tree, np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -73,10 +76,10 @@ def load_state(path: str | os.PathLike[str]) -> dict[Any, Any]:
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                version = int(_read_entry(archive, "fastopt_format"))
+                reader = _Reader(archive, os.fstat(file.fileno()).st_size)
+                version = int(reader.array("fastopt_format"))
                 if version == FORMAT:
-                    tree = json.loads(_read_entry(archive, "tree").tobytes())
-                    return dict(_decode(tree, archive))
+                    return dict(reader.decode(json.loads(reader.array("tree").tobytes())))
         except _DAMAGED_ARCHIVE + _DAMAGED_ENTRY as error:
             raise ValueError(
                 f"{path} is truncated, damaged or not a fastopt state file ({error})"
@@ -119,21 +122,45 @@ def _encode(value: Any, name: str, arrays: dict[str, Array] | None) -> Any:
     )
 
 
-def _read_entry(archive: zipfile.ZipFile, key: str) -> Array:
-    with archive.open(f"{key}.npy") as entry:
-        array = np.lib.format.read_array(entry, allow_pickle=False)
-        # The checksum is tested at the entry's end, which a damaged header can stop short of.
-        if entry.read(1):
-            raise ValueError(f"entry {key} is longer than its header says")
-    return array
+class _Reader:
+    """Reads an archive's entries, and never allocates more for them than the file's own size."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive = archive
+        self._unread = size
+
+    def decode(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind == "array":
+            return self.array(content)
+        if kind == "dict":
+            return {self.decode(key): self.decode(item) for key, item in content}
+        return {"list": list, "tuple": tuple}[kind](map(self.decode, content))
+
+    def array(self, key: str) -> Array:
+        info = self._archive.getinfo(f"{key}.npy")
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"entry {key} is compressed, which save_state never does")
+        self._unread -= info.file_size
+        if self._unread < 0:
+            raise ValueError("its entries are larger than the file")
+        with self._archive.open(info) as entry:
+            # NumPy allocates what the header says. The checksum is tested at the entry's very end.
+            if _data_bytes(entry) != info.file_size - entry.tell():
+                raise ValueError(f"entry {key} is not of the size that its header says")
+            entry.seek(0)
+            return np.lib.format.read_array(entry, allow_pickle=False)
 
 
-def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
-    if not isinstance(node, dict):
-        return node
-    ((kind, content),) = node.items()
-    if kind == "array":
-        return _read_entry(archive, content)
-    if kind == "dict":
-        return {_decode(key, archive): _decode(item, archive) for key, item in content}
-    return {"list": list, "tuple": tuple}[kind](_decode(item, archive) for item in content)
+def _data_bytes(entry: IO[bytes]) -> int:
+    """The size that a `.npy` header claims for the data after it."""
+    npy = np.lib.format
+    is_first_version = npy.read_magic(entry) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    try:
+        shape, _, dtype = read_header(entry)
+    except MemoryError:  # Python's parser says so of an expression that is nested too deeply.
+        raise ValueError("an entry's header cannot be read") from None
+    return math.prod(shape) * dtype.itemsize

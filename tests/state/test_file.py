@@ -1,8 +1,12 @@
+import io
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -109,7 +113,66 @@ def test_a_foreign_or_newer_file_is_a_clear_error(path, write, message):
         fastopt.load_state(path)
 
 
-def test_a_process_killed_while_it_saves_leaves_the_old_file_whole(path):
+def npy(header, data=b""):
+    """An entry whose header is this text, or claims this shape of bytes."""
+    if isinstance(header, tuple):
+        header = repr({"descr": "|u1", "fortran_order": False, "shape": header})
+    return b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header.encode() + data
+
+
+def holding(*nodes):
+    return json.dumps({"dict": [["x", {"list": nodes}]]}).encode()
+
+
+def write_by_hand(path, tree, entry, compression=zipfile.ZIP_STORED, claimed=None):
+    version = io.BytesIO()
+    np.save(version, 1)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("fastopt_format.npy", version.getvalue())
+        archive.writestr("tree.npy", npy((len(tree),), tree))
+        archive.writestr("a0.npy", entry, compression)
+        archive.getinfo("a0.npy").file_size = claimed or len(entry)
+
+
+A0, ZEROS, TERABYTE = {"array": "a0"}, npy((10**5,), bytes(10**5)), npy((10**12,))
+
+
+def test_a_file_that_follows_the_manual_opens(path):
+    write_by_hand(path, holding(A0), ZEROS)
+    assert fastopt.load_state(path)["x"][0].tobytes() == bytes(10**5)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        ((holding(A0), TERABYTE), "size that its header says"),
+        ((holding(A0), npy((0, 10**30))), ""),
+        ((holding(A0), npy("-" * 9000 + "1")), ""),
+        ((holding(A0), TERABYTE, zipfile.ZIP_STORED, 10**12 + len(TERABYTE)), "larger than the"),
+        ((holding(*[A0] * 200), ZEROS), "larger than the file"),
+        ((holding(A0), ZEROS, zipfile.ZIP_DEFLATED), "compressed"),
+        ((b'{"list": [' * 10**4 + b"]}" * 10**4, ZEROS), "recursion"),
+    ],
+    ids=["shape", "empty", "deep header", "directory", "repeated", "compressed", "deep tree"],
+)
+def test_sizes_that_the_file_cannot_hold_are_refused_without_the_memory(path, contents, cause):
+    write_by_hand(path, *contents)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f"damaged or not a fastopt state file .*{cause}"):
+            fastopt.load_state(path)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_new_file_gets_the_usual_permissions(path):
+    path.with_name("other").touch()
+    assert path.stat().st_mode == path.with_name("other").stat().st_mode
+
+
+def test_a_process_killed_while_it_saves_leaves_the_old_file_whole_and_private(path):
+    path.chmod(0o600)
     script = (
         "import fastopt, numpy, sys; fastopt.save_state(sys.argv[1], {'x': numpy.zeros(10**8)})"
     )
@@ -118,4 +181,5 @@ def test_a_process_killed_while_it_saves_leaves_the_old_file_whole(path):
             time.sleep(0.001)
         saver.kill()
     assert saver.returncode == -signal.SIGKILL
+    assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600, 0o600]
     assert repr(fastopt.load_state(path)) == repr(TREE)

@@ -1,178 +1,171 @@
-"""Reading a series of counts from a text file, as people and spreadsheets write them."""
+"""Reading a series of counts from a table in a text file. What could be misread is refused."""
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import csv
+import json
 import re
 import unicodedata
-from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-# "1.000" and "1,000" are left out, since either could be one or a thousand.
-_COUNT = re.compile(r"\+?([0-9]+)(?:[.,](?:0{1,2}|0{4,}))?")
-_SCIENTIFIC = re.compile(r"\+?[0-9]+(\.[0-9]+)?[eE][+-]?[0-9]{1,2}")
-_NUMERIC = re.compile(r"[+-]?[0-9][0-9., ]*([eE][+-]?[0-9]+)?")
-_TIME = re.compile(r"[0-9]+|[0-9]{4}(-[0-9]{2}){1,2}")
-_DATE = re.compile(r"[0-9]+[-/][0-9]")
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum)\b", re.IGNORECASE)
-_TIME_NAMES = ("day", "date", "week", "month", "year", "time")
-_MISSING = ("na", "n/a", "nan", "null", "none", "-", "?")
+from dateutil.parser import parse
 
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d\d?)?")
+_THOUSANDS = re.compile(r"\+?\d+[.,]\d{3}")  # "1.000" could be one or a thousand.
+_VALUE = re.compile(r"[+-]?\d[\d.,:/ e+-]*|#.*|na|n/a|nan|null|none|[-?]", re.IGNORECASE)
+_COMMENT = re.compile(r"sep=.$| *#(#* |$|(?![A-Z/]+\d?[!?]|N/A)[^\W\d])")  # Not #1, nor #REF!.
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
+_TIME_NAME = re.compile(r"(day|date|week|month|year|hour|time|timestamp)s?", re.IGNORECASE)
+_DATE = re.compile(r"\d[-/:]\d|\d\.\d+\.|\b(1[6-9]|20)\d\d|^\w+[ -]\d\d?$|^\d\d?[ -]\w+$")
+_STRAY_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
+_ORIGIN = datetime(2001, 1, 1)  # It supplies what a date leaves out.
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+# Each of these is keyed by the number of the line.
+Rows, Column, Times = dict[int, list[str]], dict[int, str], dict[int, float]
 
 
 def read_counts(path: Path, column: str | None = None) -> list[int]:
-    """The counts in a file, in order. Whatever could be misread is refused, with its line.
-
-    The file may have titles, a header and other columns. The counts are in `column` (a name, or a
-    number from 1), or else in the one named "count", or the only numbers beside the time.
-    """
+    """The counts in `column` (a name, or a number from 1), in order of time."""
+    data = path.read_bytes()
     try:
-        return _counts(_rows(_decode(path.read_bytes())), column)
-    except OSError as error:
-        raise OSError(f"cannot read {path}: {error.strerror}") from error
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        return _counts(_rows(text.translate(_STRAY_BYTES_AS_LATIN_1)), column)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data:
+def _rows(text: str) -> Rows:
+    """The cells of each line but comments, without the columns that are empty throughout."""
+    if "\0" in text:
         raise ValueError("this is not a text file; save it as CSV in UTF-8")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # Only names can hold what the legacy encodings disagree on.
-
-
-def _rows(text: str) -> list[_Row]:
-    """The cells of each line, without comments, or columns that are empty throughout."""
     text = unicodedata.normalize("NFKC", text).replace("\r\r\n", "\n").rstrip("\x1a")
-    lines = {
-        number: line
-        for number, line in enumerate(text.splitlines(), start=1)
-        if not re.match(r"\s*#(?![A-Z/]+\d?[!?]|N/A)|sep=.$", line)  # But not errors like #REF!.
-    }
-    filled = [line for line in lines.values() if line.strip()]
-    delimiter = next(
-        (each for each in "\t;|," if 2 * sum(each in line for line in filled) > len(filled)), " "
-    )
-    rows = []
-    for number, line in lines.items():
-        stripped = line.strip() if delimiter == " " else line
-        cells = next(csv.reader([stripped], delimiter=delimiter, skipinitialspace=True), [])
-        rows.append(_Row(number, [cell.strip() for cell in cells]))
-    used = {index for row in rows for index, cell in enumerate(row.cells) if cell}
-    return [
-        _Row(line, [cell for index, cell in enumerate(cells) if index in used])
-        for line, cells in rows
-    ]
+    lines = {n: s.strip(" ") for n, s in enumerate(text.splitlines(), 1) if not _COMMENT.match(s)}
+    samples = [re.sub('".*?"|\'', "", s) for s in lines.values() if re.search(r"\d", s)] or [""]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list("\t;|, ")  # With the space added below, one column has a delimiter.
+    delimiter = sniffer.sniff(f"{samples[len(samples) // 2]} ", "\t;|, ").delimiter
+    rows = {}
+    for number, line in lines.items():  # One at a time, or a stray quote would swallow the rest.
+        (rows[number],) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    used = {index for row in rows.values() for index, cell in enumerate(row) if cell.strip()}
+    return {n: [cell.strip() for i, cell in enumerate(row) if i in used] for n, row in rows.items()}
 
 
-def _counts(rows: list[_Row], column: str | None) -> list[int]:
-    filled = [row for row in rows if any(row.cells)]
-    wanted = ("count", "counts") if column is None else (column.strip().casefold(),)
-    headers = [
-        line
-        for line, cells in filled
-        if any(cell.casefold() in wanted and not _is_value(cell) for cell in cells)
-    ]
-    # Whatever stands above a header that names the column is a title.
-    below = headers[0] if headers else 0
-    data = [row for row in filled if row.line > below and _is_data(row.cells)]
+def _counts(rows: Rows, column: str | None) -> list[int]:
+    wanted = {"count", "counts"} if column is None else {column.strip().casefold()}
+    header, start = _header({line: row for line, row in rows.items() if any(row)}, wanted)
+    body = {line: row for line, row in rows.items() if line >= start and any(row)}
+    last = max(body)
+    if len(body) == 1 and not any(header) and column is None:
+        return [_count(last, cell) for cell in body[last]]
+    if len(header) == 1:  # There a blank line is a missing count.
+        body = {line: row or [""] for line, row in rows.items() if start <= line <= last}
+    for line, row in body.items():
+        if len(row) != len(header):
+            raise ValueError(f"line {line} has {len(row)} cells, but the table has {len(header)}")
+
+    columns = {i: {line: row[i] for line, row in body.items()} for i in range(len(header))}
+    found = [i for i in columns if {header[i].casefold(), str(i + 1)} & wanted]
+    time = _time_column(header, {i: cells for i, cells in columns.items() if i not in found})
+    if column is None and not found:
+        found = [i for i, cells in columns.items() if i != time and _as_numbers(cells)]
+        found = [i for i in found if header[i]] or found  # pandas leaves its index unnamed.
+    if len(found) != 1:
+        trouble = f"is {column!r}" if column else "holds the counts"
+        choices = ", ".join(map(repr, header)) if any(header) else f"1 to {len(header)}"
+        raise ValueError(f"no single column {trouble}; give one of {choices} as --column")
+
+    counts = {line: _count(line, cell) for line, cell in columns[found[0]].items()}
+    ends_in_sum = 2 * counts[last] == sum(counts.values())
+    if ends_in_sum and any(map(_SUMMARY.match, body[last])):
+        del counts[last]
+    if time is not None:
+        return [counts[line] for line in _order_of_time({n: columns[time][n] for n in counts})]
+    for line in counts:
+        if any(map(_SUMMARY.match, body[line])) or (ends_in_sum and line == last > start + 2):
+            raise ValueError(f"line {line} looks like a total; delete it, or give each row a time")
+    return list(counts.values())
+
+
+def _header(rows: Rows, wanted: set[str]) -> tuple[list[str], int]:
+    """The header, which is blank if there is none, and the first line below it and the titles."""
+    data = [line for line, row in rows.items() if any(map(_VALUE.fullmatch, row))]
     if not data:
         raise ValueError("there are no numbers in it")
-    width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
+    for line, row in rows.items():
+        if line < data[-1] and any(cell.casefold() in wanted for cell in row if not cell.isdigit()):
+            return row, line + 1
+    width = len(rows[data[len(data) // 2]])
     # A title may hold a number, but then it has other words too, and another number of cells.
-    start = next(row for row in data if len(row.cells) == width or all(map(_is_value, row.cells)))
-    below = below or start.line - 1
-    above = [row.cells for row in filled if row.line <= below]
-    header = above[-1] if above and len(above[-1]) == width else None
-    body = [row for row in filled if row.line > below]
-    if len(body) == 1 and header is None and column is None:
-        return [_count(start.line, cell) for cell in start.cells]
-
-    for line, cells in body:
-        if len(cells) != width:
-            raise ValueError(f"line {line} has {len(cells)} cells, but most lines have {width}")
-    index = _column_index(header, body, column, wanted)
-    counts = [_count(line, cells[index]) for line, cells in body]
-    if width == 1:
-        blank = [
-            row for row in rows if start.line < row.line < body[-1].line and not any(row.cells)
-        ]
-        if blank:
-            raise ValueError(
-                f"line {blank[0].line} is empty; fill in its count, or delete the line"
-            )
-    elif index > 0:
-        if _TOTAL.match(body[-1].cells[0]) and counts[-1] == sum(counts[:-1]):
-            body, counts = body[:-1], counts[:-1]
-        _require_order_of_time(body)
-    return counts
-
-
-def _is_data(cells: list[str]) -> bool:
-    return any(_is_value(cell) or _DATE.match(cell) for cell in cells)
-
-
-def _is_value(cell: str) -> bool:
-    return bool(_NUMERIC.fullmatch(cell)) or cell.lower() in _MISSING or cell.startswith("#")
-
-
-def _column_index(
-    header: list[str] | None, body: list[_Row], column: str | None, wanted: tuple[str, ...]
-) -> int:
-    width, names = len(body[0].cells), [name.casefold() for name in header or []]
-    matches = [index for index, name in enumerate(names) if name in wanted]
-    if column is None and not matches:
-        # The first column is the time if any other holds numbers.
-        numeric = [i for i in range(width) if any(_is_value(row.cells[i]) for row in body)]
-        numeric = [index for index in numeric if index > 0] or numeric
-        matches = [index for index in numeric if not (names and names[index] in _TIME_NAMES)]
-    if len(matches) == 1:
-        return matches[0]
-    if column is not None and column.isdecimal() and 1 <= int(column) <= width:
-        return int(column) - 1
-    columns = ", ".join(map(repr, header)) if header else f"1 to {width}"
-    trouble = "which column holds the counts is not clear"
-    if column is not None:
-        trouble = f"no single column is {column!r}"
-    raise ValueError(f"{trouble}; give one of {columns} as --column")
+    first = next(n for n in data if len(rows[n]) == width or all(map(_VALUE.fullmatch, rows[n])))
+    above = [line for line in rows if line < first and len(rows[line]) == width]
+    if not above:
+        return [""] * width, first
+    line = above[0] if width == 1 else above[-1]  # A lone word under a header is a spoilt count.
+    return rows[line], line + 1
 
 
 def _count(line: int, cell: str) -> int:
-    if whole := _COUNT.fullmatch(cell):
-        return int(whole[1])
-    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():
-        return int(float(cell))
-    raise ValueError(
-        f"line {line} has {cell!r} for a count; it must be a whole number, at least 0, with no "
-        "thousands separator"
-    )
+    value = _as_numbers({line: cell}).get(line, -1.0)
+    if value >= 0 and value.is_integer() and not _THOUSANDS.fullmatch(cell):
+        return int(value)
+    needed = "a whole number, at least 0, with no thousands separator"
+    raise ValueError(f"line {line} has {cell!r} for a count; it must be {needed}")
 
 
-def _require_order_of_time(body: list[_Row]) -> None:
-    """Refuse totals and titles, and a first column of numbers or ISO dates that does not rise."""
-    times = [_TIME.fullmatch(row.cells[0]) for row in body]
-    mostly_times = 2 * sum(map(bool, times)) > len(times)
-    earlier: tuple[int, ...] = ()
-    for (line, (label, *_)), time in zip(body, times, strict=True):
-        if _TOTAL.match(label) or (mostly_times and not time):
-            raise ValueError(
-                f"line {line} starts with {label!r}, so it looks like a total or a title; delete it"
-            )
-        if mostly_times:
-            later = tuple(map(int, label.split("-")))
-            if later <= earlier:
-                raise ValueError(
-                    f"line {line} starts with {label}, which does not come after the line before; "
-                    "sort the rows by time, or delete the first column if it is not the time"
-                )
-            earlier = later
+def _time_column(header: list[str], columns: dict[int, Column]) -> int | None:
+    """Dates are the likeliest, then a column named for a time, then numbers that trend or differ."""
+    ranked = []
+    for index, cells in columns.items():
+        sample, numbers = list(cells.values())[(len(cells) - 1) // 2], _as_numbers(cells)
+        dated = _DATE.search(sample) and not _NUMBER.fullmatch(sample)
+        named = _TIME_NAME.fullmatch(header[index]) and re.search(r"\d", sample)
+        trend = abs(sum((b > a) - (b < a) for a, b in pairwise(numbers.values())))
+        distinct = len(set(filter(float.is_integer, numbers.values())))
+        counting = min(len(numbers), len(header)) > 1 and max(2 * trend, distinct) >= len(numbers)
+        if dated or named or counting:
+            ranked.append((not dated, not named, header[index] in ("", "index", "id"), index))
+    return min(ranked)[-1] if ranked else None
+
+
+def _order_of_time(cells: Column) -> list[int]:
+    """The lines, earliest first. Every reading that spaces them evenly must agree on that."""
+    times, *others = sorted(_readings(cells), key=lambda each: (-len(each), len(_uneven(each))))
+    for line in sorted(cells.keys() - times.keys()):
+        raise ValueError(f"line {line} has {cells[line]!r} for a time; correct or delete the line")
+    for before, line in _uneven(times):
+        fault = "repeats" if times[line] == times[before] else "leaves a gap after"
+        where = f"line {line} ({cells[line]}) {fault} line {before} ({cells[before]})"
+        raise ValueError(f"{where}; give one series, with a count for every time, even of 0")
+    order = sorted(times, key=times.__getitem__)
+    for other in (each for each in others if len(each) == len(cells) and not _uneven(each)):
+        for line in (later for before, later in pairwise(order) if other[later] < other[before]):
+            raise ValueError(f"line {line} has the ambiguous date {cells[line]}; write YYYY-MM-DD")
+    return order
+
+
+def _uneven(times: Times) -> list[tuple[int, int]]:
+    """The neighbours in time that are equal or too far apart. Months may differ in length."""
+    steps = {(a, b): times[b] - times[a] for a, b in pairwise(sorted(times, key=times.__getitem__))}
+    least = min(filter(None, steps.values()), default=1)
+    return [lines for lines, step in steps.items() if not 0 < step < 1.125 * least]
+
+
+def _as_numbers(cells: Column) -> Times:
+    return {n: float(s.replace(",", ".")) for n, s in cells.items() if _NUMBER.fullmatch(s)}
+
+
+def _readings(cells: Column) -> Iterator[Times]:
+    """The column as numbers, and as dates in each order. A cell that does not fit is left out."""
+    yield _as_numbers({n: re.sub(r"(?i)^(day|week) ?", "", cell) for n, cell in cells.items()})
+    for order in {}, {"dayfirst": True}, {"yearfirst": True}:
+        times = {}
+        for line, cell in cells.items():
+            with contextlib.suppress(ValueError, OverflowError):
+                date = parse(cell, default=_ORIGIN, ignoretz=True, **order)
+                times[line] = (date - _ORIGIN).total_seconds()
+        yield times

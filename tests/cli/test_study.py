@@ -174,7 +174,7 @@ def test_a_checkpoint_is_used_and_guards_its_settings(command):
         ("--x0 1,2", "the problem needs 6"),
         ("--x0 1,b", "finite numbers"),
         ("--measure 9 --steps 9", "--measure takes no steps"),
-        ("--counts absent.csv", "cannot read absent.csv"),
+        ("--counts absent.csv", "No such file or directory: 'absent.csv'"),
         ("--column count", "--counts, which is missing"),
         ("one-jump --stride 2", "are for the problem change-point"),
         ("--out own.py --no-plot", "cannot make the folder"),

@@ -70,10 +70,12 @@ def _counts(rows: Rows, column: str | None) -> list[int]:
 
     columns = {i: {line: row[i] for line, row in body.items()} for i in range(len(header))}
     found = [i for i in columns if {header[i].casefold(), str(i + 1)} & wanted]
-    time = _time_column(header, {i: cells for i, cells in columns.items() if i not in found})
-    if column is None and not found:
-        found = [i for i, cells in columns.items() if i != time and _as_numbers(cells)]
-        found = [i for i in found if header[i]] or found  # pandas leaves its index unnamed.
+    if not found and column is None:  # pandas leaves its index unnamed.
+        found = [i for i in columns if _as_numbers(columns[i]) and (header[i] or not any(header))]
+        found = [i for i in found if not _TIME_NAME.fullmatch(header[i])]
+    time = _time_column(header, {i: cells for i, cells in columns.items() if [i] != found})
+    if any(header) or time == 0:  # "1,200" could be one count.
+        found = [i for i in found if i != time]
     if len(found) != 1:
         trouble = f"is {column!r}" if column else "holds the counts"
         choices = ", ".join(map(repr, header)) if any(header) else f"1 to {len(header)}"
@@ -126,8 +128,7 @@ def _time_column(header: list[str], columns: dict[int, Column]) -> int | None:
         named = _TIME_NAME.fullmatch(header[index]) and re.search(r"\d", sample)
         trend = abs(sum((b > a) - (b < a) for a, b in pairwise(numbers.values())))
         distinct = len(set(filter(float.is_integer, numbers.values())))
-        counting = min(len(numbers), len(header)) > 1 and max(2 * trend, distinct) >= len(numbers)
-        if dated or named or counting:
+        if dated or named or 1 < len(numbers) <= max(2 * trend, distinct):
             ranked.append((not dated, not named, header[index] in ("", "index", "id"), index))
     return min(ranked)[-1] if ranked else None
 

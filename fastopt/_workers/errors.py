@@ -1,7 +1,9 @@
-"""How sampling fails."""
+"""How sampling and workers fail."""
 
 from __future__ import annotations
 
+import pickle
+import traceback
 from typing import Any
 
 
@@ -63,6 +65,27 @@ class StatefulFunctionError(SamplingError, ValueError):
 
 class UnsendableError(TypeError):
     """A function holds something that cannot leave this process."""
+
+
+class WorkerLostError(RuntimeError):
+    """A Dask worker died, or could not be reached, and took its block of the problem with it.
+
+    Attributes:
+        partial: The state at the last check, to pass as `warm_start`, or None if there was none.
+    """
+
+    partial: Any = None
+
+
+def portable(error: BaseException) -> BaseException:
+    """The error in a form that survives the network, with the traceback that would be lost."""
+    where = "".join(traceback.format_tb(error.__traceback__))
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(describe(error))
+    error.add_note(f"Raised on a Dask worker:\n{where}")
+    return error
 
 
 def describe(error: BaseException) -> str:

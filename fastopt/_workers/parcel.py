@@ -96,13 +96,11 @@ class ReceivedTask:
                 self._unloaded -= 1
             self._parcel = self._parcel._replace(pickles=b"")
 
-    def _load(self) -> Task:
+    def _load(self) -> Any:
         parcel = self._parcel
         unpickler = pickle.Unpickler(io.BytesIO(parcel.pickles))
-        task: Task
         if parcel.sender == (_INTERPRETER, os.getpid()):  # Dask's workers may be our own threads.
-            task = unpickler.load()
-            return task
+            return unpickler.load()
         self._undo.callback(setattr, sys, "path", sys.path)
         sys.path = [*parcel.folders, *sys.path]
         importlib.invalidate_caches()

@@ -24,8 +24,9 @@ _DATE = re.compile(r"\d[-/:]\d|\d\.\d+\.|\b(1[6-9]|20)\d\d|^\w+[ -]\d\d?$|^\d\d?
 _STRAY_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 _ORIGIN = datetime(2001, 1, 1)  # It supplies what a date leaves out.
 
-# Each of these is keyed by the number of the line.
-Rows, Column, Times = dict[int, list[str]], dict[int, str], dict[int, float]
+Rows = dict[int, list[str]]  # All three are keyed by the number of the line.
+Column = dict[int, str]
+Times = dict[int, float]
 
 
 def read_counts(path: Path, column: str | None = None) -> list[int]:
@@ -120,7 +121,7 @@ def _count(line: int, cell: str) -> int:
 
 
 def _time_column(header: list[str], columns: dict[int, Column]) -> int | None:
-    """Dates are the likeliest, then a column named for a time, then numbers that trend or differ."""
+    """Dates come first, then a column named for a time, then numbers that trend or all differ."""
     ranked = []
     for index, cells in columns.items():
         sample, numbers = list(cells.values())[(len(cells) - 1) // 2], _as_numbers(cells)

@@ -21,7 +21,7 @@ BUILT_IN = ("change-point", *_TOYS)
 _MODULE_NAME = "_fastopt_problem"
 
 
-class Problem(NamedTuple):
+class StudyProblem(NamedTuple):
     """The arguments of a study that the problem decides."""
 
     label: str
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 def load_problem(
     name: str, *, counts: str | None, column: str | None, stride: int | None, per_sample: bool
-) -> Problem:
+) -> StudyProblem:
     """The problem of this name. The keywords are the options of the command."""
     if column is not None and counts is None:
         raise ValueError("--column picks a column of the file given as --counts, which is missing")
@@ -91,7 +91,7 @@ def _blamed_on(path: Path) -> Iterator[None]:
         raise ValueError(f"{place}: {describe(error)}") from error
 
 
-def _read(label: str, source: Any, per_sample: bool) -> Problem:
+def _read(label: str, source: Any, per_sample: bool) -> StudyProblem:
     def field(name: str) -> Any:
         return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
@@ -105,7 +105,7 @@ def _read(label: str, source: Any, per_sample: bool) -> Problem:
     if not isinstance(estimators, Mapping):
         raise TypeError(f"the estimators of {label} must be a dict of functions by name")
     elbo, maximize = field("elbo"), field("maximize")
-    return Problem(
+    return StudyProblem(
         label,
         field("x0"),
         estimators,

@@ -13,7 +13,7 @@ from typing import Any
 
 from fastopt import _checks, studies
 from fastopt._extras import import_extra
-from fastopt.cli.problems import BUILT_IN, Problem, load_problem
+from fastopt.cli.problems import BUILT_IN, StudyProblem, load_problem
 from fastopt.stochastic.space import Space
 
 _CONNECT_SECONDS = 10.0
@@ -125,7 +125,7 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
             )
 
 
-def _study(problem: Problem, args: argparse.Namespace, workers: Any) -> studies.Study:
+def _study(problem: StudyProblem, args: argparse.Namespace, workers: Any) -> studies.Study:
     estimators = problem.estimators
     if args.estimators is not None:
         names = [name.strip() for name in args.estimators.split(",")]

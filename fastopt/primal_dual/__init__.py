@@ -1,7 +1,7 @@
 """Regression and classification with structured sparsity: minimise f(Ax) + h(Dx)."""
 
+from fastopt._workers.errors import WorkerLostError
 from fastopt.primal_dual.penalties import L1, GraphFusedLasso, GroupLasso, LatentGroupLasso
-from fastopt.primal_dual.results import WorkerLostError
 from fastopt.primal_dual.solver import solve
 
 __all__ = ["L1", "GraphFusedLasso", "GroupLasso", "LatentGroupLasso", "WorkerLostError", "solve"]

@@ -1,4 +1,4 @@
-"""The one loop that runs every method, on a whole problem or on a site's part of one."""
+"""The one loop that runs every method, on a whole problem or on a worker's part of one."""
 
 from __future__ import annotations
 
@@ -8,27 +8,34 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastopt._status import SolverStatus
-from fastopt.primal_dual.methods.protocol import Method
-from fastopt.primal_dual.problem import Assessment, Problem
+from fastopt.primal_dual.methods.protocol import PrimalDualMethod
+from fastopt.primal_dual.problem import Assessment, SaddleProblem
 from fastopt_kernels.arrays import Array
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunOptions:
     """How to run.
 
     Attributes:
         report_every_step: Report between checks too, for a callback.
     """
 
-    method: Method
+    method: PrimalDualMethod
     tol: float
     maxiter: int
     check_every: int
     report_every_step: bool
 
 
-class Snapshot(NamedTuple):
+class Start(NamedTuple):
+    """The unknown and the dual to start from, on the host. None stands for zeros."""
+
+    unknown: Array | None = None
+    dual: Array | None = None
+
+
+class Iterate(NamedTuple):
     """The answer after a step. Only a check has an assessment."""
 
     step: int
@@ -38,26 +45,22 @@ class Snapshot(NamedTuple):
     assessment: Assessment | None
 
 
-class Outcome(NamedTuple):
+class Termination(NamedTuple):
     """How a run ended. `is_zero` has a flag for each block."""
 
     status: SolverStatus
-    snapshot: Snapshot
+    iterate: Iterate
     is_zero: Array
 
 
 def drive(
-    problem: Problem,
-    plan: Plan,
-    x0: Array | None,
-    y0: Array | None,
-    report: Callable[[Snapshot], bool],
-) -> Outcome:
-    """Iterate from host arrays, or zeros, until the stopping rule holds or `report` returns True.
+    problem: SaddleProblem, plan: RunOptions, start: Start, report: Callable[[Iterate], bool]
+) -> Termination:
+    """Iterate until the stopping rule holds or `report` returns True.
 
     The start is checked too, so a warm start that is good enough takes no step.
     """
-    xp = problem.site.xp
+    xp, (x0, y0) = problem.context.xp, start
     x = problem.origin if x0 is None or problem.trivial else xp.asarray(x0)
     y = xp.zeros(len(problem.D.rows.indices))
     if y0 is not None and not problem.trivial:
@@ -65,37 +68,37 @@ def drive(
     iterates = plan.method.start(problem, x, y, plan.maxiter)
 
     step, stopped = 0, False
-    checked = _snapshot(problem, step, x, y, problem.assess(x, y))
+    checked = _iterate(problem, step, x, y, problem.assess(x, y))
     while True:
         due = step % plan.check_every == 0 or step == plan.maxiter
         if not due and plan.report_every_step:
-            stopped = report(_snapshot(problem, step, x, y, None))
+            stopped = report(_iterate(problem, step, x, y, None))
         if due or stopped:
             assessment = problem.assess(x, y)
             if not math.isfinite(assessment.fun + assessment.bound):
-                return _outcome(problem, SolverStatus.NON_FINITE, checked)
-            checked = _snapshot(problem, step, x, y, assessment)
+                return _termination(problem, SolverStatus.NON_FINITE, checked)
+            checked = _iterate(problem, step, x, y, assessment)
             stopped = stopped or report(checked)
             if assessment.error <= plan.tol:
-                return _outcome(problem, SolverStatus.CONVERGED, checked)
+                return _termination(problem, SolverStatus.CONVERGED, checked)
             if stopped:
-                return _outcome(problem, SolverStatus.STOPPED, checked)
+                return _termination(problem, SolverStatus.STOPPED, checked)
             if step == plan.maxiter:
-                return _outcome(problem, SolverStatus.OUT_OF_BUDGET, checked)
+                return _termination(problem, SolverStatus.OUT_OF_BUDGET, checked)
         x, y = next(iterates)
         step += 1
 
 
-def _snapshot(
-    problem: Problem, step: int, unknown: Array, y: Array, assessment: Assessment | None
-) -> Snapshot:
+def _iterate(
+    problem: SaddleProblem, step: int, unknown: Array, y: Array, assessment: Assessment | None
+) -> Iterate:
     if problem.selector is None:
-        return Snapshot(step, unknown, y, None, assessment)
-    return Snapshot(step, problem.selector.adjoint(unknown), y, unknown, assessment)
+        return Iterate(step, unknown, y, None, assessment)
+    return Iterate(step, problem.selector.adjoint(unknown), y, unknown, assessment)
 
 
-def _outcome(problem: Problem, status: SolverStatus, snapshot: Snapshot) -> Outcome:
-    unknown = snapshot.x if snapshot.latent is None else snapshot.latent
-    assert snapshot.assessment is not None
-    is_zero = problem.zero_blocks(unknown, snapshot.dual, snapshot.assessment.error)
-    return Outcome(status, snapshot, is_zero)
+def _termination(problem: SaddleProblem, status: SolverStatus, iterate: Iterate) -> Termination:
+    unknown = iterate.x if iterate.latent is None else iterate.latent
+    assert iterate.assessment is not None
+    is_zero = problem.zero_blocks(unknown, iterate.dual, iterate.assessment.error)
+    return Termination(status, iterate, is_zero)

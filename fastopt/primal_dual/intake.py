@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from fastopt._intake import Call
+from fastopt._workers.actors import is_dask_array
+from fastopt.primal_dual.context import Context, Subset
+from fastopt.primal_dual.driver import Start
 from fastopt.primal_dual.losses import Quadratic
-from fastopt.primal_dual.operators import Dense, Design, Sparse
-from fastopt.primal_dual.penalties import Structure
+from fastopt.primal_dual.operators import DenseMatrix, Design, SparseMatrix
+from fastopt.primal_dual.penalties import PenaltyStructure
 from fastopt.primal_dual.results import Result, State
-from fastopt.primal_dual.site import Share, Site
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array, namespace, to_host
 
@@ -28,13 +30,8 @@ def _is_device_sparse(A: object) -> bool:
     return module is not None and module.issparse(A)
 
 
-def is_dask_array(value: object) -> bool:
-    module = sys.modules.get("dask.array")
-    return module is not None and isinstance(value, module.Array)
-
-
-def leader(A: Any) -> object:
-    """An array on A's device, to lead a `Call`."""
+def array_beside(A: Any) -> object:
+    """An array on A's device, from which a `Call` takes its own."""
     if _is_device_sparse(A):
         return A.data
     return np.empty(0) if is_sparse(A) or is_dask_array(A) else A
@@ -70,12 +67,12 @@ def working_dtype(A: Any) -> np.dtype[Any]:
     return np.dtype("float32" if A.dtype == np.float32 else "float64")
 
 
-def design_for(site: Site, A: Any, columns: Share) -> Design:
+def design_for(context: Context, A: Any, columns: Subset) -> Design:
     """The operator for these columns of the design, once they are known to be finite."""
-    design = (Sparse if is_sparse(A) else Dense)(site, A, Share.whole(A.shape[0]), columns)
-    # The solver's own pass over A is the fastest. Sums can overflow, so it only raises suspicion.
     n, p = A.shape
-    row_sums, _ = design.pull_back(site.xp.ones(p), Quadratic(site.xp.zeros(n)))
+    design = (SparseMatrix if is_sparse(A) else DenseMatrix)(context, A, Subset.whole(n), columns)
+    # The solver's own pass over A is the fastest. Sums can overflow, so it only raises suspicion.
+    row_sums, _ = design.evaluate(context.xp.ones(p), Quadratic(context.xp.zeros(n)))
     if not np.isfinite(float(row_sums.sum())):
         values = A.data if is_sparse(A) else A
         finite = to_host(namespace(values).isfinite(values))
@@ -103,11 +100,10 @@ def read_vector(call: Call, name: str, value: Any, size: int) -> Array:
 
 
 def read_start(
-    call: Call, structure: Structure, p: int, x0: Any, warm_start: object
-) -> tuple[Array | None, Array | None]:
-    """The unknown and the dual to start from, on the host. None stands for zeros."""
+    call: Call, structure: PenaltyStructure, p: int, x0: Any, warm_start: object
+) -> Start:
     if warm_start is None:
-        return None if x0 is None else _unknown(structure, read_vector(call, "x0", x0, p)), None
+        return Start() if x0 is None else Start(_unknown(structure, read_vector(call, "x0", x0, p)))
     if x0 is not None:
         raise ValueError("x0 and warm_start were both given; pass only one")
     if not isinstance(warm_start, (Result, State)):
@@ -118,11 +114,12 @@ def read_start(
     x = read_vector(call, "warm_start.x", warm_start.x, p)
     dual = read_vector(call, "warm_start.dual", warm_start.dual, structure.rows)
     if structure.latent and warm_start.latent is not None:
-        return read_vector(call, "warm_start.latent", warm_start.latent, structure.rows), dual
-    return _unknown(structure, x), dual
+        latent = read_vector(call, "warm_start.latent", warm_start.latent, structure.rows)
+        return Start(latent, dual)
+    return Start(_unknown(structure, x), dual)
 
 
-def _unknown(structure: Structure, x: Array) -> Array:
+def _unknown(structure: PenaltyStructure, x: Array) -> Array:
     """x itself, or latent vectors among which each variable is split evenly."""
     if not structure.latent:
         return x

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastopt.primal_dual.context import Subset
 from fastopt.primal_dual.operators import Operator
-from fastopt.primal_dual.site import Share
 from fastopt_kernels.arrays import Array
 
 
@@ -13,7 +13,7 @@ class Masks:
     """Draws factors that are 1/keep with probability `keep`, and otherwise 0.
 
     A factor depends only on the seed, the number of earlier draws and the element's index in the
-    whole problem. Each site of a partition thus draws only its own, as one process would have.
+    whole problem. Each part of a partition thus draws only its own, as one process would have.
     """
 
     def __init__(self, keep: float, seed: np.random.SeedSequence) -> None:
@@ -50,5 +50,5 @@ class Masked:
             return self._draw(M.columns) * M.adjoint(y)
         return M.thinned(self.masks).adjoint(y)
 
-    def _draw(self, share: Share) -> Array:
-        return self.operator.site.xp.asarray(self.masks(share.indices))
+    def _draw(self, subset: Subset) -> Array:
+        return self.operator.context.xp.asarray(self.masks(subset.indices))

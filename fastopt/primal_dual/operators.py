@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.losses import Loss
-from fastopt.primal_dual.site import Share, Site
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.groups import Segments
 from fastopt_kernels.interface.products import SparseRows
@@ -19,17 +19,24 @@ ElementMask = Callable[[Array], Array]
 """Gives a factor for each element of a matrix, from its flat index in the whole matrix."""
 
 
+class Evaluation(NamedTuple):
+    """Mx, and the gradient Mᵀf′(Mx) of a loss f."""
+
+    product: Array
+    gradient: Array
+
+
 class Operator(Protocol):
-    """A matrix M, or this site's part of one.
+    """A matrix M, or this worker's part of one.
 
     Attributes:
         rows: The part of Mx that is held here.
         columns: The part of x that is held here.
     """
 
-    site: Site
-    rows: Share
-    columns: Share
+    context: Context
+    rows: Subset
+    columns: Subset
 
     def apply(self, x: Array) -> Array:
         """Mx."""
@@ -40,10 +47,10 @@ class Operator(Protocol):
     def thinned(self, mask: ElementMask) -> Operator:
         """M with each stored element multiplied by its factor."""
 
-    def pull_back(self, x: Array, loss: Loss) -> tuple[Array, Array]:
-        """Mx and Mᵀf′(Mx)."""
+    def evaluate(self, x: Array, loss: Loss) -> Evaluation:
         z = self.apply(x)
-        return z, self.adjoint(self.site.products.loss_slope(z, loss.b, loss.logistic))
+        slope = self.context.products.loss_slope(z, loss.b, loss.logistic)
+        return Evaluation(z, self.adjoint(slope))
 
 
 class Design(Operator, Protocol):
@@ -56,54 +63,55 @@ class Design(Operator, Protocol):
 
 
 @dataclass
-class Dense(Design):
+class DenseMatrix(Design):
     """An array in C or Fortran order, which is used as it lies."""
 
-    site: Site
+    context: Context
     array: Array
-    rows: Share
-    columns: Share
+    rows: Subset
+    columns: Subset
 
     def apply(self, x: Array) -> Array:
         if self.array.flags.c_contiguous:
-            return self.site.products.dense_product(self.array, x)
-        return self.site.products.dense_adjoint(self.array.T, x)
+            return self.context.products.dense_product(self.array, x)
+        return self.context.products.dense_adjoint(self.array.T, x)
 
     def adjoint(self, y: Array) -> Array:
         if self.array.flags.c_contiguous:
-            return self.site.products.dense_adjoint(self.array, y)
-        return self.site.products.dense_product(self.array.T, y)
+            return self.context.products.dense_adjoint(self.array, y)
+        return self.context.products.dense_product(self.array.T, y)
 
-    def pull_back(self, x: Array, loss: Loss) -> tuple[Array, Array]:
+    def evaluate(self, x: Array, loss: Loss) -> Evaluation:
         if self.array.flags.c_contiguous:
-            return self.site.products.dense_gradient(self.array, x, loss.b, loss.logistic)
-        return super().pull_back(x, loss)
+            fused = self.context.products.dense_gradient
+            return Evaluation(*fused(self.array, x, loss.b, loss.logistic))
+        return super().evaluate(x, loss)
 
     def thinned(self, mask: ElementMask) -> Self:
         factors = mask(self.rows.indices[:, None] * self.columns.total + self.columns.indices)
-        xp = self.site.xp
+        xp = self.context.xp
         return replace(self, array=xp.ascontiguousarray(self.array * xp.asarray(factors)))
 
     def take_rows(self, kept: Array) -> Self:
-        xp = self.site.xp
+        xp = self.context.xp
         array = xp.ascontiguousarray(self.array[xp.asarray(kept)])
-        return replace(self, array=array, rows=Share(self.rows.total, kept))
+        return replace(self, array=array, rows=Subset(self.rows.total, kept))
 
 
 @dataclass
-class Sparse(Design):
+class SparseMatrix(Design):
     """A SciPy CSR array. Its transpose is stored too, so that neither product needs atomics."""
 
-    site: Site
+    context: Context
     matrix: Any
-    rows: Share
-    columns: Share
+    rows: Subset
+    columns: Subset
 
     def apply(self, x: Array) -> Array:
-        return self.site.products.sparse_product(self._by_rows, x)
+        return self.context.products.sparse_product(self._by_rows, x)
 
     def adjoint(self, y: Array) -> Array:
-        return self.site.products.sparse_product(self._by_columns, y)
+        return self.context.products.sparse_product(self._by_columns, y)
 
     def thinned(self, mask: ElementMask) -> Self:
         matrix = self.matrix
@@ -113,7 +121,7 @@ class Sparse(Design):
         return replace(self, matrix=type(matrix)(parts, shape=matrix.shape))
 
     def take_rows(self, kept: Array) -> Self:
-        return replace(self, matrix=self.matrix[kept], rows=Share(self.rows.total, kept))
+        return replace(self, matrix=self.matrix[kept], rows=Subset(self.rows.total, kept))
 
     @functools.cached_property
     def _by_rows(self) -> SparseRows:
@@ -124,7 +132,7 @@ class Sparse(Design):
         return self._upload(self.matrix.tocsc())
 
     def _upload(self, compressed: Any) -> SparseRows:
-        xp = self.site.xp
+        xp = self.context.xp
         # Narrow indices, where they are safe, leave a quarter fewer bytes to read.
         index_type = np.int32 if max(compressed.shape) < 2**31 else np.int64
         return SparseRows(
@@ -135,9 +143,9 @@ class Sparse(Design):
 
 
 class Identity(Operator):
-    def __init__(self, site: Site, share: Share) -> None:
-        self.site = site
-        self.rows = self.columns = share
+    def __init__(self, context: Context, subset: Subset) -> None:
+        self.context = context
+        self.rows = self.columns = subset
 
     def apply(self, x: Array) -> Array:
         return x
@@ -149,7 +157,7 @@ class Identity(Operator):
         from scipy.sparse import eye_array
 
         ones = eye_array(len(self.rows.indices), format="csr")
-        return Sparse(self.site, ones, self.rows, self.columns).thinned(mask)
+        return SparseMatrix(self.context, ones, self.rows, self.columns).thinned(mask)
 
 
 class Latent(Design):
@@ -157,7 +165,7 @@ class Latent(Design):
 
     def __init__(self, design: Design, selector: Operator) -> None:
         self.design, self.selector = design, selector
-        self.site, self.rows, self.columns = design.site, design.rows, selector.rows
+        self.context, self.rows, self.columns = design.context, design.rows, selector.rows
 
     def apply(self, x: Array) -> Array:
         return self.design.apply(self.selector.adjoint(x))
@@ -165,9 +173,9 @@ class Latent(Design):
     def adjoint(self, y: Array) -> Array:
         return self.selector.apply(self.design.adjoint(y))
 
-    def pull_back(self, x: Array, loss: Loss) -> tuple[Array, Array]:
-        z, gradient = self.design.pull_back(self.selector.adjoint(x), loss)
-        return z, self.selector.apply(gradient)
+    def evaluate(self, x: Array, loss: Loss) -> Evaluation:
+        z, gradient = self.design.evaluate(self.selector.adjoint(x), loss)
+        return Evaluation(z, self.selector.apply(gradient))
 
     def thinned(self, mask: ElementMask) -> Latent:
         return Latent(self.design.thinned(mask), self.selector)

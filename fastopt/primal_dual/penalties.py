@@ -15,7 +15,7 @@ from fastopt_kernels.arrays import Array
 
 
 @dataclass(frozen=True)
-class Structure:
+class PenaltyStructure:
     """A penalty laid out for p variables, on the host: h(u) = Σ radii[G]·‖u_G‖ at u = Dx.
 
     Attributes:
@@ -39,7 +39,7 @@ class Structure:
 
 @runtime_checkable
 class Penalty(Protocol):
-    def _structure(self, p: int) -> Structure:
+    def _structure(self, p: int) -> PenaltyStructure:
         """Lay the penalty out for p variables, or refuse if it names one beyond them."""
 
 
@@ -75,8 +75,8 @@ class L1(_Weighted):
     def __repr__(self) -> str:
         return f"L1({self.lam!r})"
 
-    def _structure(self, p: int) -> Structure:
-        return Structure(None, np.arange(p + 1), np.full(p, self.lam))
+    def _structure(self, p: int) -> PenaltyStructure:
+        return PenaltyStructure(None, np.arange(p + 1), np.full(p, self.lam))
 
 
 class _Grouped(_Weighted):
@@ -122,12 +122,12 @@ class GroupLasso(_Grouped):
         array([1])
     """
 
-    def _structure(self, p: int) -> Structure:
+    def _structure(self, p: int) -> PenaltyStructure:
         selector = self._selector(p)
         if np.array_equal(self._members, np.arange(p)):
-            return Structure(None, self._starts, self._radii())
+            return PenaltyStructure(None, self._starts, self._radii())
         most_shared = np.bincount(self._members).max()
-        return Structure(selector, self._starts, self._radii(), norm=math.sqrt(most_shared))
+        return PenaltyStructure(selector, self._starts, self._radii(), norm=math.sqrt(most_shared))
 
 
 class LatentGroupLasso(_Grouped):
@@ -149,8 +149,8 @@ class LatentGroupLasso(_Grouped):
         (array([2.87, 2.15]), array([1]))
     """
 
-    def _structure(self, p: int) -> Structure:
-        return Structure(self._selector(p), self._starts, self._radii(), latent=True)
+    def _structure(self, p: int) -> PenaltyStructure:
+        return PenaltyStructure(self._selector(p), self._starts, self._radii(), latent=True)
 
 
 class GraphFusedLasso(_Weighted):
@@ -188,7 +188,7 @@ class GraphFusedLasso(_Weighted):
         edges = f"<{len(self._edges)} edges>"
         return f"GraphFusedLasso({self.lam!r}, {edges}, l1_weight={self.l1_weight!r})"
 
-    def _structure(self, p: int) -> Structure:
+    def _structure(self, p: int) -> PenaltyStructure:
         beyond = np.argwhere(self._edges >= p)
         if beyond.size:
             raise _out_of_range(f"edges[{beyond[0, 0]}]", self._edges[tuple(beyond[0])], p)
@@ -200,7 +200,7 @@ class GraphFusedLasso(_Weighted):
             p,
         )
         m = edges + singles
-        return Structure(matrix, np.arange(m + 1), np.full(m, self.lam), norm=None)
+        return PenaltyStructure(matrix, np.arange(m + 1), np.full(m, self.lam), norm=None)
 
 
 def _sparse_rows(values: Array, columns: Array, starts: Array, p: int) -> Any:

@@ -1,8 +1,8 @@
-"""What the iterations work on: min F(x) = f(Ax) + h(Dx), or one site's part of it.
+"""What the iterations work on: min F(x) = f(Ax) + h(Dx), or one worker's part of it.
 
-A partitioned solve runs the same code at every site, in step. Whatever needs the other parts
-(a product, or an inner product) happens inside an operator or `Site.dots`, and every number that
-steers the code is the same at all sites.
+A partitioned solve runs the same code on every worker, in step. Whatever needs the other parts
+(a product, or an inner product) happens inside an operator or `Context.dots`, and every number that
+steers the code is the same on all of them.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt.primal_dual.losses import Loss
-from fastopt.primal_dual.operators import Design, Identity, Latent, Operator
-from fastopt.primal_dual.penalties import Structure
+from fastopt.primal_dual.operators import Design, Evaluation, Identity, Latent, Operator
+from fastopt.primal_dual.penalties import PenaltyStructure
 from fastopt.primal_dual.spectral import (
     column_norms_and_offsets,
     spectral_norm,
@@ -25,7 +25,7 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.groups import Segments
 
 _SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
-_FREE_SHARE = 1e-4  # Of the hardest that the loss could pull a variable. See `_leeway`.
+_FREE_SHARE = 1e-4  # Of the hardest that the loss could pull a variable. See `_force_scale`.
 _HARMLESS_OFFSET = 100  # A column's mean over its spread.
 
 
@@ -38,7 +38,7 @@ class Assessment(NamedTuple):
             once ‖x − x*‖ ≤ max(‖x‖, R).
         error: The gap relative to F(x), or to 1e-12·F(0) if that is larger. The gap is taken to be
             `bound`, or F(x)·Σ (rⱼ/sⱼ)² if that is larger, with r = g(x) + Dᵀy and s from
-            `Problem._leeway`. Since F* ≥ 0, it is at most F(x), which ends an exact fit's run.
+            `_force_scale`. Since F* ≥ 0, it is at most F(x), which ends an exact fit's run.
     """
 
     fun: float
@@ -46,7 +46,13 @@ class Assessment(NamedTuple):
     error: float
 
 
-class Problem:
+class _Assessed(NamedTuple):
+    x: Array
+    y: Array
+    assessment: Assessment
+
+
+class SaddleProblem:
     """The operators, the loss and the dual's balls, with the scales that the data imply.
 
     Iterates are never changed in place, so results are remembered by their argument's identity:
@@ -67,50 +73,51 @@ class Problem:
     """
 
     def __init__(
-        self, design: Design, loss: Loss, coupling: Operator | None, structure: Structure
+        self, design: Design, loss: Loss, coupling: Operator | None, structure: PenaltyStructure
     ) -> None:
-        self.site = site = design.site
-        self.loss = type(loss)(site.xp.asarray(loss.b))
+        self.context = context = design.context
+        self.loss = type(loss)(context.xp.asarray(loss.b))
         self.selector = coupling if structure.latent else None
         self.A = design if self.selector is None else Latent(design, self.selector)
         self.D = (
-            Identity(site, self.A.columns) if coupling is None or structure.latent else coupling
+            Identity(context, self.A.columns) if coupling is None or structure.latent else coupling
         )
-        self.groups = Segments(structure.starts, site.xp)
-        self.radii = site.xp.asarray(structure.radii)
-        self.origin = site.xp.zeros(len(self.A.columns.indices))
-        self._evaluated: tuple[Array, tuple[Array, Array]] | None = None
-        self._assessed: tuple[Array, Array, Assessment] | None = None
+        self.groups = Segments(structure.starts, context.xp)
+        self.radii = context.xp.asarray(structure.radii)
+        self.origin = context.xp.zeros(len(self.A.columns.indices))
+        self._evaluated_at: Array | None = None
+        self._assessed: _Assessed | None = None
         self._measure(structure)
 
     def gradient(self, x: Array) -> Array:
         """g(x) = Aᵀf′(Ax)."""
-        return self._evaluate(x)[1]
+        return self._evaluate(x).gradient
 
     def ascend(self, y: Array, direction: Array, sigma: float) -> Array:
         """Π(y + σ·direction), where the projection Π is the prox of σh* for every σ."""
-        return self.site.groups.dual_step(y, direction, sigma, self.groups, self.radii)
+        return self.context.groups.dual_step(y, direction, sigma, self.groups, self.radii)
 
     def penalty_terms(self, u: Array) -> tuple[Array, Array]:
-        """Two vectors whose inner product is h(u), for `Site.dots`."""
-        return self.radii, self.site.groups.group_norms(u, self.groups)
+        """Two vectors whose inner product is h(u), for `Context.dots`."""
+        return self.radii, self.context.groups.group_norms(u, self.groups)
 
     def assess(self, x: Array, y: Array) -> Assessment:
         """Judge x, with the help of a y that lies in the dual's balls."""
-        if self._assessed is None or self._assessed[0] is not x or self._assessed[1] is not y:
+        last = self._assessed
+        if last is None or last.x is not x or last.y is not y:
             z, gradient = self._evaluate(x)
             u, residual = self.D.apply(x), gradient + self.D.adjoint(y)
             loss, floor = self.loss.value(z), 1e-12 * self._fun_at_zero
-            scaled = residual / self._leeway(max(loss, floor))
-            penalty, pairing, residual2, scaled2, x2 = self.site.dots(
+            scaled = residual / self._force_scale(max(loss, floor))
+            penalty, pairing, residual2, scaled2, x2 = self.context.dots(
                 self.penalty_terms(u), (y, u), (residual, residual), (scaled, scaled), (x, x)
             )
             fun = loss + penalty
             reach = max(math.sqrt(x2), self.length)
             bound = max(penalty - pairing, 0.0) + math.sqrt(residual2) * reach
             error = min(max(bound, scaled2 * fun), fun) / max(fun, floor) if bound else 0.0
-            self._assessed = x, y, Assessment(fun, bound, error)
-        return self._assessed[2]
+            last = self._assessed = _Assessed(x, y, Assessment(fun, bound, error))
+        return last.assessment
 
     def zero_blocks(self, x: Array, y: Array, error: float) -> Array:
         """Whether each block of Dx is zero at the solution that (x, y) approximates.
@@ -123,9 +130,9 @@ class Problem:
         """
         moved = y + self.L / self.d**2 * self.D.apply(x)
         allowance = min(max(100 * error, 1e-6), 1e-3)
-        return self.site.groups.group_norms(moved, self.groups) <= (1 + allowance) * self.radii
+        return self.context.groups.group_norms(moved, self.groups) <= (1 + allowance) * self.radii
 
-    def _leeway(self, loss: float) -> Array:
+    def _force_scale(self, loss: float) -> Array:
         """For each variable, the force sⱼ beside which its residual must be small.
 
         `bound` assumes that x has come most of its way. If A's columns are far from centred, or
@@ -137,25 +144,25 @@ class Problem:
         ‖Aⱼ‖√(2ℓf). If a column's mean is μ times its spread, a stalled run's residuals are only 1/μ
         of that pull, in the other columns too. So the share shrinks with μ, for all variables.
         """
-        by_loss = 2 * self.loss.curvature * loss * self._slack2
-        return self.site.xp.sqrt(self._grips2 + by_loss + sys.float_info.min)
+        by_loss = 2 * self.loss.curvature * loss * self._loss_pulls2
+        return self.context.xp.sqrt(self._penalty_pulls2 + by_loss + sys.float_info.min)
 
-    def _evaluate(self, x: Array) -> tuple[Array, Array]:
-        if self._evaluated is None or self._evaluated[0] is not x:
-            self._evaluated = x, self.A.pull_back(x, self.loss)
-        return self._evaluated[1]
+    def _evaluate(self, x: Array) -> Evaluation:
+        if self._evaluated_at is not x:
+            self._evaluation, self._evaluated_at = self.A.evaluate(x, self.loss), x
+        return self._evaluation
 
-    def _measure(self, structure: Structure) -> None:
+    def _measure(self, structure: PenaltyStructure) -> None:
         z, gradient = self._evaluate(self.origin)
         self._fun_at_zero = self.loss.value(z)
         moving = (gradient != 0).astype("float64")
-        gradient2, radius2, movers = self.site.dots(
+        gradient2, radius2, movers = self.context.dots(
             (gradient, gradient), (self.radii, self.radii), (moving, moving)
         )
         self.trivial = movers == 0
         self.dual_radius = math.sqrt(radius2)
         self.L = self.d = self.length = self.weight = 1.0
-        self._slack2 = self._grips2 = self.origin
+        self._loss_pulls2 = self._penalty_pulls2 = self.origin
         if self.trivial:
             return
         norm, pull = spectral_norm(self.A), math.sqrt(gradient2)
@@ -173,8 +180,10 @@ class Problem:
         self.length = pull / self.L
         self.weight = min(self.dual_radius, pull / self.d) / self.length
         norms2, offsets2 = column_norms_and_offsets(self.A)
-        excess = self.site.xp.maximum(offsets2 / _HARMLESS_OFFSET**2 - 1, 0.0)
-        (total_excess,) = self.site.dots((excess, self.site.xp.ones_like(excess)))
-        self._slack2 = _FREE_SHARE**2 / (1 + total_excess) * norms2
-        row_radii = self.site.xp.asarray(np.repeat(structure.radii, np.diff(structure.starts)))
-        self._grips2 = squared_column_norms(self.D, lambda probe: self.D.adjoint(row_radii * probe))
+        excess = self.context.xp.maximum(offsets2 / _HARMLESS_OFFSET**2 - 1, 0.0)
+        (total_excess,) = self.context.dots((excess, self.context.xp.ones_like(excess)))
+        self._loss_pulls2 = _FREE_SHARE**2 / (1 + total_excess) * norms2
+        row_radii = self.context.xp.asarray(np.repeat(structure.radii, np.diff(structure.starts)))
+        self._penalty_pulls2 = squared_column_norms(
+            self.D, lambda probe: self.D.adjoint(row_radii * probe)
+        )

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastopt._intake import Call
 from fastopt._status import SolverStatus
-from fastopt.primal_dual.driver import Outcome, Snapshot
+from fastopt.primal_dual.driver import Iterate, Termination
+from fastopt.primal_dual.problem import Assessment
 from fastopt_kernels.arrays import Array, to_host
 
 _MESSAGES = {
@@ -81,16 +82,6 @@ class Result:
     history: History = field(repr=False)
 
 
-class WorkerLostError(RuntimeError):
-    """A Dask worker died, or could not be reached, and took its block of the problem with it.
-
-    Attributes:
-        partial: The state at the last check, to pass as `warm_start`, or None if there was none.
-    """
-
-    partial: State | None = None
-
-
 class Monitor:
     """Takes the driver's reports, in the user's process, and gives them the user's array type."""
 
@@ -102,21 +93,19 @@ class Monitor:
         advance: Callable[[int], object],
     ) -> None:
         self._call, self._dtype, self._callback, self._advance = call, dtype, callback, advance
-        self._users_errstate: dict[str, Any] = dict(np.geterr())
         self._step = 0
-        self._checked: Snapshot | None = None
-        self._checks: dict[int, tuple[float, float]] = {}
+        self._checked: Iterate | None = None
+        self._checks: dict[int, Assessment] = {}
 
-    def report(self, snapshot: Snapshot) -> bool:
+    def report(self, iterate: Iterate) -> bool:
         """Note a step, and say whether the callback wants to stop."""
-        self._advance(snapshot.step - self._step)
-        self._step = snapshot.step
-        self._record(snapshot)
-        if self._callback is not None and snapshot.step > 0:
-            state = self._state(snapshot)
+        self._advance(iterate.step - self._step)
+        self._step = iterate.step
+        self._record(iterate)
+        if self._callback is not None and iterate.step > 0:
+            state = self._state(iterate)
             try:
-                with np.errstate(**self._users_errstate):
-                    self._callback(state)
+                self._callback(state)
             except StopIteration:
                 return True
         return False
@@ -124,11 +113,11 @@ class Monitor:
     def last_checked(self) -> State | None:
         return None if self._checked is None else self._state(self._checked)
 
-    def result(self, outcome: Outcome, method: str, tol: float) -> Result:
-        status, snapshot, is_zero = outcome
-        self._record(snapshot)
-        state, (fun, error) = self._state(snapshot), self._checks[snapshot.step]
-        funs, errors = np.array(list(self._checks.values())).T
+    def result(self, termination: Termination, method: str, tol: float) -> Result:
+        status, iterate, is_zero = termination
+        self._record(iterate)
+        state, (fun, _, error) = self._state(iterate), self._checks[iterate.step]
+        funs, _, errors = np.array(list(self._checks.values())).T
         return Result(
             x=state.x,
             dual=state.dual,
@@ -144,13 +133,13 @@ class Monitor:
             history=History(np.array(list(self._checks)), funs, errors),
         )
 
-    def _record(self, snapshot: Snapshot) -> None:
-        if snapshot.assessment is not None:
-            self._checked = snapshot
-            self._checks[snapshot.step] = snapshot.assessment.fun, snapshot.assessment.error
+    def _record(self, iterate: Iterate) -> None:
+        if iterate.assessment is not None:
+            self._checked = iterate
+            self._checks[iterate.step] = iterate.assessment
 
-    def _state(self, snapshot: Snapshot) -> State:
-        step, x, dual, latent, assessment = snapshot
+    def _state(self, iterate: Iterate) -> State:
+        step, x, dual, latent, assessment = iterate
         fun, error = (None, None) if assessment is None else (assessment.fun, assessment.error)
         latent = None if latent is None else self._copy(latent)
         return State(step, self._copy(x), self._copy(dual), latent, fun, error)

@@ -10,16 +10,16 @@ import numpy as np
 from fastopt import _checks
 from fastopt._intake import Call
 from fastopt._progress import progress_bar
+from fastopt._workers.actors import is_dask_array
 from fastopt.primal_dual import intake, methods
-from fastopt.primal_dual.driver import Outcome, Plan, drive
+from fastopt.primal_dual.context import Context, Subset
+from fastopt.primal_dual.driver import RunOptions, Start, Termination, drive
 from fastopt.primal_dual.losses import LOSSES, Loss
-from fastopt.primal_dual.operators import Sparse
-from fastopt.primal_dual.partition.coordinator import check_workers, solve_partitioned
-from fastopt.primal_dual.penalties import Penalty, Structure
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.operators import SparseMatrix
+from fastopt.primal_dual.partition.coordinator import check_client, solve_partitioned
+from fastopt.primal_dual.penalties import Penalty, PenaltyStructure
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt.primal_dual.results import Monitor, Result, State
-from fastopt.primal_dual.site import Share, Site
-from fastopt_kernels.arrays import Array
 
 _NESTED_FROM = 50  # Elements of a dense A for each one of D.
 
@@ -100,10 +100,11 @@ def solve(
     maxiter = _checks.count("maxiter", maxiter, at_least=0)
     check_every = _checks.count("check_every", check_every)
     if callback is not None:
-        _checks.function("callback", callback)
-    check_workers(workers, A)
+        callback = np.errstate(**np.geterr())(_checks.function("callback", callback))
+    check_client(workers, A)
 
-    with Call(A=intake.leader(A), b=b) as call:
+    # Overflow and NaN are reported by the status. The callback keeps the user's settings.
+    with np.errstate(all="ignore"), Call(A=intake.array_beside(A), b=b) as call:
         A = intake.read_matrix(call, A)
         n, p = A.shape
         if not (n > 0 and p > 0):
@@ -112,32 +113,23 @@ def solve(
         structure = penalty._structure(p)
         start = intake.read_start(call, structure, p, x0, warm_start)
         method, iteration = methods.configure(method, options, auto=_best_method(A, structure))
-        plan = Plan(iteration, tol, maxiter, check_every, callback is not None)
+        plan = RunOptions(iteration, tol, maxiter, check_every, callback is not None)
 
         with progress_bar(progress, total=maxiter, label=method) as advance:
             monitor = Monitor(call, intake.working_dtype(A), callback, advance)
-            with np.errstate(all="ignore"):  # Overflow and NaN are reported by the status.
-                if workers is None:
-                    outcome = _solve_here(call, A, objective, structure, plan, start, monitor)
-                else:
-                    outcome = solve_partitioned(
-                        workers,
-                        A,
-                        objective,
-                        structure,
-                        plan,
-                        start,
-                        monitor,
-                        on_device=call.device is not None,
-                    )
-                return monitor.result(outcome, method, tol)
+            task = A, objective, structure, plan, start, monitor
+            if workers is None:
+                termination = _solve_here(call, *task)
+            else:
+                termination = solve_partitioned(workers, *task, on_device=call.device is not None)
+            return monitor.result(termination, method, tol)
 
 
-def _best_method(A: Any, structure: Structure) -> str:
+def _best_method(A: Any, structure: PenaltyStructure) -> str:
     """The choice ignores devices and workers, so that they cannot change the result."""
     n, p = A.shape
     penalty_cost = p if structure.matrix is None else max(p, structure.matrix.nnz)
-    sparse = intake.is_sparse(A._meta if intake.is_dask_array(A) else A)
+    sparse = intake.is_sparse(A._meta if is_dask_array(A) else A)
     return "nested" if not sparse and n * p >= _NESTED_FROM * penalty_cost else "restarted"
 
 
@@ -145,14 +137,14 @@ def _solve_here(
     call: Call,
     A: Any,
     loss: Loss,
-    structure: Structure,
-    plan: Plan,
-    start: tuple[Array | None, Array | None],
+    structure: PenaltyStructure,
+    plan: RunOptions,
+    start: Start,
     monitor: Monitor,
-) -> Outcome:
-    site, columns = Site.of(call), Share.whole(A.shape[1])
+) -> Termination:
+    context, columns = Context.of(call), Subset.whole(A.shape[1])
     coupling = None
     if structure.matrix is not None:
-        coupling = Sparse(site, structure.matrix, Share.whole(structure.rows), columns)
-    problem = Problem(intake.design_for(site, A, columns), loss, coupling, structure)
-    return drive(problem, plan, *start, monitor.report)
+        coupling = SparseMatrix(context, structure.matrix, Subset.whole(structure.rows), columns)
+    problem = SaddleProblem(intake.design_for(context, A, columns), loss, coupling, structure)
+    return drive(problem, plan, start, monitor.report)

@@ -24,18 +24,18 @@ def spectral_norm(operator: Operator) -> float:
     Its space contains the power method's iterate, so it is never the worse of the two, and on
     random matrices it needs about a fifth of the products. Overflow gives infinity.
     """
-    site, columns = operator.site, operator.columns
-    towards_zero = Quadratic(site.xp.zeros(len(operator.rows.indices)))
+    context, columns = operator.context, operator.columns
+    towards_zero = Quadratic(context.xp.zeros(len(operator.rows.indices)))
     whole = np.random.default_rng(0).standard_normal(columns.total)
-    vector = site.xp.asarray(whole[columns.indices] / math.sqrt((whole * whole).sum()))
+    vector = context.xp.asarray(whole[columns.indices] / math.sqrt((whole * whole).sum()))
     previous, beta, largest = vector, 0.0, 0.0
     alphas: list[float] = []
     betas: list[float] = []
     for step in range(1, _MOST_STEPS + 1):
-        residual = operator.pull_back(vector, towards_zero)[1] - beta * previous
-        alphas += site.dots((residual, vector))
+        residual = operator.evaluate(vector, towards_zero).gradient - beta * previous
+        alphas += context.dots((residual, vector))
         residual -= alphas[-1] * vector
-        beta = math.sqrt(site.dots((residual, residual))[0])
+        beta = math.sqrt(context.dots((residual, residual))[0])
         if not math.isfinite(beta):
             return math.inf
         exhausted = beta <= 1e-12 * max(alphas)
@@ -51,7 +51,7 @@ def spectral_norm(operator: Operator) -> float:
 
 def squared_column_norms(operator: Operator, adjoint: Callable[[Array], Array]) -> Array:
     """Rough ones, mostly within a factor of 4: the mean square of Mᵀξ over a few Gaussian ξ."""
-    rng, rows, xp = np.random.default_rng(1), operator.rows, operator.site.xp
+    rng, rows, xp = np.random.default_rng(1), operator.rows, operator.context.xp
     probes = (xp.asarray(rng.standard_normal(rows.total)[rows.indices]) for _ in range(_PROBES))
     return sum(xp.square(adjoint(probe)) for probe in probes) / _PROBES
 
@@ -61,12 +61,12 @@ def column_norms_and_offsets(design: Operator) -> tuple[Array, Array]:
 
     A constant column is an intercept, and has no offset.
     """
-    xp, n = design.site.xp, design.rows.total
+    xp, n = design.context.xp, design.rows.total
     origin = xp.zeros(len(design.columns.indices))
 
     def pull(targets: Array) -> Array:
-        # −Aᵀξ is taken as a gradient, since a plain product would wake BLAS's threads.
-        return design.pull_back(origin, Quadratic(targets))[1]
+        # −Aᵀξ is taken as a gradient, whose bits, unlike BLAS's, do not depend on the threads.
+        return design.evaluate(origin, Quadratic(targets)).gradient
 
     spreads2 = squared_column_norms(design, lambda probe: pull(probe - probe.mean()))
     means2 = xp.square(pull(xp.ones(n))) / n

@@ -7,11 +7,11 @@ import numpy as np
 
 from fastopt import primal_dual
 from fastopt._intake import Call
+from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.intake import design_for
 from fastopt.primal_dual.losses import LOSSES
-from fastopt.primal_dual.operators import Sparse
-from fastopt.primal_dual.problem import Problem
-from fastopt.primal_dual.site import Share, Site
+from fastopt.primal_dual.operators import SparseMatrix
+from fastopt.primal_dual.problem import SaddleProblem
 
 _FILE = Path(__file__).parents[1] / "data" / "primal_dual.json"
 
@@ -61,17 +61,17 @@ LASSO, OVERLAP, LATENT, FUSED, LOGISTIC = REFERENCES
 NAMES = [reference.name for reference in REFERENCES]
 
 
-def site_for(backend=None):
+def context_for(backend=None):
     with Call(A=np.empty(0) if backend is None else backend.xp.empty(0)) as call:
-        return Site.of(call)
+        return Context.of(call)
 
 
 def problem_of(reference, A=None):
     """What the driver would be given, for tests below `solve`."""
-    site, columns = site_for(), Share.whole(reference.p)
+    context, columns = context_for(), Subset.whole(reference.p)
     structure = reference.penalty._structure(reference.p)
     coupling = None
     if structure.matrix is not None:
-        coupling = Sparse(site, structure.matrix, Share.whole(structure.rows), columns)
-    design = design_for(site, reference.A if A is None else A, columns)
-    return Problem(design, LOSSES[reference.loss](reference.b), coupling, structure)
+        coupling = SparseMatrix(context, structure.matrix, Subset.whole(structure.rows), columns)
+    design = design_for(context, reference.A if A is None else A, columns)
+    return SaddleProblem(design, LOSSES[reference.loss](reference.b), coupling, structure)

@@ -167,3 +167,17 @@ def test_threads_get_the_same_bits():
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for x in pool.map(lambda _: OVERLAP.solve().x, range(3)):
             np.testing.assert_array_equal(x, alone)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_numpy_set_to_raise_affects_only_the_callback(method):
+    A, seen = np.diag([1, 1e-200, 1e-320]), []
+    penalty = primal_dual.GroupLasso(5e-324, [[0, 1], [1, 2]])
+    options = {"method": method, "maxiter": 3, **({"seed": 0} if method == "stochastic" else {})}
+    expected = primal_dual.solve(A, [1, 1e-200, 0], penalty, **options)
+    with np.errstate(all="raise"):
+        result = primal_dual.solve(
+            A, [1, 1e-200, 0], penalty, callback=lambda _: seen.append(np.geterr()), **options
+        )
+    assert result.x.tolist() == expected.x.tolist()
+    assert {mode for modes in seen for mode in modes.values()} == {"raise"}

@@ -12,7 +12,7 @@ import scipy.sparse
 
 import fastopt
 from fastopt import SolverStatus, primal_dual
-from fastopt.primal_dual.partition import coordinator
+from fastopt._workers.actors import Actors
 from fastopt.primal_dual.partition.layout import split
 from tests.primal_dual import problems
 from tests.support.backends import activated
@@ -147,7 +147,7 @@ def test_a_dask_array_is_built_on_the_workers_alone(client, kind):
 
 
 def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
-    resume, sizes = coordinator._Crew.resume, {"add": [], "swap": [], "report": [], "done": []}
+    resume, sizes = Actors.resume, {"add": [], "swap": [], "report": [], "done": []}
 
     def spy(crew, replies):
         messages = resume(crew, replies)
@@ -156,7 +156,7 @@ def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
             sizes[kind].append(sum(array.size for array in arrays))
         return messages
 
-    monkeypatch.setattr(coordinator._Crew, "resume", spy)
+    monkeypatch.setattr(Actors, "resume", spy)
     A, p = np.random.default_rng(0).standard_normal((7, 3000)), 3000
     chain = primal_dual.GroupLasso(1, [(i, i + 1) for i in range(p - 1)])
     primal_dual.solve(A, A[:, 0], chain, maxiter=9, workers=client)

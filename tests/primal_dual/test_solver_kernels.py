@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from fastopt.primal_dual.context import Subset
 from fastopt.primal_dual.losses import Logistic
-from fastopt.primal_dual.operators import Dense, Latent, Sparse
-from fastopt.primal_dual.site import Share
+from fastopt.primal_dual.operators import DenseMatrix, Latent, SparseMatrix
 from fastopt.primal_dual.spectral import spectral_norm
 from fastopt_kernels.interface.groups import GROUPS, Segments
 from fastopt_kernels.interface.products import PRODUCTS
-from tests.primal_dual.problems import NAMES, REFERENCES, problem_of, site_for
+from tests.primal_dual.problems import NAMES, REFERENCES, context_for, problem_of
 from tests.support.threads import numba_threads
 
 
@@ -21,10 +21,10 @@ def normal(*shape):
 
 
 def operator(backend, matrix):
-    shares = map(Share.whole, matrix.shape)
+    shares = map(Subset.whole, matrix.shape)
     if scipy.sparse.issparse(matrix):
-        return Sparse(site_for(backend), matrix, *shares)
-    return Dense(site_for(backend), backend.array(matrix), *shares)
+        return SparseMatrix(context_for(backend), matrix, *shares)
+    return DenseMatrix(context_for(backend), backend.array(matrix), *shares)
 
 
 @pytest.mark.parametrize("sizes", [[1] * 300, [2, 1, 3] * 100, [1, 700, 40], []], ids=len)
@@ -74,7 +74,7 @@ def test_products_are_exact_in_float64(backend, shape, layout, dtype):
     dense[abs(dense) < 1] = dense[1:2] = 0
     M = operator(backend, scipy.sparse.csr_array(dense) if layout == "sparse" else dense)
     x, y, wide = normal(shape[1]), normal(shape[0]), dense.astype("float64")
-    z, gradient = M.pull_back(backend.array(x), Logistic(backend.array(np.sign(y))))
+    z, gradient = M.evaluate(backend.array(x), Logistic(backend.array(np.sign(y))))
     pairs = [
         (M.apply(backend.array(x)), wide @ x),
         (M.adjoint(backend.array(y)), y @ wide),
@@ -110,15 +110,15 @@ def test_any_number_of_threads_gives_the_same_bits():
 
     if numba.get_num_threads() == 1:
         pytest.skip("there is only one core")
-    A, y, site = normal(403, 1400), normal(100_000), site_for()
-    sparse = Sparse(site, scipy.sparse.csr_array(A), Share.whole(403), Share.whole(1400))
+    A, y, context = normal(403, 1400), normal(100_000), context_for()
+    sparse = SparseMatrix(context, scipy.sparse.csr_array(A), Subset.whole(403), Subset.whole(1400))
 
     def everything():
-        results = [*site.products.dense_gradient(A, A[0], y[:403], False), sparse.apply(A[0])]
+        results = [*context.products.dense_gradient(A, A[0], y[:403], False), sparse.apply(A[0])]
         for size in (1, 8):
             groups = Segments(np.arange(0, y.size + 1, size))
-            results.append(site.groups.group_norms(y, groups))
-            results.append(site.groups.dual_step(y, y, 0.5, groups, np.ones(groups.count)))
+            results.append(context.groups.group_norms(y, groups))
+            results.append(context.groups.dual_step(y, y, 0.5, groups, np.ones(groups.count)))
         return np.concatenate(results)
 
     threaded = everything()
@@ -147,6 +147,6 @@ def test_norms_are_bounded_from_above_and_closely(reference):
     ids=["identity", "scalar", "rank one", "differences", "outlier", "gaussian"],
 )
 def test_norms_of_awkward_spectra(matrix):
-    shares = map(Share.whole, matrix.shape)
-    ratio = spectral_norm(Dense(site_for(), matrix, *shares)) / np.linalg.norm(matrix, 2)
+    shares = map(Subset.whole, matrix.shape)
+    ratio = spectral_norm(DenseMatrix(context_for(), matrix, *shares)) / np.linalg.norm(matrix, 2)
     assert 1 <= ratio <= 1.0201

@@ -10,10 +10,10 @@ from fastopt import _checks
 from fastopt.primal_dual.methods.accelerated import Accelerated, Restarted
 from fastopt.primal_dual.methods.forward_backward import ForwardBackward, ForwardBackwardForward
 from fastopt.primal_dual.methods.nested import Nested
-from fastopt.primal_dual.methods.protocol import Method
+from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.methods.stochastic import Stochastic
 
-METHODS: dict[str, Callable[..., Method]] = {
+METHODS: dict[str, Callable[..., PrimalDualMethod]] = {
     "nested": Nested,
     "restarted": Restarted,
     "fb": ForwardBackward,
@@ -23,7 +23,7 @@ METHODS: dict[str, Callable[..., Method]] = {
 }
 
 
-def configure(name: str, options: Mapping[str, Any], *, auto: str) -> tuple[str, Method]:
+def configure(name: str, options: Mapping[str, Any], *, auto: str) -> tuple[str, PrimalDualMethod]:
     """The method that `name` stands for, by name and with its options checked."""
     _checks.choice("method", name, ("auto", *METHODS))
     known = [] if name == "auto" else list(inspect.signature(METHODS[name]).parameters)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from fastopt import _checks
 from fastopt.primal_dual.methods.protocol import Iterates, blend, extrapolate, positive_or_none
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
-Schedule = Callable[[int], tuple[float, float]]
+StepSizes = Callable[[int], tuple[float, float]]
 """Gives the step sizes (τ, σ) of step k = 1, 2, …"""
 
 
@@ -49,11 +49,11 @@ class Oracles(NamedTuple):
 
 
 def accelerate(
-    problem: Problem,
+    problem: SaddleProblem,
     x: Array,
     y: Array,
     preset: Preset,
-    schedule: Schedule,
+    schedule: StepSizes,
     oracles: Oracles | None = None,
 ) -> Iterates:
     """Yield the averages (x̄, ȳ). With ρ = 2/(k + 1), θ = (k − 1)/k and δ = y − y⁻, step k is
@@ -85,7 +85,7 @@ def accelerate(
         yield x_mean, y_mean
 
 
-def bounded_schedule(problem: Problem, P: float, Q: float, omega: float) -> Schedule:
+def bounded_schedule(problem: SaddleProblem, P: float, Q: float, omega: float) -> StepSizes:
     L, d = problem.L, problem.d
     return lambda k: (k / (2 * P * L + k * Q * omega * d), omega / d)
 
@@ -115,7 +115,7 @@ class Accelerated:
                 _checks.number("r", 0.25 if r is None else r, above=0, below=1 if bounded else 0.5),
             )
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         omega, d, N = self.weight or problem.weight, problem.d, horizon
 
         def unbounded(k: int) -> tuple[float, float]:
@@ -135,7 +135,7 @@ class Restarted:
     _CHECK_EVERY = 10
     _SUFFICIENT, _NECESSARY, _LONGEST_SHARE = 0.2, 0.8, 0.36
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         chen, omega, steps = PRESETS["chen"], problem.weight, 0
         while True:
             x_anchor, y_anchor = x, y
@@ -154,6 +154,6 @@ class Restarted:
                         break
                     last = bound
             dx, dy = x - x_anchor, y - y_anchor
-            dx2, dy2 = problem.site.dots((dx, dx), (dy, dy))
+            dx2, dy2 = problem.context.dots((dx, dx), (dy, dy))
             if dx2 > 0 and dy2 > 0:
                 omega = math.sqrt(omega * math.sqrt(dy2) / math.sqrt(dx2))

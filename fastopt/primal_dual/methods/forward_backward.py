@@ -6,7 +6,7 @@ import math
 
 from fastopt import _checks
 from fastopt.primal_dual.methods.protocol import Iterates, blend, positive_or_none
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _SHARE_OF_BOUND = 0.9
@@ -38,7 +38,7 @@ class ForwardBackward:
         self.relaxation = positive_or_none("relaxation", relaxation)
         self.average = _checks.flag("average", average)
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         L, d2, skew = problem.L, problem.d**2, 1 - self.kappa**2
         tau = _below("tau", self.tau, 2 / L)
         t = tau * L / 2
@@ -49,7 +49,7 @@ class ForwardBackward:
         return _running_mean(iterates, x, y) if self.average else iterates
 
     def _iterate(
-        self, problem: Problem, x: Array, y: Array, tau: float, sigma: float, rho: float
+        self, problem: SaddleProblem, x: Array, y: Array, tau: float, sigma: float, rho: float
     ) -> Iterates:
         D, kappa = problem.D, self.kappa
         pull = D.adjoint(y)  # Dᵀy, which is relaxed along with y.
@@ -91,7 +91,7 @@ class ForwardBackwardForward:
                 "12·alpha2² + 9·(alpha1 + alpha2) must be below 1"
             )
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         omega = self.weight or problem.weight
         lipschitz = problem.L + omega * problem.d
         if self.tau is None:
@@ -104,7 +104,9 @@ class ForwardBackwardForward:
         load = 12 * self.alpha2**2 + 8 * (self.alpha1 + self.alpha2)
         return math.sqrt((self._room - 4 * slack) / (load + 4 * slack + 2))
 
-    def _iterate(self, problem: Problem, x: Array, y: Array, tau: float, sigma: float) -> Iterates:
+    def _iterate(
+        self, problem: SaddleProblem, x: Array, y: Array, tau: float, sigma: float
+    ) -> Iterates:
         D, alpha1, alpha2 = problem.D, self.alpha1, self.alpha2
         x_before, y_before = x, y
         while True:

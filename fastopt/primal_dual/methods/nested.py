@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastopt.primal_dual.methods.protocol import Iterates, extrapolate
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _MOST_INNER_STEPS = 50
@@ -27,7 +27,7 @@ class Nested:
     τ starts at 1/L. Once blocks are zero, the rest are less curved than L says, so τ may grow.
     """
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         D, tau = problem.D, 1 / problem.L
         z, pull = x, D.adjoint(y)
         g_at_z = g_at_x = problem.gradient(x)
@@ -43,7 +43,7 @@ class Nested:
                 x_new = c - tau * pull
                 u_before, u = u, D.apply(x_new)
                 move, advance = x_new - z, x_new - x
-                penalty, pairing, move2, agreement = problem.site.dots(
+                penalty, pairing, move2, agreement = problem.context.dots(
                     problem.penalty_terms(u), (y, u), (move, move), (move, advance)
                 )
                 if not penalty - pairing > move2 / (4 * tau) + _ROUNDING * penalty:
@@ -62,11 +62,11 @@ class Nested:
             z, g_at_z = z_new, g_new
 
 
-def _next_step(problem: Problem, tau: float, dz: Array, dg: Array) -> float:
+def _next_step(problem: SaddleProblem, tau: float, dz: Array, dg: Array) -> float:
     """Lengthen τ slowly, up to the inverse of the curvature just seen, ⟨Δg, Δz⟩/‖Δg‖².
 
     A direction for which τ is too long soon dominates Δg, and so pulls τ back towards 1/L.
     """
-    slope, dg2 = problem.site.dots((dg, dz), (dg, dg))
+    slope, dg2 = problem.context.dots((dg, dz), (dg, dg))
     seen = slope / dg2 if dg2 > 0 else tau
     return max(1 / problem.L, min(_GROWTH * tau, seen, _LONGEST_STEP / problem.L))

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from fastopt import _checks
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 Iterates = Iterator[tuple[Array, Array]]
 """An endless run of answers (x, y), with y in the dual's balls. None is changed afterwards."""
 
 
-class Method(Protocol):
+class PrimalDualMethod(Protocol):
     """An iteration with its options, which its constructor checks as far as it can."""
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         """Fix the step sizes, or refuse them, for a run of at most `horizon` steps from (x, y)."""
 
 

@@ -12,7 +12,7 @@ from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.masks import Masked, Masks
 from fastopt.primal_dual.methods.accelerated import PRESETS, Oracles, Restarted, accelerate
 from fastopt.primal_dual.methods.protocol import Iterates
-from fastopt.primal_dual.problem import Problem
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _PILOT_STEPS, _PILOT_DRAWS = 20, 10
@@ -50,18 +50,18 @@ class Stochastic:
             "penalty_mask", penalty_mask, ("rows", "columns", "elements")
         )
         self.penalty_keep = _checks.number("penalty_keep", penalty_keep, above=0, at_most=1)
-        # Spawned here, so that every site of a partition gets the same streams.
+        # Spawned here, so that every part of a partition gets the same streams.
         entropy = None if seed is None else _checks.count("seed", seed, at_least=0)
         self.seeds = np.random.SeedSequence(entropy).spawn(2)
         s, t = _checks.number("s", s, above=0, below=1), _checks.number("t", t, above=0, below=1)
         q, r = _checks.number("q", q, above=0, below=s), _checks.number("r", r, above=0, below=t)
         self.P, self.Q = self.preset.least_constants(q, r, s, t)
 
-    def start(self, problem: Problem, x: Array, y: Array, horizon: int) -> Iterates:
+    def start(self, problem: SaddleProblem, x: Array, y: Array, horizon: int) -> Iterates:
         oracles = self.oracles(problem)
         pilot = Restarted().start(problem, x, y, _PILOT_STEPS)
         x_pilot, y_pilot = next(itertools.islice(pilot, _PILOT_STEPS - 1, None))
-        size_x = max(math.sqrt(problem.site.dots((x_pilot, x_pilot))[0]), problem.length)
+        size_x = max(math.sqrt(problem.context.dots((x_pilot, x_pilot))[0]), problem.length)
         size_y = problem.dual_radius
         chi_x, chi_y = _noise(problem, oracles, x_pilot, y_pilot)
 
@@ -75,9 +75,9 @@ class Stochastic:
             tau, sigma = 1 / (smooth + self.Q * d * (N - 1) + chi * M), 1 / (d * (N - 1) + chi * M)
         return accelerate(problem, x, y, self.preset, lambda k: (k * tau, k * sigma), oracles)
 
-    def oracles(self, problem: Problem) -> Oracles:
+    def oracles(self, problem: SaddleProblem) -> Oracles:
         """Unbiased estimates, each from a fresh mask."""
-        A, loss, site = problem.A, problem.loss, problem.site
+        A, loss, context = problem.A, problem.loss, problem.context
         if loss.logistic and self.mask != "samples":
             raise ValueError(
                 f"mask={self.mask!r} gives a biased gradient unless the loss is quadratic; "
@@ -89,8 +89,8 @@ class Stochastic:
         def from_samples(x: Array) -> Array:
             # Slicing the kept rows out, unlike multiplying by a mask, saves work.
             kept = np.flatnonzero(masks(A.rows.indices))
-            fewer: Loss = type(loss)(loss.b[site.xp.asarray(kept)])
-            return A.take_rows(kept).pull_back(x, fewer)[1] / self.keep
+            fewer: Loss = type(loss)(loss.b[context.xp.asarray(kept)])
+            return A.take_rows(kept).evaluate(x, fewer).gradient / self.keep
 
         def from_features(x: Array) -> Array:
             return A.adjoint(masked.apply(x) - loss.b)
@@ -105,12 +105,12 @@ class Stochastic:
         return Oracles(gradients[self.mask], D.apply, D.adjoint)
 
 
-def _noise(problem: Problem, oracles: Oracles, x: Array, y: Array) -> tuple[float, float]:
+def _noise(problem: SaddleProblem, oracles: Oracles, x: Array, y: Array) -> tuple[float, float]:
     """The RMS errors of the estimates of g(x) + Dᵀy and of Dx."""
     descent, ascent = problem.gradient(x) + problem.D.adjoint(y), problem.D.apply(x)
     squares = np.zeros(2)
     for _ in range(_PILOT_DRAWS):
         error_x = oracles.gradient(x) + oracles.adjoint(y) - descent
         error_y = oracles.apply(x) - ascent
-        squares += problem.site.dots((error_x, error_x), (error_y, error_y))
+        squares += problem.context.dots((error_x, error_x), (error_y, error_y))
     return math.sqrt(squares[0] / _PILOT_DRAWS), math.sqrt(squares[1] / _PILOT_DRAWS)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastopt.primal_dual.penalties import Structure
-from fastopt.primal_dual.site import Share
+from fastopt.primal_dual.context import Subset
+from fastopt.primal_dual.penalties import PenaltyStructure
 from fastopt_kernels.arrays import Array
 
 
@@ -38,14 +38,14 @@ class Part:
         halo: None if no block of the whole problem crosses a cut.
     """
 
-    columns: Share
-    rows: Share
-    blocks: Share
-    structure: Structure
+    columns: Subset
+    rows: Subset
+    blocks: Subset
+    structure: PenaltyStructure
     halo: Halo | None
 
 
-def split(structure: Structure, p: int, count: int) -> list[Part]:
+def split(structure: PenaltyStructure, p: int, count: int) -> list[Part]:
     """Cut the variables into near-equal ranges, and give each block to its first variable's part.
 
     Only the groups or edges that cross a cut then cause traffic, in whatever order they were
@@ -81,16 +81,16 @@ def split(structure: Structure, p: int, count: int) -> list[Part]:
             starts=np.concatenate([[0], np.cumsum(sizes[blocks])]),
             radii=structure.radii[blocks],
         )
-        shares = Share(p, own), Share(structure.rows, rows), Share(sizes.size, blocks)
-        parts.append(Part(*shares, local, halos[k]))
+        subsets = Subset(p, own), Subset(structure.rows, rows), Subset(sizes.size, blocks)
+        parts.append(Part(*subsets, local, halos[k]))
     if any(halo.ghosts.size for halo in halos):
         return parts
     return [replace(part, halo=None) for part in parts]
 
 
-def join(pieces: list[Array], shares: list[Share]) -> Array:
+def join(pieces: list[Array], subsets: list[Subset]) -> Array:
     """A whole vector from every part's share of it."""
-    whole = np.empty(shares[0].total, pieces[0].dtype)
-    for piece, share in zip(pieces, shares, strict=True):
-        whole[share.indices] = piece
+    whole = np.empty(subsets[0].total, pieces[0].dtype)
+    for piece, subset in zip(pieces, subsets, strict=True):
+        whole[subset.indices] = piece
     return whole

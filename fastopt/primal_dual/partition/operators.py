@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastopt.primal_dual.operators import Design, ElementMask, Operator, Sparse
+from fastopt.primal_dual.context import Context, Subset
+from fastopt.primal_dual.operators import Design, ElementMask, Operator, SparseMatrix
 from fastopt.primal_dual.partition.layout import Halo, Part
-from fastopt.primal_dual.site import Share, Site
 from fastopt_kernels.arrays import Array, to_host
 
 Swap = Callable[[dict[int, Array]], dict[int, Array]]
@@ -20,10 +20,10 @@ class ColumnBlock(Design):
 
     def __init__(self, block: Design) -> None:
         self.block = block
-        self.site, self.rows, self.columns = block.site, block.rows, block.columns
+        self.context, self.rows, self.columns = block.context, block.rows, block.columns
 
     def apply(self, x: Array) -> Array:
-        return self.site.xp.asarray(self.site.add_up(to_host(self.block.apply(x))))
+        return self.context.xp.asarray(self.context.add_up(to_host(self.block.apply(x))))
 
     def adjoint(self, y: Array) -> Array:
         return self.block.adjoint(y)
@@ -42,13 +42,13 @@ class RowBlock(Operator):
         block: The rows, over this part's variables and then its ghosts.
     """
 
-    def __init__(self, block: Operator, columns: Share, halo: Halo, swap: Swap) -> None:
+    def __init__(self, block: Operator, columns: Subset, halo: Halo, swap: Swap) -> None:
         self.block, self.halo, self.swap = block, halo, swap
-        self.site, self.rows, self.columns = block.site, block.rows, columns
-        self._lends = {part: self.site.xp.asarray(places) for part, places in halo.lends.items()}
+        self.context, self.rows, self.columns = block.context, block.rows, columns
+        self._lends = {part: self.context.xp.asarray(places) for part, places in halo.lends.items()}
 
     def apply(self, x: Array) -> Array:
-        xp = self.site.xp
+        xp = self.context.xp
         arrived = self.swap({part: to_host(x[places]) for part, places in self._lends.items()})
         ghosts = [xp.asarray(arrived[part]) for part in self.halo.borrows]
         return self.block.apply(xp.concatenate([x, *ghosts]))
@@ -61,17 +61,17 @@ class RowBlock(Operator):
         result = sums[:own]
         # One sender at a time: two may name the same variable, but none names one twice.
         for part, places in self._lends.items():
-            result[places] += self.site.xp.asarray(arrived[part])
+            result[places] += self.context.xp.asarray(arrived[part])
         return result
 
     def thinned(self, mask: ElementMask) -> RowBlock:
         return RowBlock(self.block.thinned(mask), self.columns, self.halo, self.swap)
 
 
-def coupling_for(site: Site, part: Part, swap: Swap) -> Operator:
+def coupling_for(context: Context, part: Part, swap: Swap) -> Operator:
     """The operator for a part's rows of the penalty's matrix."""
     if part.halo is None:
-        return Sparse(site, part.structure.matrix, part.rows, part.columns)
-    reach = Share(part.columns.total, np.concatenate([part.columns.indices, part.halo.ghosts]))
-    block = Sparse(site, part.structure.matrix, part.rows, reach)
+        return SparseMatrix(context, part.structure.matrix, part.rows, part.columns)
+    reach = Subset(part.columns.total, np.concatenate([part.columns.indices, part.halo.ghosts]))
+    block = SparseMatrix(context, part.structure.matrix, part.rows, reach)
     return RowBlock(block, part.columns, part.halo, swap)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
 import threading
-import traceback
 import weakref
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -14,18 +12,19 @@ import numpy as np
 
 from fastopt._backend import use_backend
 from fastopt._intake import Call
+from fastopt._workers.errors import portable
 from fastopt.primal_dual import intake
-from fastopt.primal_dual.driver import Outcome, Plan, Snapshot, drive
+from fastopt.primal_dual.context import Context
+from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination, drive
 from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.partition.layout import Part
 from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
-from fastopt.primal_dual.problem import Problem
-from fastopt.primal_dual.site import Site
+from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array, device_module, to_host
 from fastopt_kernels.cores import at_most_threads
 
 Kind = Literal["add", "swap", "report", "done", "failed"]
-_HANG_UP = object()
+_CLOSED = object()
 
 
 class Message(NamedTuple):
@@ -47,8 +46,8 @@ class Assignment:
 
     part: Part
     loss: Loss
-    plan: Plan
-    start: tuple[Array | None, Array | None]
+    plan: RunOptions
+    start: Start
     generic: bool
     on_device: bool
     threads: int
@@ -61,30 +60,30 @@ class PartActor:
     """
 
     def __init__(self, block: Any, assignment: Assignment) -> None:
-        self._line = _Line()
+        self._channel = _Channel()
         # An array that came over the network may be unaligned, which slows BLAS several times.
         upload = assignment.on_device and not intake.is_sparse(block)
         own = device_module().asarray(block) if upload else block.copy()
         self._thread = threading.Thread(
-            target=_run, args=(own, assignment, self._line), name="fastopt-part", daemon=True
+            target=_run, args=(own, assignment, self._channel), name="fastopt-part", daemon=True
         )
         # Dask drops the actor when the solve ends or its client goes, and that ends the thread.
-        weakref.finalize(self, self._line.replies.put, _HANG_UP)
+        weakref.finalize(self, self._channel.replies.put, _CLOSED)
 
     def resume(self, reply: Any) -> Message:
         """Answer the last message, if there was one, and work until the next."""
         if self._thread.ident is None:
             self._thread.start()
         else:
-            self._line.replies.put(reply)
-        return self._line.messages.get()
+            self._channel.replies.put(reply)
+        return self._channel.messages.get()
 
 
-class _HungUpError(Exception):
+class _ChannelClosedError(Exception):
     pass
 
 
-class _Line:
+class _Channel:
     """The thread's way to the coordinator."""
 
     def __init__(self) -> None:
@@ -94,54 +93,45 @@ class _Line:
     def add_up(self, array: Array) -> Array:
         return np.array(self._ask("add", array))  # Copied, to be aligned.
 
-    def swap(self, parcels: dict[int, Array]) -> dict[int, Array]:
-        return dict(self._ask("swap", parcels))
+    def swap(self, pieces: dict[int, Array]) -> dict[int, Array]:
+        return dict(self._ask("swap", pieces))
 
-    def report(self, snapshot: Snapshot) -> bool:
-        return bool(self._ask("report", _on_host(snapshot)))
+    def report(self, iterate: Iterate) -> bool:
+        return bool(self._ask("report", _on_host(iterate)))
 
     def _ask(self, kind: Kind, content: Any) -> Any:
         self.messages.put(Message(kind, content))
         reply = self.replies.get()
-        if reply is _HANG_UP:
-            raise _HungUpError
+        if reply is _CLOSED:
+            raise _ChannelClosedError
         return reply
 
 
-def _run(block: Any, assignment: Assignment, line: _Line) -> None:
+def _run(block: Any, assignment: Assignment, channel: _Channel) -> None:
     try:
         with use_backend("generic" if assignment.generic else "auto"), np.errstate(all="ignore"):
-            line.messages.put(Message("done", _solve_part(block, assignment, line)))
-    except _HungUpError:
+            channel.messages.put(Message("done", _solve_part(block, assignment, channel)))
+    except _ChannelClosedError:
         pass
     except BaseException as error:  # Whatever it is, the coordinator must not be left waiting.
-        line.messages.put(Message("failed", _portable(error)))
+        channel.messages.put(Message("failed", portable(error)))
 
 
-def _portable(error: BaseException) -> BaseException:
-    """The error in a form that survives the network, with the traceback that would be lost."""
-    where = "".join(traceback.format_tb(error.__traceback__))
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"Raised on a Dask worker:\n{where}")
-    return error
-
-
-def _solve_part(block: Any, assignment: Assignment, line: _Line) -> Outcome:
+def _solve_part(block: Any, assignment: Assignment, channel: _Channel) -> Termination:
     part = assignment.part
-    leader = device_module().empty(0) if assignment.on_device else intake.leader(block)
-    with Call(A=leader) as call, at_most_threads(assignment.threads):
-        site = Site.of(call, line.add_up)
-        design = ColumnBlock(intake.design_for(site, intake.read_matrix(call, block), part.columns))
-        coupling = coupling_for(site, part, line.swap)
-        problem = Problem(design, assignment.loss, coupling, part.structure)
-        status, snapshot, is_zero = drive(problem, assignment.plan, *assignment.start, line.report)
-        return Outcome(status, _on_host(snapshot), to_host(is_zero))
+    beside = device_module().empty(0) if assignment.on_device else intake.array_beside(block)
+    with Call(A=beside) as call, at_most_threads(assignment.threads):
+        context = Context.of(call, channel.add_up)
+        design = ColumnBlock(
+            intake.design_for(context, intake.read_matrix(call, block), part.columns)
+        )
+        coupling = coupling_for(context, part, channel.swap)
+        problem = SaddleProblem(design, assignment.loss, coupling, part.structure)
+        status, iterate, is_zero = drive(problem, assignment.plan, assignment.start, channel.report)
+        return Termination(status, _on_host(iterate), to_host(is_zero))
 
 
-def _on_host(snapshot: Snapshot) -> Snapshot:
-    return snapshot._replace(
-        x=to_host(snapshot.x), dual=to_host(snapshot.dual), latent=to_host(snapshot.latent)
+def _on_host(iterate: Iterate) -> Iterate:
+    return iterate._replace(
+        x=to_host(iterate.x), dual=to_host(iterate.dual), latent=to_host(iterate.latent)
     )

@@ -14,19 +14,19 @@ from fastopt_kernels.interface.groups import GROUPS, Groups
 from fastopt_kernels.interface.products import PRODUCTS, Products
 
 
-class Share(NamedTuple):
+class Subset(NamedTuple):
     """Which of a vector's `total` elements are held here. `indices` is on the host."""
 
     total: int
     indices: Array
 
     @classmethod
-    def whole(cls, total: int) -> Share:
+    def whole(cls, total: int) -> Subset:
         return cls(total, np.arange(total))
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
     """A device, its kernels, and the way to the problem's other parts.
 
     Attributes:
@@ -39,13 +39,13 @@ class Site:
     add_up: Callable[[Array], Array]
 
     @classmethod
-    def of(cls, call: Call, add_up: Callable[[Array], Array] = lambda alone: alone) -> Site:
+    def of(cls, call: Call, add_up: Callable[[Array], Array] = lambda alone: alone) -> Context:
         return cls(call.xp, call.kernels(PRODUCTS), call.kernels(GROUPS), add_up)
 
     def dots(self, *pairs: tuple[Array, Array]) -> list[float]:
         """Inner products over all parts, for one wait on the device and one on the network."""
         if self.xp is np:
-            # Not `@`, which would wake BLAS's threads to spin against the kernels' own.
+            # Not `@`, whose bits depend on the number of BLAS's threads.
             here = np.array([np.einsum("i,i", first, second) for first, second in pairs])
         else:
             here = to_host(self.xp.stack([(first * second).sum() for first, second in pairs]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
@@ -21,7 +22,7 @@ class SavedFields:
 
     Args:
         state: The dict.
-        kind: The value that its "kind" entry must have, if it has to have one.
+        kind: The value that its "kind" entry must have, if any. `ADDED_LATER` completes it.
         name: What to call it in errors.
     """
 
@@ -32,16 +33,17 @@ class SavedFields:
             raise ValueError(
                 f"{name} is of kind {state.get('kind')!r}; it must be of kind {kind!r}"
             )
-        self.entries = state
+        self.entries: Mapping[Any, Any] = _completed(state, ADDED_LATER.get(kind or "", {}))
         self.name = name
-        self._added_later = ADDED_LATER.get(kind or "", {})
 
     def __getitem__(self, key: object) -> Any:
-        if key in self.entries:
-            return self.entries[key]
-        if key in self._added_later:
-            return self._added_later[key]
-        raise ValueError(f"{self.name} has no entry {key!r}")
+        if key not in self.entries:
+            raise ValueError(f"{self.name} has no entry {key!r}")
+        return self.entries[key]
+
+    def completed(self, record: str) -> SavedFields:
+        """With the later entries of a record that several kinds hold, and that names no kind."""
+        return SavedFields(_completed(self.entries, ADDED_LATER[record]), name=self.name)
 
     def count(self, key: str, *, at_least: int = 0) -> int:
         return _checks.count(self._label(key), self[key], at_least=at_least)
@@ -51,10 +53,7 @@ class SavedFields:
 
     def section(self, key: object, kind: str | None = None) -> SavedFields:
         """An entry that is itself a dict."""
-        section = SavedFields(self[key], kind, self._label(key))
-        if kind is None:
-            section._added_later = self._added_later.get(key, {})
-        return section
+        return SavedFields(self[key], kind, self._label(key))
 
     def record(self, key: str, like: Record) -> Record:
         """An entry that came from a NamedTuple's `_asdict()`, as such a tuple again, unchecked."""
@@ -88,3 +87,15 @@ class SavedFields:
 
     def _label(self, key: object) -> str:
         return f"{self.name}[{key!r}]"
+
+
+def _completed(saved: Any, defaults: Any) -> Any:
+    """A saved value with what it lacks filled in, at any depth. The original is left as it is."""
+    if not (isinstance(defaults, dict) and defaults):
+        return saved
+    if isinstance(saved, (list, tuple)):
+        return [_completed(item, defaults) for item in saved]
+    if not isinstance(saved, Mapping):
+        return saved
+    entries = {**copy.deepcopy(defaults), **saved}
+    return {key: _completed(value, defaults.get(key)) for key, value in entries.items()}

@@ -19,4 +19,7 @@ ADDED_LATER: dict[str, dict[Any, Any]] = {
         "step_bins": None,
     },
 }
-"""By kind, and nested as the state is: the value of each entry that the first release lacked."""
+"""By kind, and nested as the state is: the value of each entry that the first release lacked.
+
+Where the state has a list of dicts, one dict here serves them all.
+"""

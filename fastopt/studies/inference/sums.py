@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from fastopt._state.fields import SavedFields
-from fastopt._state.format import ADDED_LATER
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.statistics import gradient_stats
 from fastopt.studies.batch import Batch, Cost
@@ -52,7 +51,7 @@ class RunningSums:
     @classmethod
     def from_state(cls, saved: SavedFields, size: int) -> Self:
         sums = cls(size, saved["parts"])
-        sums._load(SavedFields({**ADDED_LATER["studies.sums"], **saved.entries}, name=saved.name))
+        sums._load(saved.completed("studies.sums"))
         return sums
 
     def _load(self, saved: SavedFields) -> None:

@@ -12,6 +12,7 @@ import traceback
 import uuid
 from collections.abc import Collection
 from contextlib import ExitStack
+from importlib.machinery import ExtensionFileLoader
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -116,6 +117,11 @@ class ReceivedTask:
 def _swap_modules(packages: Collection[str], new: dict[str, Any]) -> dict[str, Any]:
     """Put `new` in the place of all that is loaded of these packages, and return what was there."""
     names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
-    old = {name: sys.modules.pop(name) for name in names}
+    # An extension module may not survive a second import, so it stays.
+    old = {name: sys.modules.pop(name) for name in names if not _is_extension(sys.modules[name])}
     sys.modules.update(new)
     return old
+
+
+def _is_extension(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), ExtensionFileLoader)

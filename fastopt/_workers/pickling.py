@@ -6,6 +6,7 @@ enumerations, drops a named tuple's methods, and gives a generic class's subclas
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import io
@@ -108,6 +109,7 @@ class _Reach:
         self.modules: set[str] = set()
         self.whole_arrays: dict[int, Any] = {}
         self._undo = undo
+        self._packages: set[str] = set()
         self._names: set[str] = set()
         self._imported = dict.fromkeys(cloudpickle.list_registry_pickle_by_value(), False)
 
@@ -123,19 +125,24 @@ class _Reach:
                 self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
         return self._imported[name]
 
-    def mention(self, what: object) -> None:
-        """Note a dotted name, or every name that some code uses. It may import any of them."""
-        if isinstance(what, str):
-            self._names.update(what.split("."))
-        elif isinstance(what, CodeType):
-            inner = (each for each in what.co_consts if isinstance(each, CodeType))
-            for item in (*what.co_names, *inner):
-                self.mention(item)
+    def note_module(self, name: str) -> None:
+        self._packages.add(name.partition(".")[0])
+        self._names.update(name.split("."))
+
+    def note_code(self, code: CodeType) -> None:
+        """It may import a module when it runs, or reach one as an attribute of its package."""
+        self._names.update(code.co_names)
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "IMPORT_NAME":
+                self.note_module(instruction.argval)
+            elif isinstance(instruction.argval, CodeType):
+                self.note_code(instruction.argval)
 
     def next_module(self) -> str | None:
-        """One more of the user's modules whose whole name has been mentioned, packages first."""
+        """One more of the user's modules whose whole name has been noted, packages first."""
         for name in sorted(sys.modules.keys() - self.modules):
-            if self._names.issuperset(name.split(".")) and is_users(name):
+            package, *rest = name.split(".")
+            if package in self._packages and self._names.issuperset(rest) and is_users(name):
                 self.modules.add(name)
                 return name
         return None
@@ -157,7 +164,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self._workers_own:
             return getattr, self._workers_own[id(value)]
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
-            self._reach.mention(value)
+            self._reach.note_code(value)
             return marshal.loads, (marshal.dumps(value),)
         if type(value) in _LOCKS:
             return _new_lock, (_LOCKS[type(value)],)
@@ -167,8 +174,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_tensor(value)
         if isinstance(value, (FunctionType, type, ModuleType, _CACHED_FUNCTION)):
             return self._reduce_named(value)
-        if callable(value):  # Numba's functions pickle their code themselves.
-            self._reach.mention(inspect.getattr_static(value, "__code__", None))
+        if callable(value) and (function := inspect.getattr_static(value, "py_func", None)):
+            # Numba pickles its functions itself, which would hide the modules that they use.
+            for used in inspect.getclosurevars(function).globals.values():
+                if isinstance(used, ModuleType):
+                    self._reach.note_module(used.__name__)
         return NotImplemented
 
     def _reduce_named(self, value: Any) -> Any:
@@ -178,7 +188,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         reduction = super().reducer_override(value)
         if imported and reduction is NotImplemented:
-            self._reach.mention(home)
+            self._reach.note_module(home)
         return reduction
 
     def _reduce_array(self, array: Any) -> Any:

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -174,6 +175,18 @@ def test_a_worker_with_another_version_of_a_file_says_so(write, tmp_path):
         (tmp_path / "lab" / "model.py").write_text("def f(x): return -x")
         with pytest.raises(fastopt.SamplingError, match=r"model\.py differs from the caller's"):
             list(pool.map([1]))
+
+
+def test_a_module_that_only_a_compiled_function_uses_arrives(write):
+    settings = write("lab_settings", "SIGMA = 1")
+    settings.SIGMA = 3
+    scaled = need("numba").njit(eval("lambda x: config.SIGMA * x", {"config": settings}))
+    assert on(shared_client(), scaled, 2) == 6
+
+
+def test_a_module_that_merely_shares_an_attributes_name_is_not_loaded(write):
+    write("lab_settings", f"import os\nassert os.getpid() == {os.getpid()}")
+    assert on(shared_client(), lambda x: x.lab_settings, SimpleNamespace(lab_settings=1)) == 1
 
 
 def test_a_function_that_init_defines_arrives(write):

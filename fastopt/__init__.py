@@ -15,7 +15,7 @@ from fastopt.first_order.sgd import SGD, sgd_step
 from fastopt.first_order.tensors import StepInfo
 from fastopt.first_order.yellowfin import YellowFin
 from fastopt.kbfgs.optimizer import KBFGS
-from fastopt.quasi_newton.bfgs import UpdateStatus, bfgs_update
+from fastopt.quasi_newton.bfgs import bfgs_update
 from fastopt.quasi_newton.damping import (
     DampedPair,
     double_damping,
@@ -23,6 +23,7 @@ from fastopt.quasi_newton.damping import (
     powell_damping,
 )
 from fastopt.quasi_newton.lbfgs import LBFGS, lbfgs_hv
+from fastopt.quasi_newton.status import UpdateStatus
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run
 from fastopt.stochastic.statistics import GradientStats, gradient_stats

@@ -88,7 +88,7 @@ def _torch_two_loop(S: Floats, Y: Floats, v: Floats, device: str, *, prepared: b
 
 
 @operation(
-    Case(n=Size(100, power=2)),
+    Case(Speedup(1.5, over="scipy"), n=Size(100, power=2)),
     Case(Speedup(2.5, over="scipy"), _at_most_vectors(6, 1000), n=Size(1000, power=2)),
     Case(Speedup(2.5, over="scipy"), _at_most_vectors(6, 4000), n=Size(4000, power=2)),
     Case(n=Size(1000, power=2), dtype="float32"),
@@ -248,7 +248,7 @@ def _damped(vector: Floats, target: Floats, probe: Floats, mu: float) -> Floats:
 
 
 @operation(
-    Case(n=Size(1_000)),
+    Case(Speedup(1.1, over="numpy"), n=Size(1_000)),
     Case(n=Size(2_000_000)),
     Case(*_ON_A_CARD, n=Size(100_000_000), device="cuda"),
 )
@@ -274,6 +274,7 @@ def modified_damping(n: int, device: str = "cpu") -> Contest:
 
 
 @operation(
+    Case(Speedup(1.1, over="numpy"), H="dense", n=Size(100, power=2)),
     Case(H="dense", n=Size(1_000, power=2)),
     Case(H="lbfgs", n=Size(1_000)),
     Case(H="lbfgs", n=Size(1_000_000)),
@@ -291,9 +292,13 @@ def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
         pair = copy_to(device, s), copy_to(device, y)
         return Trial(lambda: fastopt.double_damping(*pair, operator, mu2=0.5)[:2])
 
-    def exact() -> tuple[Floats, Floats]:
-        new_s = _damped(s, _two_loop(S, Y, y), y, 0.2)
+    def both_stages(Hy: Floats) -> tuple[Floats, Floats]:
+        new_s = _damped(s, Hy, y, 0.2)
         return new_s, _damped(y, new_s, new_s, 0.5)
+
+    def numpy() -> Trial:
+        matrix = _filled(device, S, Y, m).todense()
+        return Trial(lambda: both_stages(matrix @ y))
 
     compact = [Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)]
     product = [Sweep(n * n, reads=1)] if H == "dense" else compact
@@ -305,7 +310,8 @@ def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
     ]
     return Contest(
         ours,
+        rivals=[Rival("numpy", numpy)] if H == "dense" else [],
         generic=True,
         limit=byte_limit(*product, *blends, dtype="float64", device=device),
-        exact=exact,
+        exact=lambda: both_stages(_two_loop(S, Y, y)),
     )

@@ -56,6 +56,7 @@ class _TimedQuadratic:
 
 
 @operation(
+    Case(Speedup(1.3, over="scipy"), n=Size(10), iterations=_ITERATIONS),
     Case(n=Size(100), iterations=_ITERATIONS),
     Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS),
     Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS, blas=True, long=True),

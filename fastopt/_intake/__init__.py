@@ -3,7 +3,7 @@
 from fastopt._intake.call import FLOATS, Call
 from fastopt._intake.overlap import Footprint
 from fastopt._intake.repeated import RepeatedInputs, are_plain
-from fastopt._intake.views import is_array, is_tensor, mark_changed, on_host
+from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
 
 __all__ = [
     "FLOATS",
@@ -12,6 +12,7 @@ __all__ = [
     "RepeatedInputs",
     "are_plain",
     "is_array",
+    "is_plain",
     "is_tensor",
     "mark_changed",
     "on_host",

@@ -140,7 +140,7 @@ class Call:
             suits = same_layout(array, like) if follows_like else array.flags.c_contiguous
             if suits or any_layout:
                 return array
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             if not follows_like:
                 return array.astype(dtype, order="K" if any_layout else "C")
             converted = self.xp.empty_like(like)

@@ -32,6 +32,16 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack_device__")
 
 
+def is_plain(value: Any, shape: tuple[int, ...], dtype: object) -> bool:
+    """Whether this is a NumPy array that kernels can read as it is, so that it needs no `Call`."""
+    return (
+        type(value) is np.ndarray
+        and value.shape == shape
+        and value.dtype == dtype
+        and value.flags.c_contiguous
+    )
+
+
 def device_of(name: str, value: Any) -> int | None:
     """The index of the CUDA device that holds an array, or None for the host."""
     if isinstance(value, np.ndarray):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 
-from fastopt._backend import backend_for
-from fastopt._minimize.inverse_hessian import InverseHessian
-from fastopt._minimize.line_search import Failure, Trial, strong_wolfe
-from fastopt._minimize.objective import Objective
+from fastopt import _checks
+from fastopt._intake import FLOATS
+from fastopt._minimize.line_search import Failure
+from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
-from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
-from fastopt_kernels.interface.line import LINE, Line
+from fastopt.quasi_newton.dense import DenseInverse
+from fastopt.quasi_newton.limited import LimitedInverse
+from fastopt_kernels.arrays import Array, namespace
 
 _PATIENCE = 20
-_UNSHARED = 2  # The references to an attribute that only its owner and `getrefcount` hold.
+# The share of a value that may be rounding error: trust three quarters of its digits.
+_NOISE = {dtype: float(np.finfo(dtype).eps) ** 0.75 for dtype in FLOATS}
 
 
 class Descent:
@@ -28,29 +29,36 @@ class Descent:
         value: The objective there.
         gradient: Its gradient.
         gradient_size: max|gradient|.
-        curvature: The inverse Hessian H, as learnt so far.
+        inverse: The inverse Hessian H, as learnt so far.
         nit: How many iterations are finished.
     """
 
-    def __init__(self, x0: Array, curvature: InverseHessian) -> None:
+    def __init__(self, x0: Array, inverse: DenseInverse | LimitedInverse) -> None:
         self.shape: tuple[int, ...] = x0.shape
         self.x: Array = x0.reshape(-1).copy()
         self.value = self.gradient_size = math.nan
-        self.gradient: Array = namespace(x0).empty_like(self.x)
-        self.curvature = curvature
+        self.gradient: Array = namespace(x0).zeros_like(self.x)
+        self.inverse = inverse
         self.nit = 0
         # H · gradient, so that the search goes the opposite way. Unused while H is empty.
         self._direction: Array = namespace(x0).zeros_like(self.x)
         # How far a steepest-descent search looks first.
         self._stride = 1.0
+        # Whether the objective has been found to work in float32, although x is float64.
+        self._coarse_values = False
         self._lowest_value = self._lowest_gradient_size = math.inf
         self._last_improved = 0
 
-    def start(self, objective: Objective) -> None:
-        """Evaluate the first point."""
-        self.value, gradient = objective(self.x.reshape(self.shape).copy())
-        self.gradient[...] = gradient
-        _, self.gradient_size = _measure(self.gradient, self._direction)
+    def start(self, line: SearchLine) -> None:
+        """Evaluate the current point. A loaded run may have been that of another objective."""
+        value, gradient = line.objective(self.x.reshape(self.shape).copy())
+        _, self.gradient_size = line.measure(gradient, self._direction)
+        if value == self.value and bool((gradient == self.gradient).all()):
+            return
+        self.value, self.gradient[...] = value, gradient
+        if not self.inverse.is_empty:
+            self.inverse.apply(self.gradient, self._direction)
+        self._lowest_value = self._lowest_gradient_size = math.inf
         self._note_records()
 
     @property
@@ -69,24 +77,32 @@ class Descent:
     def iterate(self, line: SearchLine) -> Failure | None:
         """Move to the next point, or say why that is impossible."""
         direction = self._direction
-        found = not self.curvature.is_empty and line.search(direction, 1.0) is None
-        if not found:
+        if self.inverse.is_empty or self._search(line, direction, 1.0) is not None:
             # Scaled, since the gradient's own square might overflow or vanish.
-            direction = (self.gradient.astype("float64") / self.gradient_size).astype(self.x.dtype)
-            length = math.sqrt(_measure(direction, direction)[0])
-            if failure := line.search(direction, self._stride / length):
+            with np.errstate(under="ignore"):
+                wide = self.gradient.astype("float64") / self.gradient_size
+                direction = wide.astype(self.x.dtype, copy=False)
+            length = math.sqrt(line.measure(direction, direction)[0])
+            if failure := self._search(line, direction, self._stride / length):
                 return failure
             self._stride = line.last.step * length
-            self.curvature.forget()
+            self.inverse.clear()
 
-        step, self.value, _ = line.last
-        self.gradient_size = line.gradient_size
-        s, y = direction, line.spare_vector()
-        _kernels_for(s).take_step(self.x, direction, step, self.gradient, line.gradient, y)
-        self.curvature.learn_and_apply(s, y, self.gradient, out=self._direction)
+        self.value, self.gradient_size = line.last.value, line.gradient_size
+        s, y = line.take_step()
+        self.inverse.update_and_apply(s, y, self.gradient, self._direction)
         self.nit += 1
         self._note_records()
         return None
+
+    def _search(self, line: SearchLine, direction: Array, step: float) -> Failure | None:
+        """If values seem to contradict slopes, try trusting them only as far as float32's."""
+        noise = _NOISE[FLOATS[0] if self._coarse_values else self.x.dtype]
+        failure = line.search(direction, step, self.value, noise * abs(self.value))
+        if failure is Failure.NO_DECREASE and noise < _NOISE[FLOATS[0]]:
+            failure = line.search(direction, step, self.value, _NOISE[FLOATS[0]] * abs(self.value))
+            self._coarse_values = failure is None
+        return failure
 
     def _note_records(self) -> None:
         if self.value < self._lowest_value:
@@ -95,21 +111,28 @@ class Descent:
             self._lowest_gradient_size, self._last_improved = self.gradient_size, self.nit
 
     def state_dict(self) -> dict[str, Any]:
+        if isinstance(self.inverse, LimitedInverse):
+            method, curvature = "lbfgs", {"memory": self.inverse.memory, **self.inverse.state()}
+        else:
+            matrix = None if self.inverse.is_empty else self.inverse.state()
+            method, curvature = "bfgs", {"matrix": matrix}
         return {
+            "method": method,
             "x": self.x.reshape(self.shape).copy(),
             "value": self.value,
             "gradient": self.gradient.copy(),
             "direction": self._direction.copy(),
-            "curvature": self.curvature.state_dict(),
+            "curvature": curvature,
             "nit": self.nit,
             "stride": self._stride,
+            "coarse_values": self._coarse_values,
             "lowest_value": self._lowest_value,
             "lowest_gradient_size": self._lowest_gradient_size,
             "last_improved": self._last_improved,
         }
 
     def load(self, saved: SavedFields) -> None:
-        """Take the place of `start`, with what `state_dict` gave."""
+        """Take over a `state_dict()` of the same method and memory."""
 
         def vector(key: str, shape: tuple[int, ...]) -> Array:
             array = saved.array(key, shape=shape, dtype=self.x.dtype)
@@ -118,89 +141,16 @@ class Descent:
         self.x = vector("x", self.shape)
         self.gradient = vector("gradient", self.x.shape)
         self._direction = vector("direction", self.x.shape)
-        _, self.gradient_size = _measure(self.gradient, self._direction)
-        if not math.isfinite(self.gradient_size):
+        if not namespace(self.x).isfinite(self.gradient).all():
             raise ValueError(f"{saved.name} has no finite gradient to go on from; start afresh")
         self.value = saved.number("value")
-        self.curvature.load(saved.section("curvature"))
+        if isinstance(self.inverse, LimitedInverse):
+            self.inverse.load(saved, "curvature")
+        elif saved.section("curvature")["matrix"] is not None:
+            self.inverse.load(saved.section("curvature"), "matrix")
         self.nit = saved.count("nit")
         self._stride = saved.number("stride", above=0, finite=False)
+        self._coarse_values = _checks.flag(f"{saved.name}['coarse_values']", saved["coarse_values"])
         self._lowest_value = saved.number("lowest_value")
         self._lowest_gradient_size = saved.number("lowest_gradient_size", at_least=0)
         self._last_improved = saved.count("last_improved")
-
-
-class SearchLine:
-    """Turns steps from a run's current point into numbers for the line search.
-
-    Attributes:
-        last: The latest trial, which after a successful search is the accepted one.
-        gradient: The gradient there. It is the objective's own array, good until the next call.
-        gradient_size: max|gradient|.
-    """
-
-    def __init__(self, origin: Descent, objective: Objective, max_trials: int) -> None:
-        self.last = Trial(0.0, math.nan, math.nan)
-        self.gradient: Array = None
-        self.gradient_size = math.nan
-        self._origin, self._objective, self._max_trials = origin, objective, max_trials
-        self._spare: Array = namespace(origin.x).empty_like(origin.x)
-        self._placed: float | None = None  # The step whose point lies unused in `_spare`.
-        self._overflowed = False
-
-    def search(self, direction: Array, step: float) -> Failure | None:
-        """Search along x - step · direction, from this step."""
-        ascent, value = self._place(direction, step), self._origin.value
-        if not math.isfinite(ascent):
-            return Failure.NON_FINITE
-        if ascent <= 0:  # Rounding has cost H its definiteness.
-            return Failure.NO_DECREASE
-        outcome = strong_wolfe(
-            lambda step: self._evaluate(direction, step),
-            Trial(0.0, value, -ascent),
-            step,
-            # Trust three quarters of a value's digits.
-            noise=float(np.finfo(direction.dtype).eps) ** 0.75 * abs(value),
-            max_trials=self._max_trials,
-        )
-        return outcome if isinstance(outcome, Failure) else None
-
-    def spare_vector(self) -> Array:
-        """The objective's last argument again, unless it has kept that or a view of it.
-
-        The C library would return a freed array's pages, and faulting them in again takes several
-        times as long as filling them. CuPy has a pool, which also knows when a stream is done.
-        """
-        if sys.getrefcount(self._spare) > _UNSHARED or is_device_array(self._spare):
-            self._spare = namespace(self._spare).empty_like(self._spare)
-        return self._spare
-
-    def _place(self, direction: Array, step: float) -> float:
-        """Form a trial point. The same pass gives gradient · direction at the origin."""
-        self.gradient = None  # Its memory can serve the next one.
-        origin, point = self._origin, self.spare_vector()
-        summary = _kernels_for(point).trial_point(origin.x, direction, step, origin.gradient, point)
-        ascent, overflows = to_host(summary).tolist()
-        self._placed, self._overflowed = step, overflows > 0
-        return float(ascent)
-
-    def _evaluate(self, direction: Array, step: float) -> Trial:
-        if step != self._placed:
-            self._place(direction, step)
-        if self._overflowed:
-            return Trial(step, math.nan, math.nan)
-        self._placed = None
-        value, self.gradient = self._objective(self._spare.reshape(self._origin.shape))
-        ascent, self.gradient_size = _measure(self.gradient, direction)
-        self.last = Trial(step, value, -ascent)
-        return self.last
-
-
-def _kernels_for(vector: Array) -> Line:
-    return LINE.on(backend_for(on_device=is_device_array(vector)))
-
-
-def _measure(gradient: Array, direction: Array) -> tuple[float, float]:
-    """gradient · direction and max|gradient|."""
-    dot, largest = to_host(_kernels_for(gradient).measure_gradient(gradient, direction)).tolist()
-    return dot, largest

@@ -8,14 +8,17 @@ from typing import Any, Literal
 
 from fastopt import _checks
 from fastopt._intake import Call
-from fastopt._minimize.descent import Descent, SearchLine
-from fastopt._minimize.inverse_hessian import Dense, LimitedMemory
+from fastopt._minimize.descent import Descent
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.objective import Objective, OutOfEvaluations
+from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
 from fastopt._status import SolverStatus
+from fastopt.quasi_newton.dense import DenseInverse
+from fastopt.quasi_newton.limited import LimitedInverse
 
 _KIND = "minimize"
+_DEFAULT_MEMORY = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +67,7 @@ class MinimizeResult:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run needs to go on, for `save_state` and `resume=`."""
-        method = self._descent.curvature.method
-        return {"kind": _KIND, "method": method, "nfev": self.nfev, **self._descent.state_dict()}
+        return {"kind": _KIND, "nfev": self.nfev, **self._descent.state_dict()}
 
 
 def minimize(
@@ -108,9 +110,10 @@ def minimize(
         memory: The number of pairs for "lbfgs": by default 10, or that of the run resumed.
         callback: Called after each iteration with `step`, `x`, `fun`, `jac` and `nfev` as the
             attributes of one object. It may raise `StopIteration` to end the run.
-        resume: An earlier result for the same objective, or its `state_dict()`. The run goes on
-            from there, with the same bits as if it had never stopped. `x0` then gives only the
-            kind, device, shape and dtype.
+        resume: An earlier result, or its `state_dict()`. The run goes on from there, and if the
+            objective is the same, with the bits of a run that never stopped. One call of `fun`,
+            outside `nfev` and `maxfun`, measures that point anew. `x0` then gives only the kind,
+            device, shape and dtype.
         bounds: Refused: these methods are unconstrained.
         constraints: Refused likewise.
 
@@ -137,20 +140,28 @@ def minimize(
         memory = _checks.count("memory", memory)
     if callback is not None:
         _checks.function("callback", callback)
-    objective = Objective(fun, jac, args, x0, maxfun)
+    objective = Objective(fun, jac, args, x0)
+    saved = None
+    if resume is not None:
+        saved, memory = _saved_run(resume, method, memory)
 
     with Call(x0=x0) as call:
         start = call.read("x0", x0)
         if start.size == 0:
             raise ValueError(f"x0 has shape {start.shape}; it must have at least one element")
-        curvature = Dense(start) if method == "bfgs" else LimitedMemory(start, memory)
-        descent = Descent(start, curvature)
-        if resume is not None:
-            _resume(descent, objective, resume)
-        elif call.xp.isfinite(start).all():
-            descent.start(objective)
+        if method == "bfgs":
+            descent = Descent(start, DenseInverse(call.xp, start.size, start.dtype, scaled=True))
         else:
+            memory = memory or _DEFAULT_MEMORY
+            descent = Descent(start, LimitedInverse(call.xp, start.size, memory, start.dtype))
+        if saved is not None:
+            descent.load(saved)
+        elif not call.xp.isfinite(start).all():
             raise ValueError("x0 has an infinite or NaN entry; it must be finite")
+        nfev = 1 if saved is None else saved.count("nfev")
+        line = SearchLine(objective, descent.x, descent.gradient, start.shape, maxls)
+        descent.start(line)
+        objective.nfev, objective.budget = nfev, maxfun
 
         def current() -> MinimizeState:
             x = call.result(descent.x.reshape(start.shape).copy())
@@ -161,7 +172,7 @@ def minimize(
             if callback is not None:
                 callback(current())
 
-        status, reason = _run(descent, objective, after_iteration, gtol, maxiter, maxls)
+        status, reason = _run(descent, line, after_iteration, gtol, maxiter)
         last = current()
     message = f"{reason} (max|g| = {descent.gradient_size:.3g}, gtol = {gtol:.3g})"
     return MinimizeResult(
@@ -171,15 +182,13 @@ def minimize(
 
 def _run(
     descent: Descent,
-    objective: Objective,
+    line: SearchLine,
     after_iteration: Callable[[], None],
     gtol: float,
     maxiter: int,
-    maxls: int,
 ) -> tuple[SolverStatus, str]:
     if not descent.is_finite:
         return SolverStatus.NON_FINITE, "the value or the gradient at x0 is infinite or NaN"
-    line = SearchLine(descent, objective, maxls)
     while descent.gradient_size > gtol:
         if descent.is_wandering:
             return SolverStatus.STALLED, (
@@ -190,8 +199,8 @@ def _run(
             return SolverStatus.OUT_OF_BUDGET, f"reached maxiter = {maxiter} iterations"
         try:
             failure = descent.iterate(line)
-        except OutOfEvaluations:
-            return SolverStatus.OUT_OF_BUDGET, f"reached maxfun = {objective.budget} evaluations"
+        except OutOfEvaluations as error:
+            return SolverStatus.OUT_OF_BUDGET, str(error)
         if failure is Failure.NON_FINITE:
             return SolverStatus.NON_FINITE, (
                 "every step downhill gives an infinite or NaN result: the objective may be "
@@ -209,16 +218,23 @@ def _run(
     return SolverStatus.CONVERGED, "converged"
 
 
-def _resume(descent: Descent, objective: Objective, resume: object) -> None:
+def _saved_run(resume: object, method: str, memory: int | None) -> tuple[SavedFields, int | None]:
+    """The state to go on from, and its memory. Both must agree with the arguments."""
     state = resume.state_dict() if isinstance(resume, MinimizeResult) else resume
     saved = SavedFields(state, _KIND, "resume")
-    if saved["method"] != descent.curvature.method:
+    if saved["method"] != method:
         raise ValueError(
-            f"resume comes from method={saved['method']!r}, but method is "
-            f"{descent.curvature.method!r}; they must agree"
+            f"resume comes from method={saved['method']!r}, but method is {method!r}; "
+            "they must agree"
         )
-    descent.load(saved)
-    objective.nfev = saved.count("nfev")
+    if method == "bfgs":
+        return saved, None
+    saved_memory = saved.section("curvature").count("memory", at_least=1)
+    if memory not in (None, saved_memory):
+        raise ValueError(
+            f"resume comes from memory={saved_memory}, but memory is {memory}; they must agree"
+        )
+    return saved, saved_memory
 
 
 def _refuse_constraints(bounds: object, constraints: object) -> None:

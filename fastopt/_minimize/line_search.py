@@ -23,7 +23,7 @@ _SHRINKAGE = 0.66  # Bisect unless two trials cut the bracket to this share of i
 _MARGIN = 1e-6  # The share of the bracket, at each end, in which no trial is placed.
 
 
-class Trial(NamedTuple):
+class TrialStep(NamedTuple):
     """The value and the slope at one step along the line."""
 
     step: float
@@ -43,13 +43,13 @@ class Failure(Enum):
 
 
 def strong_wolfe(
-    evaluate: Callable[[float], Trial],
-    start: Trial,
+    evaluate: Callable[[float], TrialStep],
+    start: TrialStep,
     step: float,
     *,
     noise: float,
     max_trials: int,
-) -> Trial | Failure:
+) -> TrialStep | Failure:
     """Search forwards from `start`, whose step is 0 and whose slope is negative.
 
     Args:
@@ -63,18 +63,18 @@ def strong_wolfe(
         The accepted trial, which is always the last one evaluated, or why there is none.
     """
     short = best = trial = start
-    long: Trial | None = None
+    long: TrialStep | None = None
     widths = (math.inf, math.inf)
     for count in range(max_trials):
         trial = evaluate(step)
         decreases = _decreases(start, trial)
-        level = trial.is_finite and abs(trial.value - start.value) <= noise
-        if (decreases or level) and abs(trial.slope) <= -CURVATURE * start.slope:
+        low_enough = decreases or (trial.is_finite and abs(trial.value - start.value) <= noise)
+        if low_enough and abs(trial.slope) <= -CURVATURE * start.slope:
             return trial
         if decreases and trial.value < best.value:
             best = trial
         previous = short
-        if (decreases or level) and trial.slope < 0:
+        if low_enough and trial.slope < 0:
             short = trial
         else:
             long = trial
@@ -101,12 +101,12 @@ def strong_wolfe(
     return Failure.NO_DECREASE if long is None or long.is_finite else Failure.NON_FINITE
 
 
-def _decreases(start: Trial, trial: Trial) -> bool:
+def _decreases(start: TrialStep, trial: TrialStep) -> bool:
     change = trial.value - start.value
     return trial.is_finite and change < 0 and change <= DECREASE * trial.step * start.slope
 
 
-def _extrapolate(previous: Trial, short: Trial, noise: float, reach: float) -> float:
+def _extrapolate(previous: TrialStep, short: TrialStep, noise: float, reach: float) -> float:
     """The next step while every trial has been too short: at most `reach` strides further."""
     strides = reach
     if short.slope > previous.slope:
@@ -118,7 +118,7 @@ def _extrapolate(previous: Trial, short: Trial, noise: float, reach: float) -> f
     return short.step + strides * (short.step - previous.step)
 
 
-def _interpolate(short: Trial, long: Trial, noise: float) -> float:
+def _interpolate(short: TrialStep, long: TrialStep, noise: float) -> float:
     """Where to try next, as a share of the way from `short` to `long`."""
     rise = long.value - short.value
     if abs(rise) <= noise:
@@ -136,12 +136,12 @@ def _interpolate(short: Trial, long: Trial, noise: float) -> float:
     return 0.5 if math.isnan(share) else min(max(share, _MARGIN), 1 - _MARGIN)
 
 
-def _secant(first: Trial, second: Trial) -> float:
+def _secant(first: TrialStep, second: TrialStep) -> float:
     """Where the slope, taken as linear, vanishes: 0 is at `first` and 1 at `second`."""
     return first.slope / (first.slope - second.slope)
 
 
-def _cubic(first: Trial, second: Trial) -> float:
+def _cubic(first: TrialStep, second: TrialStep) -> float:
     """The local minimum of the cubic through two trials, on the same scale. NaN if it has none."""
     width = second.step - first.step
     terms = (first.slope * width, second.slope * width, second.value - first.value)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fastopt import _checks
-from fastopt._intake import Call, is_array, on_host
-from fastopt_kernels.arrays import Array
+from fastopt._intake import Call, is_array, is_plain, on_host
+from fastopt_kernels.arrays import Array, namespace
 
 
 class OutOfEvaluations(Exception):
@@ -23,6 +23,8 @@ class Objective:
         jac: True, or a function that gives the gradient.
         args: Further arguments for both.
         x0: The caller's start, as it was passed.
+
+    Attributes:
         budget: How many calls of `fun` are allowed, if there is a limit.
     """
 
@@ -32,7 +34,6 @@ class Objective:
         jac: bool | Callable[..., Any],
         args: tuple[Any, ...],
         x0: object,
-        budget: int | None,
     ) -> None:
         self._fun = _checks.function("fun", fun)
         if jac is not True and not callable(jac):
@@ -44,8 +45,8 @@ class Objective:
         if not isinstance(args, tuple):
             raise TypeError(f"args must be a tuple, got {type(args).__name__}")
         self._args = args
-        self._x0 = x0
-        self.budget = budget
+        self._x0, self._as_given = x0, Call(x0=x0).result
+        self.budget: int | None = None
         self.nfev = 0
 
     def __call__(self, point: Array) -> tuple[float, Array]:
@@ -54,21 +55,22 @@ class Objective:
         The gradient may be a buffer that the caller reuses: copy it to keep it.
         """
         if self.budget is not None and self.nfev >= self.budget:
-            raise OutOfEvaluations
+            raise OutOfEvaluations(f"reached maxfun = {self.budget} evaluations")
         self.nfev += 1
-        call = Call(x0=self._x0)
         if self._jac is None:
-            value, gradient = _pair(self._fun(call.result(point), *self._args))
+            value, gradient = _pair(self._fun(self._as_given(point), *self._args))
             value = _real_number(value)
         else:
-            value = _real_number(self._fun(call.result(point.copy()), *self._args))
-            if not math.isfinite(value):  # Outside the domain, where `jac` might well raise.
-                return value, call.xp.full(point.size, math.nan, dtype=point.dtype)
-            gradient = self._jac(call.result(point), *self._args)
+            value = _real_number(self._fun(self._as_given(point.copy()), *self._args))
+            # Outside the domain, `jac` might well raise.
+            finite = math.isfinite(value)
+            gradient = self._jac(self._as_given(point), *self._args) if finite else None
         if gradient is None and not math.isfinite(value):
-            return value, call.xp.full(point.size, math.nan, dtype=point.dtype)
-        gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=point.shape)
-        return value, gradient.reshape(-1)
+            return value, namespace(point).full(point.size, math.nan, dtype=point.dtype)
+        if type(point) is not type(gradient) or not is_plain(gradient, point.shape, point.dtype):
+            call = Call(x0=self._x0)
+            gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=point.shape)
+        return value, gradient.ravel()
 
 
 def _pair(returned: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 FORMAT = 1
 
 ADDED_LATER: dict[str, dict[Any, Any]] = {
+    "minimize": {"coarse_values": False},
     "studies.sums": {
         "changes": None,
         "reference_changes": None,

@@ -16,6 +16,7 @@ from scipy.sparse.linalg import aslinearoperator
 from fastopt import _checks
 from fastopt._minimize.driver import MinimizeState, minimize
 from fastopt._status import SolverStatus
+from fastopt.quasi_newton.lbfgs import LBFGS
 
 __all__ = ["bfgs", "lbfgs"]
 
@@ -52,9 +53,9 @@ def lbfgs(
         array([1., 1.])
     """
     result = _solve("lbfgs", _checks.count("maxcor", maxcor), fun, x0, args, options)
-    memory = result.hess_inv
-    result.hess_inv = aslinearoperator(memory)
-    result.hess_inv.todense = memory.todense
+    operator = LBFGS._wrapping(result.hess_inv)
+    result.hess_inv = aslinearoperator(operator)
+    result.hess_inv.todense = operator.todense
     return result
 
 
@@ -71,7 +72,9 @@ def bfgs(
         >>> minimize(rosen, [-1.2, 1], jac=rosen_der, method=fastopt.interop.scipy.bfgs).x.round(4)
         array([1., 1.])
     """
-    return _solve("bfgs", None, fun, x0, args, options)
+    result = _solve("bfgs", None, fun, x0, args, options)
+    result.hess_inv = result.hess_inv.matrix
+    return result
 
 
 def _solve(
@@ -124,7 +127,7 @@ def _solve(
         x=result.x,
         fun=result.fun,
         jac=result.jac,
-        hess_inv=result._descent.curvature.operator(),
+        hess_inv=result._descent.inverse,
         nit=result.nit,
         nfev=result.nfev,
         njev=njev if callable(jac) else result.nfev,

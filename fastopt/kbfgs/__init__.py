@@ -1,1 +1,1 @@
-"""K-BFGS (Goldfarb, Ren and Bahamou, 2020)."""
+"""K-BFGS. `engine.py` has the order of a step, and `layer.py` its arithmetic."""

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._intake import Call, is_array
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
-from fastopt.kbfgs.engine import Engine, Parameters, loss_value
-from fastopt.kbfgs.layer import UpdateCounts
-from fastopt.kbfgs.observation import Observation
-from fastopt.kbfgs.workspace import checked_rates
+from fastopt.kbfgs.engine import Engine, Phase
+from fastopt.kbfgs.layer import Layer
+from fastopt.kbfgs.passes import LayerPass, NetworkPass, loss_value
+from fastopt.kbfgs.settings import checked_rates
+from fastopt.kbfgs.state import UpdateCounts
+from fastopt.kbfgs.weights import LayerWeights
+from fastopt.kbfgs.workspace import Workspace
 from fastopt_kernels.arrays import Array
+
+Evaluate = Callable[[], tuple[Any, Sequence[Sequence[Any]]]]
 
 
 class KBFGS:
@@ -36,15 +43,16 @@ class KBFGS:
 
     Args:
         weights: For each layer, a matrix W of shape (outputs, inputs), or a pair (W, bias). They
-            are written in place. A bias may instead be W's last column, if h ends in ones.
+            are written in place, and an entry that you replace in the list is followed. A bias
+            may instead be W's last column, if h ends in ones.
         lr: The learning rate, or a function of the step, which counts from 1.
         damping: In (0, 1]. The larger it is, the smaller the factors stay.
         weight_decay: The L2 penalty, on biases too.
         memory: Keep H_g as this many L-BFGS pairs, which is K-BFGS(L). The paper keeps 100.
         input_memory: Likewise for H_a, which then starts as I.
         full_batch: Every step sees all the data: s̄ and ȳ are not averaged, and A starts at 0.
-        dtype: That of the state; by default the weights'. In float32, a factor whose condition
-            number nears 1e8 can turn indefinite.
+        dtype: That of the state; by default the weights'. In float32, a dense factor's
+            condition number is held to about 1e6.
 
     Example:
         >>> import fastopt, numpy as np
@@ -75,9 +83,9 @@ class KBFGS:
     ) -> None:
         self.lr = lr
         self._rates = checked_rates(0.0, damping, weight_decay)  # Each step fills in its own lr.
-        self._parameters = _parameters(weights)
+        self._weights = _kept(weights)
         self._engine = Engine(
-            self._parameters,
+            _layer_weights(self._weights),
             memory=memory,
             input_memory=input_memory,
             full_batch=full_batch,
@@ -114,24 +122,19 @@ class KBFGS:
         Args:
             batches: For each batch, a list of every layer's h. It is read once.
         """
+        with self._engine.lock:
+            self._follow_weights()
+            self._engine.warm_start(partial(self._run_batches, batches))
 
-        def watch(call: Call, observations: Sequence[Observation]) -> None:
-            for batch in batches:
-                inputs = _one_for_each_layer("a warm-start batch", batch, "h", observations)
-                for seen, h in zip(observations, inputs, strict=True):
-                    # A call of its own, since a call holds on to what it has read.
-                    with Call(**self._parameters[0].named()) as reading:
-                        seen.see_inputs(_read_inputs(reading, seen, h))
-
-        self._engine.warm_start(self._parameters, self._rates, watch)
-
-    def step(self, evaluate: Callable[[], tuple[Any, Sequence[Sequence[Any]]]]) -> float:
+    def step(self, evaluate: Evaluate, *, generators: Iterable[Any] = ()) -> float:
         """Take one step. If it is refused, or a pass raises, weights and state are as they were.
 
         Args:
             evaluate: Runs forward and backward at the current weights, and returns
                 `loss, [(h, a, delta), ...]`. It is called twice, and must use the same batch both
                 times. It may reuse its buffers.
+            generators: Random generators of your own that `evaluate` draws from, as for dropout.
+                The second call repeats the first one's draws from these and from the global ones.
 
         Returns:
             The loss before the step.
@@ -140,31 +143,21 @@ class KBFGS:
             FloatingPointError: The loss, a gradient or the step is infinite or NaN.
         """
         _checks.function("evaluate", evaluate)
-
-        def watch(call: Call, observations: Sequence[Observation]) -> Any:
-            result = evaluate()
-            if not isinstance(result, (tuple, list)) or len(result) != 2:
-                raise TypeError("evaluate must return a pair: loss, [(h, a, delta), ...]")
-            layers = _one_for_each_layer("evaluate", result[1], "(h, a, delta)", observations)
-            # A call of its own, so that the first pass's arrays are freed before the second runs.
-            with Call(**self._parameters[0].named()) as reading:
-                for seen, arrays in zip(observations, layers, strict=True):
-                    _observe(reading, seen, arrays)
-                reading.refuse_overlaps(call.footprint())
-            return loss_value(result[0])  # Now, as the next pass may reuse its buffer.
-
-        rates = self._rates._replace(lr=value_at("lr", self._lr, self.steps + 1))
-        return float(self._engine.step(self._parameters, rates, watch))
+        with self._engine.lock:
+            self._follow_weights()
+            rates = self._rates._replace(lr=value_at("lr", self._lr, self.steps + 1))
+            return float(self._engine.step(partial(self._run_pass, evaluate), rates, generators))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the state, but not of the weights, for `save_state`."""
-        return {
-            "kind": "KBFGS",
-            "lr": None if callable(self._lr) else self._lr,
-            "damping": self._rates.damping,
-            "weight_decay": self._rates.weight_decay,
-            **self._engine.state_dict(self._parameters),
-        }
+        with self._engine.lock:
+            return {
+                "kind": "KBFGS",
+                "lr": None if callable(self._lr) else self._lr,
+                "damping": self._rates.damping,
+                "weight_decay": self._rates.weight_decay,
+                **self._engine.state_dict(),
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state that was saved with the same shapes, memories, mode and dtype.
@@ -174,65 +167,113 @@ class KBFGS:
         saved = SavedFields(state, "KBFGS")
         lr = saved_schedule("lr", saved, self._lr)
         rates = checked_rates(0.0, saved["damping"], saved["weight_decay"])
-        self._engine.adopt(*self._engine.read_state(self._parameters, saved))
-        self._lr, self._rates = lr, rates
+        with self._engine.lock:
+            loaded = self._engine.read_state(saved)
+            with uninterrupted():
+                self._engine.adopt(*loaded)
+                self._lr, self._rates = lr, rates
+
+    def _follow_weights(self) -> None:
+        """Take the arrays that the caller's list holds now."""
+        layers, weights = self._engine.layers, _layer_weights(self._weights)
+        if len(weights) != len(layers):
+            raise ValueError(
+                f"weights has {len(weights)} layers, but had {len(layers)} when the optimizer was "
+                "made; make a new optimizer"
+            )
+        for layer, own in zip(layers, weights, strict=True):
+            layer.weights = own
+
+    def _run_batches(self, batches: Iterable[Sequence[Any]], work: Workspace) -> list[LayerPass]:
+        layers = self._engine.layers
+        records = [layer.new_pass(work) for layer in layers]
+        for batch in batches:
+            inputs = _one_for_each_layer("a warm-start batch", batch, "h", layers)
+            with self._engine.call() as call:  # A new one, as a call holds on to what it has read.
+                for layer, seen, given in zip(layers, records, inputs, strict=True):
+                    seen.add_inputs(h := _read_inputs(call, layer, given, work))
+                    layer.accumulate_inputs(h, seen, work)
+        return records
+
+    def _run_pass(self, evaluate: Evaluate, work: Workspace, phase: Phase) -> NetworkPass:
+        result, layers = evaluate(), self._engine.layers
+        self._follow_weights()
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError("evaluate must return a pair: loss, [(h, a, delta), ...]")
+        triples = _one_for_each_layer("evaluate", result[1], "(h, a, delta)", layers)
+        records = [layer.new_pass(work) for layer in layers]
+        with self._engine.call() as call:
+            for layer, seen, triple in zip(layers, records, triples, strict=True):
+                h, a, delta = _read_triple(call, layer, triple, work)
+                seen.add_inputs(h)
+                seen.add_pre_activations(a)
+                seen.add_deltas(delta)
+                seen.has_gradient = True
+                if phase == "first pass":
+                    layer.view_weights(call)
+                    layer.average_inputs(h, seen, work)
+                    seen.factors = h, delta
+            call.refuse_overlaps()
+            call.nothing_written()
+        return NetworkPass(loss_value(result[0]), records)  # The next pass may reuse its buffer.
 
 
-def _parameters(weights: Any) -> list[Parameters]:
+def _kept(weights: Any) -> Sequence[Any]:
+    """The caller's own list, so that changes to it are seen, or else a list of its entries."""
     if is_array(weights) or isinstance(weights, Mapping) or not isinstance(weights, Iterable):
         raise TypeError(
             f"weights must list a matrix or a pair (matrix, bias) for each layer; "
             f"got {type(weights).__name__}"
         )
-    parameters = []
+    return weights if isinstance(weights, list) else list(weights)
+
+
+def _layer_weights(weights: Sequence[Any]) -> list[LayerWeights]:
+    layers = []
     for index, entry in enumerate(weights):
         layer, name = f"layer {index}", f"weights[{index}]"
         if is_array(entry):
-            parameters.append(Parameters(layer, name, entry, "", None))
+            layers.append(LayerWeights(layer, name, entry, "", None))
         elif isinstance(entry, (tuple, list)) and len(entry) == 2 and is_array(entry[0]):
-            parameters.append(Parameters(layer, f"{name}[0]", entry[0], f"{name}[1]", entry[1]))
+            layers.append(LayerWeights(layer, f"{name}[0]", entry[0], f"{name}[1]", entry[1]))
         else:
             raise TypeError(
                 f"{name} must be an array or a pair of arrays (matrix, bias); "
                 f"got {type(entry).__name__}"
             )
-    if not parameters:
+    if not layers:
         raise ValueError("weights is empty; it must list at least one layer")
-    return parameters
+    return layers
 
 
 def _one_for_each_layer(
-    source: str, entries: object, entry: str, observations: Sequence[Observation]
+    source: str, entries: object, entry: str, layers: Sequence[Layer]
 ) -> Sequence[Any]:
-    needed = f"{source} must give a list of {entry}, one for each of {len(observations)} layers"
+    needed = f"{source} must give a list of {entry}, one for each of {len(layers)} layers"
     if not isinstance(entries, (tuple, list)):
         raise TypeError(f"{needed}; got {type(entries).__name__}")
-    if len(entries) != len(observations):
+    if len(entries) != len(layers):
         raise ValueError(f"{needed}; got {len(entries)}")
     return entries
 
 
-def _read_inputs(call: Call, seen: Observation, value: object) -> Array:
-    shape = seen.layer.shape
-    h = call.read(f"h of {shape.name}", value, dtype=seen.work.dtype)
-    if h.ndim != 2 or not len(h) or h.shape[1] != shape.inputs:
-        lacks_ones = h.ndim == 2 and h.shape[1] == shape.inputs - 1 and not shape.has_bias
+def _read_inputs(call: Call, layer: Layer, value: object, work: Workspace) -> Array:
+    name = f"h of {layer.weights.name}"
+    h = call.read(name, value, dtype=work.dtype)
+    if h.ndim != 2 or not len(h) or h.shape[1] != layer.inputs:
+        lacks_ones = h.shape[1:] == (layer.inputs - 1,) and layer.weights.bias is None
         hint = "; if the matrix ends in a bias, h must end in ones" if lacks_ones else ""
         raise ValueError(
-            f"h of {shape.name} has shape {h.shape}; it must have shape (rows, {shape.inputs}), "
+            f"{name} has shape {h.shape}; it must have shape (rows, {layer.inputs}), "
             f"with at least one row{hint}"
         )
     return h
 
 
-def _observe(call: Call, seen: Observation, arrays: object) -> None:
-    name, outputs = seen.layer.shape.name, seen.layer.shape.outputs
-    if not isinstance(arrays, (tuple, list)) or len(arrays) != 3:
+def _read_triple(call: Call, layer: Layer, triple: object, work: Workspace) -> list[Array]:
+    name = layer.weights.name
+    if not isinstance(triple, (tuple, list)) or len(triple) != 3:
         raise TypeError(f"evaluate must give three arrays (h, a, delta) for {name}")
-    h = _read_inputs(call, seen, arrays[0])
-    a = call.read(f"a of {name}", arrays[1], shape=(len(h), outputs))
-    delta = call.read(f"delta of {name}", arrays[2], dtype=seen.work.dtype, shape=a.shape)
-    seen.see_inputs(h)
-    seen.see_pre_activations(a)
-    seen.see_deltas(delta)
-    seen.derive_gradients(h, delta)
+    h = _read_inputs(call, layer, triple[0], work)
+    a = call.read(f"a of {name}", triple[1], shape=(len(h), layer.outputs))
+    return [h, a, call.read(f"delta of {name}", triple[2], dtype=work.dtype, shape=a.shape)]

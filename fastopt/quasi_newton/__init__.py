@@ -1,1 +1,5 @@
-"""Curvature updates, and the methods that stand on them."""
+"""Approximate inverse Hessians, and the dampings of the pairs that they learn from.
+
+`DenseInverse` and `LimitedInverse` do the work, on arrays that are already checked. They have the
+same methods, and serve the public functions here, `minimize` and K-BFGS.
+"""

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import Call
-from fastopt.quasi_newton.bfgs import by_rows
+from fastopt._backend import backend_for
+from fastopt._intake import FLOATS, Call, is_plain
+from fastopt.quasi_newton.dense import by_rows
 from fastopt.quasi_newton.lbfgs import LBFGS
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, namespace
 from fastopt_kernels.interface.bfgs import BFGS
-from fastopt_kernels.interface.damping import DAMPING
+from fastopt_kernels.interface.damping import DAMPING, Damping
 
 
 class DampedPair(NamedTuple):
@@ -54,11 +55,7 @@ def powell_damping(s: Any, y: Any, H: Any, *, mu: float = 0.2) -> DampedPair:
         DampedPair(s=array([0.5, 0.5]), y=array([1., 0.]), theta_s=0.25, theta_y=1.0)
     """
     mu = _checks.number("mu", mu, above=0, below=1)
-    with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
-        s, y = _read_pair(call, s, y)
-        new_y = call.xp.empty_like(y)
-        new_s, theta = call.kernels(DAMPING).damp(s, _product(call, H, y), y, mu, new_y)
-        return _damped_pair(call, new_s, new_y, theta, None)
+    return _damped(s, y, H, mu, None)
 
 
 def modified_damping(s: Any, y: Any, *, mu: float) -> DampedPair:
@@ -82,11 +79,7 @@ def modified_damping(s: Any, y: Any, *, mu: float) -> DampedPair:
         DampedPair(s=array([1., 0.]), y=array([0.5, 0.5]), theta_s=1.0, theta_y=0.25)
     """
     mu = _checks.number("mu", mu, above=0, at_most=1)
-    with Call(s=s, y=y) as call:
-        s, y = _read_pair(call, s, y)
-        new_s = call.xp.empty_like(s)
-        new_y, theta = call.kernels(DAMPING).damp(y, s, s, mu, new_s)
-        return _damped_pair(call, new_s, new_y, None, theta)
+    return _damped(s, y, None, None, mu)
 
 
 def double_damping(s: Any, y: Any, H: Any, *, mu1: float = 0.2, mu2: float) -> DampedPair:
@@ -111,19 +104,47 @@ def double_damping(s: Any, y: Any, H: Any, *, mu1: float = 0.2, mu2: float) -> D
     """
     mu1 = _checks.number("mu1", mu1, above=0, below=1)
     mu2 = _checks.number("mu2", mu2, above=0, at_most=1)
+    return _damped(s, y, H, mu1, mu2)
+
+
+def damp_pair(
+    kernels: Damping, s: Array, y: Array, Hy: Array, mu1: float | None, mu2: float | None
+) -> DampedPair:
+    """Run each stage that has a μ, on arrays that are already checked."""
+    # A stage writes one vector. If it is the only stage, the same pass copies the other.
+    copy = namespace(s).empty(s.size if mu1 is None or mu2 is None else 0, s.dtype)
+    new_s = new_y = copy
+    theta_s = theta_y = 1.0
+    if mu1 is not None:
+        new_s, theta_s = kernels.damp(s, Hy, y, mu1, copy)
+        s = new_s
+    if mu2 is not None:
+        new_y, theta_y = kernels.damp(y, s, s, mu2, copy)
+    return DampedPair(new_s, new_y, theta_s, theta_y)
+
+
+def _damped(s: Any, y: Any, H: Any, mu1: float | None, mu2: float | None) -> DampedPair:
+    # On short vectors, a `Call` would take longer than the arithmetic.
+    if type(s) is np.ndarray and s.ndim == 1 and (dtype := s.dtype) in FLOATS:
+        shape, backend = s.shape, backend_for(on_device=False)
+        if s.flags.c_contiguous and is_plain(y, shape, dtype):
+            if mu1 is None:
+                return damp_pair(DAMPING.on(backend), s, y, None, mu1, mu2)
+            if is_plain(H, shape * 2, dtype):
+                Hy = BFGS.on(backend).dense_product(H, y)
+                return damp_pair(DAMPING.on(backend), s, y, Hy, mu1, mu2)
+            if isinstance(H, LBFGS) and H._takes_as_it_is(y):
+                return damp_pair(DAMPING.on(backend), s, y, H.matvec(y), mu1, mu2)
     with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
-        s, y = _read_pair(call, s, y)
-        kernels, no_copy = call.kernels(DAMPING), call.xp.empty(0, s.dtype)
-        s, theta_s = kernels.damp(s, _product(call, H, y), y, mu1, no_copy)
-        y, theta_y = kernels.damp(y, s, s, mu2, no_copy)
-        return _damped_pair(call, s, y, theta_s, theta_y)
-
-
-def _read_pair(call: Call, s: Any, y: Any) -> tuple[Array, Array]:
-    s = call.read("s", s)
-    if s.ndim != 1:
-        raise ValueError(f"s has shape {s.shape}; it must be a vector")
-    return s, call.read("y", y, like=s)
+        s = call.read("s", s)
+        if s.ndim != 1:
+            raise ValueError(f"s has shape {s.shape}; it must be a vector")
+        y = call.read("y", y, like=s)
+        Hy = None if mu1 is None else _product(call, H, y)
+        s, y, *thetas = damp_pair(call.kernels(DAMPING), s, y, Hy, mu1, mu2)
+        if call.device is not None:
+            thetas = [call.result(call.xp.ones(()) if type(t) is float else t) for t in thetas]
+        return DampedPair(call.result(s), call.result(y), *thetas)
 
 
 def _product(call: Call, H: Any, y: Array) -> Array:
@@ -135,20 +156,10 @@ def _product(call: Call, H: Any, y: Array) -> Array:
             f"H has shape {H.shape}; it must have shape {(y.size, y.size)}, to match s"
         )
     if H.dtype is not None and H.dtype != y.dtype:
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return _product(call, H, y.astype(H.dtype)).astype(y.dtype)
     if isinstance(H, LBFGS):
-        return H._multiply(call, "the pair", y)
+        with H._lock:
+            return H._multiply(call, "the pair", y)
     H = by_rows(H)
     return call.kernels(BFGS, H).dense_product(H, y)
-
-
-def _damped_pair(
-    call: Call, s: Array, y: Array, theta_s: Array | None, theta_y: Array | None
-) -> DampedPair:
-    def weight(theta: Array | None) -> Any:
-        if call.device is None:
-            return 1.0 if theta is None else float(theta)
-        return call.result(call.xp.ones(()) if theta is None else theta)
-
-    return DampedPair(call.result(s), call.result(y), weight(theta_s), weight(theta_y))

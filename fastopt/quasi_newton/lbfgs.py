@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastopt import _checks
-from fastopt._intake import FLOATS, Call, views
+from fastopt._atomic import StepLock, uninterrupted
+from fastopt._intake import FLOATS, Call, is_plain, views
 from fastopt._state.fields import SavedFields
-from fastopt.quasi_newton.bfgs import UpdateStatus
-from fastopt.quasi_newton.history import History
-from fastopt_kernels.arrays import Array, is_aligned
+from fastopt.quasi_newton.limited import LimitedInverse
+from fastopt.quasi_newton.status import UpdateStatus
+from fastopt_kernels.arrays import Array, ieee_silently, is_aligned
 from fastopt_kernels.interface.two_loop import AUTOMATIC, TWO_LOOP
 
 _FAULTS = {
@@ -65,11 +66,12 @@ class LBFGS:
         self._n = _checks.count("n", n)
         self._memory = _checks.count("memory", memory)
         self._fixed_gamma = _fixed_gamma("gamma", gamma)
-        self._dtype = _float_dtype("dtype", dtype)
-        self._history: History | None = None
+        self._dtype = float_dtype("dtype", dtype)
+        self._inverse: LimitedInverse | None = None
         # An empty array of the first pair's kind and device. Until it is set, any device will do.
         self._like: Any = None
         self._device: int | None = None
+        self._lock = StepLock()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,12 +85,12 @@ class LBFGS:
     @property
     def n_pairs(self) -> int:
         """How many pairs are stored."""
-        return self._history.count if self._history else 0
+        return self._inverse.count if self._inverse else 0
 
     @property
     def gamma(self) -> float:
         """The γ now in force."""
-        return self._history.gamma if self._history else self._fixed_gamma or 1.0
+        return self._inverse.gamma if self._inverse else self._fixed_gamma or 1.0
 
     def __repr__(self) -> str:
         return f"<LBFGS n={self._n}, {self.n_pairs} of {self._memory} pairs, dtype={self._dtype}>"
@@ -104,15 +106,16 @@ class LBFGS:
         Returns:
             A status that is true if the pair was stored. Otherwise nothing has changed.
         """
-        with Call(s=s, y=y, grad=grad, H=self._like) as call:
+        with self._lock, Call(s=s, y=y, grad=grad, H=self._like) as call:
             s = call.read("s", s, dtype=self._dtype, shape=(self._n,))
             y = call.read("y", y, like=s)
             if grad is not None:
                 grad = call.read("grad", grad, like=s)
-            history = self._history_for(call, "the pair") or self._new_history(call.xp, s.dtype)
-            status = history.update(s, y, grad)
-            if status and self._like is None:
-                self._settle(call, history)
+            inverse = self._inverse_for(call, "the pair") or self._new_inverse(call.xp, s.dtype)
+            with uninterrupted():
+                status = inverse.update(s, y, grad)
+                if status and self._like is None:
+                    self._settle(call, inverse)
             return status
 
     def matvec(self, v: Any, out: Any = None) -> Any:
@@ -123,11 +126,12 @@ class LBFGS:
             out: Receives the result, and is returned. It must have v's shape and H's dtype, and
                 must not overlap v.
         """
-        if out is None and self._history and self._takes_as_it_is(v):
-            product = np.empty(self._n, v.dtype)
-            self._history.apply(v, product)
-            return product
-        with Call(v=v, out=out, H=self._like) as call:
+        with self._lock:
+            if out is None and self._inverse and self._takes_as_it_is(v):
+                product = np.empty(self._n, v.dtype)
+                self._inverse.apply(v, product)
+                return product
+        with self._lock, Call(v=v, out=out, H=self._like) as call:
             v = call.read("v", v, dtype=self._dtype, any_layout=True)
             if not 1 <= v.ndim <= 2 or len(v) != self._n:
                 raise _wrong_operand("v", v, f"({self._n},) or ({self._n}, p)")
@@ -142,7 +146,7 @@ class LBFGS:
         return self.matvec(v)
 
     def __rmatmul__(self, v: Any) -> Any:
-        with Call(v=v, H=self._like) as call:
+        with self._lock, Call(v=v, H=self._like) as call:
             v = call.read("v", v, dtype=self._dtype, any_layout=True)
             if not 1 <= v.ndim <= 2 or v.shape[-1] != self._n:
                 raise _wrong_operand("v", v, f"({self._n},) or (p, {self._n})")
@@ -152,30 +156,33 @@ class LBFGS:
     # H is symmetric. SciPy looks for these names.
     rmatvec = rmatmat = matvec
 
+    @ieee_silently
     def todense(self) -> Any:
         """H as an exactly symmetric (n, n) array, of the kind that the first pair was."""
-        with Call(H=self._like) as call:
+        with self._lock, Call(H=self._like) as call:
             identity = call.xp.eye(self._n, dtype=self._dtype or FLOATS[1])
-            dense = call.xp.empty_like(identity)
-            history = self._history or self._new_history(call.xp, identity.dtype)
-            history.apply_to_matrix(identity, dense, scale=0.5)
-            return call.result(call.xp.add(dense, dense.T, out=identity))
+            half = call.xp.empty_like(identity)
+            inverse = self._inverse or self._new_inverse(call.xp, identity.dtype)
+            inverse.apply_to_matrix(identity, half, call.xp.matmul)
+            half *= 0.5
+            return call.result(call.xp.add(half, half.T, out=identity))
 
     def clear(self) -> None:
         """Forget every pair. The dtype, the device and the storage remain."""
-        if self._history:
-            self._history.clear()
+        with self._lock, uninterrupted():
+            if self._inverse:
+                self._inverse.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the pairs, for `load_state_dict` or `save_state`."""
-        with Call(H=self._like):
+        with self._lock, Call(H=self._like):
             return {
                 "kind": "LBFGS",
                 "n": self._n,
                 "memory": self._memory,
                 "gamma": self._fixed_gamma or "auto",
                 "dtype": None if self._dtype is None else self._dtype.name,
-                "history": self._history.state() if self._history else None,
+                "history": self._inverse.state() if self._inverse else None,
             }
 
     def load_state_dict(self, state: Any) -> None:
@@ -189,76 +196,75 @@ class LBFGS:
             if saved.count(key) != own:
                 raise ValueError(f"state has {key}={saved[key]}, but this LBFGS has {key}={own}")
         fixed_gamma = _fixed_gamma("state['gamma']", saved["gamma"])
-        dtype = _float_dtype("state['dtype']", saved["dtype"])
+        dtype = float_dtype("state['dtype']", saved["dtype"])
         if dtype is not None and self._dtype is not None and dtype != self._dtype:
             raise TypeError(f"state has dtype {dtype}, but this LBFGS has dtype {self._dtype}")
-        history = None
+        inverse = None
         if saved["history"] is not None:
             if dtype is None:
                 raise ValueError("state has pairs, so its dtype must not be None")
             with Call(H=self._like) as call:
-                history = History(call.xp, self._n, self._memory, dtype, fixed_gamma)
-                history.load(saved.section("history"))
-        self._fixed_gamma, self._history = fixed_gamma, history
-        self._dtype = dtype or self._dtype
-        if history is None:
-            self._like = None
+                inverse = LimitedInverse(call.xp, self._n, self._memory, dtype, fixed_gamma)
+                inverse.load(saved, "history")
+        with self._lock, uninterrupted():
+            self._fixed_gamma, self._inverse = fixed_gamma, inverse
+            self._dtype = dtype or self._dtype
+            if inverse is None:
+                self._like = None
 
     @classmethod
-    def _wrapping(cls, call: Call, history: History) -> LBFGS:
-        """The public face of a history that a solver has filled during this call."""
-        gamma: float | Literal["auto"] = history.fixed_gamma or "auto"
-        operator = cls(history.ring.rows.shape[1], memory=history.memory, gamma=gamma)
-        operator._settle(call, history)
+    def _wrapping(cls, inverse: LimitedInverse) -> LBFGS:
+        """The public face of the pairs that a solver has gathered."""
+        gamma: float | Literal["auto"] = inverse.fixed_gamma or "auto"
+        operator = cls(inverse.ring.rows.shape[1], memory=inverse.memory, gamma=gamma)
+        operator._settle(Call(rows=inverse.ring.rows), inverse)
         return operator
 
     def _takes_as_it_is(self, v: Any) -> bool:
         """Whether v needs no intake, which takes as long as a product of dimension 1000 does."""
         return (
-            type(v) is np.ndarray
-            and self._like is not None
-            and self._device is None
-            and v.shape == (self._n,)
-            and v.dtype == self._dtype
-            and v.flags.carray
+            self._like is not None and self._device is None and is_plain(v, (self._n,), self._dtype)
         )
 
     def _multiply(self, call: Call, name: str, v: Array, out: Array | None = None) -> Array:
         """H v for a checked operand of H's dtype. It and `out` may have any strides."""
-        history = self._history_for(call, name)
+        inverse = self._inverse_for(call, name)
         if out is None:
             out = call.xp.empty(v.shape, v.dtype)
-        if history is None:
+        if inverse is None:
             with np.errstate(all="ignore"):
                 return call.xp.multiply(v, self.gamma, out=out)
         if self._like is None:
-            self._settle(call, history)
+            self._settle(call, inverse)
         if v.ndim == 2:
-            history.apply_to_matrix(v, out)
+            inverse.apply_to_matrix(v, out, call.xp.matmul)
         elif out.flags.c_contiguous and is_aligned(out):
-            history.apply(v if v.flags.c_contiguous else v.copy(), out)
+            inverse.apply(v if v.flags.c_contiguous else v.copy(), out)
         else:
             out[...] = self._multiply(call, name, v)
         return out
 
-    def _history_for(self, call: Call, name: str) -> History | None:
+    def _inverse_for(self, call: Call, name: str) -> LimitedInverse | None:
         """The pairs on the call's device. Only loaded pairs that are not yet used may move."""
         if self._like is None:
-            if self._history and call.device is not None:
-                return self._history.copy_to(call.xp)
+            if self._inverse and call.device is not None:
+                moved = self._new_inverse(call.xp, self._inverse.dtype)
+                moved.load(SavedFields({"history": self._inverse.state()}), "history")
+                return moved
         elif call.device != self._device:
             raise ValueError(
                 f"{name} is on {views.describe_device(call.device)}, but H is on "
                 f"{views.describe_device(self._device)}; they must be on one device"
             )
-        return self._history
+        return self._inverse
 
-    def _new_history(self, xp: Any, dtype: DTypeLike) -> History:
-        return History(xp, self._n, self._memory, dtype, self._fixed_gamma)
+    def _new_inverse(self, xp: Any, dtype: DTypeLike) -> LimitedInverse:
+        return LimitedInverse(xp, self._n, self._memory, dtype, self._fixed_gamma)
 
-    def _settle(self, call: Call, history: History) -> None:
-        self._history, self._dtype, self._device = history, history.dtype, call.device
-        self._like = call.result(call.xp.empty(1, history.dtype))
+    def _settle(self, call: Call, inverse: LimitedInverse) -> None:
+        like = call.result(call.xp.empty(1, inverse.dtype))
+        self._inverse, self._dtype = inverse, inverse.dtype
+        self._device, self._like = call.device, like
 
 
 def lbfgs_hv(S: Any, Y: Any, v: Any, *, gamma: float | Literal["auto"] = "auto") -> Any:
@@ -306,8 +312,8 @@ def _refuse_unusable_pairs(S: Array, Y: Array, fixed_gamma: float | None) -> Non
     """Name the pair behind a NaN product. If there is none, the NaN came from the operand."""
     for row, (s, y) in enumerate(zip(S, Y, strict=True)):
         gamma = fixed_gamma if row == len(S) - 1 else 1.0  # Only the newest pair sets it.
-        status = History(np, s.size, 1, "float64", gamma).update(s.astype(float), y.astype(float))
-        if not status:
+        trial = LimitedInverse(np, s.size, 1, "float64", gamma)
+        if not (status := trial.update(s.astype(float), y.astype(float))):
             raise ValueError(f"the pair S[{row}], Y[{row}] {_FAULTS[status]}")
 
 
@@ -319,7 +325,7 @@ def _fixed_gamma(name: str, gamma: object) -> float | None:
     return None
 
 
-def _float_dtype(name: str, dtype: Any) -> np.dtype[Any] | None:
+def float_dtype(name: str, dtype: Any) -> np.dtype[Any] | None:
     if dtype is None:
         return None
     try:

@@ -13,6 +13,8 @@ import numpy as np
 Array: TypeAlias = Any
 """A NumPy or a CuPy array. The two share no typed base."""
 
+LARGEST = {np.dtype(name): float(np.finfo(name).max) for name in ("float32", "float64")}
+
 DEVICE_MODULE = "cupy"
 """The one seam to CuPy: tests name a stand-in here, to run device code without a card."""
 

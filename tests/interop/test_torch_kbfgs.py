@@ -227,6 +227,43 @@ def test_sparse_inputs_and_scripted_modules_without_parameters_are_fine():
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+def test_dropout_draws_one_mask_for_both_passes():
+    def run(hand_drawn):
+        model, x = stack(3, 8, 2), torch.randn(16, 3)
+        optimizer = KBFGS(model, lr=0.3)
+        for _ in range(3):
+            drop = nn.Dropout().forward
+            drop = drop(torch.ones(16, 8)).mul if hand_drawn else drop
+            optimizer.step(descending(model, lambda drop=drop: model[1](drop(model[0](x)))))
+        return frozen([list(model.parameters()), torch.get_rng_state()])
+
+    assert run(hand_drawn=False) == run(hand_drawn=True)
+
+
+def test_running_statistics_count_a_batch_once_and_a_refused_one_never():
+    model, x = stack(3, 4, 2), torch.randn(8, 3)
+    model.insert(1, nn.BatchNorm1d(4, affine=False))
+    twin, optimizer = copy.deepcopy(model), KBFGS(model, lr=0.3)
+    twin(x)
+    optimizer.step(descending(model, lambda: model(x)))
+    assert frozen(list(model.buffers())) == frozen(list(twin.buffers()))
+    with pytest.raises(FloatingPointError):
+        optimizer.step(descending(model, lambda: model(x * torch.nan)))
+    assert frozen(list(model.buffers())) == frozen(list(twin.buffers()))
+
+
+def test_storage_that_the_closure_replaces_is_followed():
+    problem = Problem(made_up_run())
+    optimizer = KBFGS(problem.model, lr=0.3)
+
+    def constrain(layer, args):
+        layer.weight.data = layer.weight.data.renorm(2, 0, maxnorm=99)
+
+    problem.model[0].register_forward_pre_hook(constrain)
+    problem.train(optimizer)
+    problem.assert_weights(plain_kbfgs(Network(problem.run), lr=0.3)[0])
+
+
 def test_a_scheduler_sets_the_rate():
     problem, network = Problem(made_up_run()), Network(made_up_run())
     network.train(fastopt.KBFGS(network.weights, lr=lambda step: 0.5**step))

@@ -194,13 +194,12 @@ def test_large_inputs_in_float32_still_give_a_positive_definite_factor():
     optimizer.step(lambda: (0.0, [(h, np.zeros((3, 1)), np.ones((3, 1)))]))
     H_a = optimizer.state_dict()["layers"][0]["H_a"]
     assert (H_a == H_a.T).all()
-    values = np.linalg.eigvalsh(H_a.astype("float64"))
-    assert values.min() > -1e-6 * values.max()
+    assert np.linalg.eigvalsh(H_a.astype("float64")).min() > 0
 
 
 @only("cpu")
 def test_a_step_allocates_no_matrix(backend):
-    n, rng = 200, np.random.default_rng(0)
+    n, rng = 400, np.random.default_rng(0)
     layers = [rng.normal(size=(3, 4, n)).tolist() for _ in range(4)]
     passes = iter([(0.0, [list(map(np.array, layer))]) for layer in layers * 3])
     optimizer = fastopt.KBFGS([(rng.normal(size=(n, n)), np.zeros(n))], lr=0.1)

@@ -18,7 +18,7 @@ def vectors(count, n, dtype):
 def test_one_search_step(backend, dtype, n):
     kernels, (x0, d0, g0, g1) = backend.kernels(LINE), vectors(4, n, dtype)
     x, direction, g, new, point, y = map(backend.array, (x0, d0, g0, g1, x0, x0))
-    with backend.expect(launches=5, waits=0):
+    with backend.expect(launches=5, waits=2):
         placed = kernels.trial_point(x, direction, 0.3, g, point)
         measured = kernels.measure_gradient(new, direction)
         kernels.take_step(x, direction, 0.3, g, new, y)
@@ -27,8 +27,8 @@ def test_one_search_step(backend, dtype, n):
     np.testing.assert_allclose(x1, x0 - 0.3 * wide, rtol=np.finfo(dtype).eps, atol=1e-15)
     for found, expected in [(x, x1), (direction, x1 - x0), (g, g1), (y, g1 - g0), (new, g1)]:
         np.testing.assert_array_equal(backend.host(found), expected, strict=True)
-    np.testing.assert_allclose(backend.host(placed), [g0 @ wide, 0], rtol=1e-12)
-    np.testing.assert_allclose(backend.host(measured), [g1 @ wide, abs(g1).max()], rtol=1e-12)
+    np.testing.assert_allclose(placed, [g0 @ wide, 0], rtol=1e-12)
+    np.testing.assert_allclose(measured, [g1 @ wide, abs(g1).max()], rtol=1e-12)
 
 
 @DTYPES
@@ -38,8 +38,8 @@ def test_non_finite_entries_are_seen(backend, dtype, bad, place):
     kernels, (good, spoilt) = backend.kernels(LINE), vectors(2, 2500, dtype)
     spoilt[place] = bad
     good, spoilt, out = map(backend.array, (good, spoilt, good))
-    assert backend.host(kernels.trial_point(good, spoilt, 1.0, good, out))[1] == 1
-    dot, largest = backend.host(kernels.measure_gradient(spoilt, good))
+    assert kernels.trial_point(good, spoilt, 1.0, good, out)[1]
+    dot, largest = kernels.measure_gradient(spoilt, good)
     assert not np.isfinite(dot)
     np.testing.assert_equal(largest, abs(bad))
 
@@ -48,10 +48,10 @@ def test_float32_is_widened_for_steps_and_sums(backend):
     kernels = backend.kernels(LINE)
     x, out = (backend.array([1e30, 0], "float32") for _ in range(2))
     direction = backend.array([0, 1e-30], "float32")
-    assert backend.host(kernels.trial_point(x, direction, 1e50, x, out))[1] == 0
+    assert not kernels.trial_point(x, direction, 1e50, x, out)[1]
     np.testing.assert_allclose(backend.host(out), [1e30, -1e20], rtol=1e-6)
-    assert backend.host(kernels.trial_point(x, direction, 1e70, x, out))[1] == 1
-    assert backend.host(kernels.measure_gradient(x, x)) == pytest.approx([1e60, 1e30])
+    assert kernels.trial_point(x, direction, 1e70, x, out)[1]
+    assert kernels.measure_gradient(x, x) == pytest.approx([1e60, 1e30])
 
 
 @only("cpu")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastopt._minimize.line_search import CURVATURE, DECREASE, Failure, Trial, strong_wolfe
+from fastopt._minimize.line_search import CURVATURE, DECREASE, Failure, TrialStep, strong_wolfe
 
 
 def search(line, step, *, noise=0.0, max_trials=20):
@@ -12,10 +12,10 @@ def search(line, step, *, noise=0.0, max_trials=20):
     trials = []
 
     def evaluate(step):
-        trials.append(Trial(step, *line(step)))
+        trials.append(TrialStep(step, *line(step)))
         return trials[-1]
 
-    start = Trial(0.0, *line(0.0))
+    start = TrialStep(0.0, *line(0.0))
     return start, strong_wolfe(evaluate, start, step, noise=noise, max_trials=max_trials), trials
 
 

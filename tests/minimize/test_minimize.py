@@ -9,7 +9,8 @@ import scipy.optimize
 import fastopt
 from bench.problems import MORE_GARBOW_HILLSTROM, logistic_regression
 from fastopt import SolverStatus
-from tests.minimize.objectives import CENTRE, START, bowl, on, rosenbrock
+from tests.minimize.objectives import CENTRE, START, bowl, float32_regression, on, rosenbrock
+from tests.quasi_newton.curvature_support import positive_definite
 from tests.support.backends import only
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
@@ -248,3 +249,39 @@ def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors):
 def test_importing_it_loads_only_numpy():
     code = "import fastopt, sys; fastopt.minimize; print({'scipy', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("penalty", [0, 1e-4])
+def test_an_objective_worked_in_float32_converges_from_a_float64_start(penalty):
+    for seed in range(5):
+        fun = float32_regression(seed, penalty)
+        result = fastopt.minimize(fun, np.zeros(20), jac=True, gtol=1e-6)
+        assert result.success, result.message
+
+
+def test_dense_float32_learns_a_hessian_at_the_edge_of_what_it_can_hold():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        hessian, x0 = positive_definite(rng, 10, 1e8), rng.standard_normal(10).astype("float32")
+        result = fastopt.minimize(
+            lambda x, B: (x @ B @ x / 2, B @ x),
+            x0,
+            jac=True,
+            args=(hessian,),
+            method="bfgs",
+            gtol=1e-3,
+        )
+        assert result.success and result.nfev < 500
+
+
+@METHODS
+@only("generic", "cpu")
+def test_only_the_objective_runs_under_the_callers_errstate(backend, method):
+    stiffness = np.array([1e3, 1.0, 1e-42, 1e-50])
+
+    def fun(x):
+        assert np.geterr()["under"] == "raise"
+        return stiffness @ x.astype("float64") ** 2, 2 * stiffness * x
+
+    with np.errstate(all="raise"):
+        assert fastopt.minimize(fun, np.ones(4, "float32"), jac=True, method=method).success

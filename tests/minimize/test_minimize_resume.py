@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import fastopt
-from tests.minimize.objectives import CENTRE, START, bowl, on, rosenbrock
+from tests.minimize.objectives import CENTRE, START, bowl, float32_regression, on, rosenbrock
 from tests.support.backends import only
 from tests.support.optional import need
+from tests.support.pickles import with_read_only_buffers
 
 METHODS = pytest.mark.parametrize("method", ["lbfgs", "bfgs"])
 STATES = Path(__file__).parents[1] / "data" / "state"
@@ -81,7 +82,7 @@ def test_results_and_states_are_independent_copies(method):
     state = early.state_dict()
     before = pickle.dumps(state)
     early.x[...] = early.jac[...] = early.state_dict()["x"][...] = np.nan
-    for resume in [early, early, state, pickle.loads(pickle.dumps(early))]:
+    for resume in [early, early, state, with_read_only_buffers(early)]:
         assert_same_run(run(resume=resume), run())
     assert pickle.dumps(state) == before
 
@@ -137,7 +138,7 @@ def test_a_state_that_does_not_fit_is_refused(arguments, error, words):
 @METHODS
 def test_every_entry_is_checked(method):
     state = fastopt.minimize(bowl, START, jac=True, method=method, maxiter=3).state_dict()
-    for key in state:
+    for key in state.keys() - {"coarse_values"}:  # Older files lack that one.
         missing = {other: value for other, value in state.items() if other != key}
         for spoilt in [missing, {**state, key: "text"}]:
             with pytest.raises((TypeError, ValueError), match="resume"):
@@ -148,3 +149,28 @@ def test_a_non_finite_start_cannot_be_resumed():
     failed = fastopt.minimize(lambda x: (1.0, np.nan * x), START, jac=True)
     with pytest.raises(ValueError, match="start afresh"):
         fastopt.minimize(bowl, START, jac=True, resume=failed)
+
+
+@METHODS
+def test_another_objective_is_minimised_from_where_the_run_stopped(backend, method):
+    def run(shift, **options):
+        fun = on(backend, lambda x: bowl(x - shift))
+        return fastopt.minimize(fun, backend.array(START), jac=True, method=method, **options)
+
+    early = run(0)
+    assert not run(3, resume=early, maxfun=early.nfev).success
+    assert run(np.nan, resume=early).status is fastopt.SolverStatus.NON_FINITE
+    result = run(3, resume=early)
+    assert result.success
+    np.testing.assert_allclose(backend.host(result.x), CENTRE + 3, atol=1e-5)
+
+
+def test_a_run_remembers_that_its_values_are_coarse():
+    def run(**options):
+        return fastopt.minimize(fun, np.zeros(20), jac=True, gtol=1e-6, **options)
+
+    fun = float32_regression(0, 0)
+    whole = run()
+    early = run(maxiter=whole.nit - 1)
+    assert early.state_dict()["coarse_values"]
+    assert_same_run(run(resume=early), whole)

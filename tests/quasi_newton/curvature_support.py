@@ -74,3 +74,13 @@ def snapshot(backend, H):
         return backend.host(value).tobytes() if hasattr(value, "shape") else value
 
     return frozen(H.state_dict())
+
+
+def updated(backend, H, s, y, grad=None, dtype=None):
+    """The status, and H afterwards. A skipped update must leave every bit as it was."""
+    before = np.array(H, dtype)
+    H, s, y = (backend.array(array, before.dtype) for array in (before, s, y))
+    grad = None if grad is None else backend.array(grad, before.dtype)
+    status, after = fastopt.bfgs_update(H, s, y, grad=grad), backend.host(H)
+    assert status or after.tobytes() == before.tobytes()
+    return status, after

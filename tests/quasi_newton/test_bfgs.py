@@ -5,8 +5,6 @@ from hypothesis import strategies as st
 
 import fastopt
 from fastopt import UpdateStatus, bfgs_update
-from fastopt.quasi_newton.bfgs import propose_bfgs
-from fastopt_kernels.interface.bfgs import BFGS
 from tests.quasi_newton.curvature_support import (
     DTYPES,
     TOLERANCE,
@@ -15,6 +13,7 @@ from tests.quasi_newton.curvature_support import (
     positive_definite,
     reference,
     textbook_update,
+    updated,
 )
 from tests.support.backends import only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds, untouched_around
@@ -23,20 +22,10 @@ from tests.support.memory import peak_bytes
 REFERENCE = reference("bfgs")
 
 
-def updated(backend, H, s, y, grad=None, dtype=None):
-    """The status, and H afterwards. A skipped update must leave every bit as it was."""
-    before = np.array(H, dtype)
-    H, s, y = (backend.array(array, before.dtype) for array in (before, s, y))
-    grad = None if grad is None else backend.array(grad, before.dtype)
-    status, after = bfgs_update(H, s, y, grad=grad), backend.host(H)
-    assert status or after.tobytes() == before.tobytes()
-    return status, after
-
-
 def test_only_an_update_is_true():
     assert [(status.value, bool(status)) for status in UpdateStatus] == [
         (0, True),
-        *[(value, False) for value in range(1, 5)],
+        *[(value, False) for value in range(1, 7)],
     ]
     # As an integer, the one true status would equal False, and a sum of statuses would mislead.
     assert not isinstance(UpdateStatus.UPDATED, int)
@@ -148,7 +137,8 @@ def test_noisy_pairs_blow_up_undamped_but_never_to_infinity_and_damping_tames_th
         y *= np.sign(s @ y)
         bfgs_update(undamped, s, y)
         assert bfgs_update(damped, *fastopt.double_damping(s, y, damped, mu2=0.3**0.5)[:2])
-    assert 1e30 < np.abs(undamped).max() < np.inf
+    assert 1e6 < np.abs(undamped).max() < np.inf
+    assert np.linalg.eigvalsh(undamped.astype("float64")).min() > 0
     assert 1e-3 < np.linalg.eigvalsh(damped).min() < np.linalg.eigvalsh(damped).max() < 100
 
 
@@ -174,15 +164,6 @@ def test_no_second_matrix_is_allocated(backend):
     bfgs_update(H, s, 2 * s)
     peak = peak_bytes(lambda: bfgs_update(H, s, 3 * s))
     assert peak < H.nbytes / 5
-
-
-def test_a_proposal_writes_nothing_until_it_is_committed(backend):
-    H, s = backend.array(np.eye(2)), backend.array([1.0, 0.0])
-    status, commit = propose_bfgs(backend.kernels(BFGS), H, s, 2 * s, None)
-    assert status
-    assert np.array_equal(backend.host(H), np.eye(2))
-    commit()
-    assert np.array_equal(backend.host(H), np.diag([0.5, 1]))
 
 
 def test_cuda_launches_and_one_wait(backend):

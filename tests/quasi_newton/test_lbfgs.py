@@ -6,7 +6,7 @@ from scipy.optimize import LbfgsInvHessProduct
 from scipy.sparse.linalg import aslinearoperator, cg
 
 from fastopt import LBFGS, UpdateStatus, lbfgs_hv
-from fastopt.quasi_newton.history import History
+from fastopt.quasi_newton.limited import LimitedInverse
 from tests.quasi_newton.curvature_support import (
     DTYPES,
     HOST,
@@ -257,38 +257,25 @@ def test_neither_an_update_nor_a_product_copies_the_history(backend, dtype):
 @pytest.mark.parametrize("n", [5, 2500])
 def test_a_fused_update_and_product_gives_the_bits_of_the_two_apart(backend, n):
     rng = np.random.default_rng(13)
-    apart, fused = (History(backend.xp, n, 3, "float64") for _ in range(2))
+    apart, fused = (LimitedInverse(backend.xp, n, 3, "float64") for _ in range(2))
     S, Y = pairs(rng, 6, n)
     Y[2] *= -1
     for vectors in zip(S, Y, rng.standard_normal((6, n)), np.empty((6, n)), strict=True):
         s, y, v, expected = map(backend.array, vectors)
         status = apart.update(s, y)
-        apart.apply(v, expected, -1.0)
-        assert fused.update_and_apply(s, y, v, s, -1.0) is status
+        apart.apply(v, expected)
+        assert fused.update_and_apply(s, y, v, s) is status
         assert np.array_equal(backend.host(s), backend.host(expected))
-    assert_close(backend.host(s), -two_loop(S[3:], Y[3:], vectors[2]), 1e-12)
+    assert_close(backend.host(s), two_loop(S[3:], Y[3:], vectors[2]), 1e-12)
 
 
 @only("cpu")
 def test_long_vectors_are_cut_into_blocks_that_miss_no_column(backend):
     S, Y = pairs(np.random.default_rng(16), 5, (1 << 18) + 13)
-    history, out = History(np, S.shape[1], 3, "float64"), np.full(S.shape[1], np.nan)
+    history, out = LimitedInverse(np, S.shape[1], 3, "float64"), np.full(S.shape[1], np.nan)
     for s, y in zip(S, Y, strict=True):
         assert history.update_and_apply(s, y, S[0], out)
     assert_close(out, two_loop(S[2:], Y[2:], S[0]), 1e-12)
-
-
-def test_a_proposal_stores_nothing_until_it_is_committed(backend):
-    H, s = (
-        filled(backend, *pairs(np.random.default_rng(14), 1, 2), memory=1),
-        backend.array([1.0, 0]),
-    )
-    before = snapshot(backend, H)
-    status, commit = H._history.propose(s, 2 * s)
-    assert status
-    assert snapshot(backend, H) == before
-    commit()
-    assert np.array_equal(backend.host(H.todense()), np.eye(2) / 2)
 
 
 def test_cuda_launches_and_waits(backend):

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from fastopt import _checks
-from fastopt._intake import Call, is_array
+from fastopt._atomic import uninterrupted
+from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
-from fastopt.interop.torch.kbfgs_model import LayerWatch, trained_layers, trained_parameters
-from fastopt.kbfgs.engine import Engine
-from fastopt.kbfgs.layer import UpdateCounts
-from fastopt.kbfgs.observation import Observation
-from fastopt.kbfgs.workspace import Rates, checked_rates
+from fastopt.interop.torch.kbfgs_hooks import LayerHooks
+from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights
+from fastopt.kbfgs.engine import Engine, Phase
+from fastopt.kbfgs.passes import LayerPass, NetworkPass
+from fastopt.kbfgs.settings import Rates, checked_rates
+from fastopt.kbfgs.state import UpdateCounts
+from fastopt.kbfgs.workspace import Workspace
 
 
 class KBFGS(torch.optim.Optimizer):
@@ -64,20 +68,20 @@ class KBFGS(torch.optim.Optimizer):
             raise TypeError(
                 f"model must be an nn.Module, not its parameters; got {type(model).__name__}"
             )
-        rates = checked_rates(lr, damping, weight_decay)
+        lr, damping, weight_decay = checked_rates(lr, damping, weight_decay)
         self._model, self._layers = model, trained_layers(model)
         if not self._layers:
             raise ValueError("model has no nn.Linear layer with a trainable parameter")
-        self._parameters = [trained_parameters(*item) for item in self._layers.items()]
+        weights = [trained_weights(*item) for item in self._layers.items()]
         self._engine = Engine(
-            self._parameters,
+            weights,
             memory=memory,
             input_memory=input_memory,
             full_batch=full_batch,
             dtype=dtype,
         )
-        tensors = [tensor for layer in self._parameters for tensor in layer.named().values()]
-        super().__init__(tensors, rates._asdict())
+        tensors = [tensor for layer in weights for tensor in layer.named().values()]
+        super().__init__(tensors, {"lr": lr, "damping": damping, "weight_decay": weight_decay})
 
     @property
     def counts(self) -> dict[str, UpdateCounts]:
@@ -92,22 +96,19 @@ class KBFGS(torch.optim.Optimizer):
             input_batches: Any iterable, read once. Each item is the model's input, or a tuple or
                 list of its positional arguments. Leave the targets out.
         """
-
-        def watch(call: Call, observations: Sequence[Observation]) -> None:
-            for batch in input_batches:
-                with ExitStack() as hooks, torch.no_grad():
-                    self._hook(observations, hooks, backward=False)
-                    self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
-
         self._refuse_new_parameters()
-        self._engine.warm_start(self._parameters, _rates(self.param_groups[0]), watch)
+        with self._engine.lock:
+            self._engine.warm_start(partial(self._run_batches, input_batches))
 
-    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any], *, generators: Iterable[Any] = ()) -> Any:  # type: ignore[override]
         """Take one step. If it is refused, or a pass raises, weights and state are as they were.
 
         Args:
             closure: Zeroes the gradients, runs backward on the batch-mean loss, and returns that
-                loss. It is called twice, and must use the same batch both times.
+                loss. It is called twice, and must use the same batch both times. Running
+                statistics and the model's other buffers are changed by the first call alone.
+            generators: Random generators of your own that the closure draws from. The second call
+                repeats the first one's draws from these and from the global ones, as dropout's.
 
         Returns:
             What the first call returned. Each `.grad` is left as the second call made it.
@@ -116,18 +117,15 @@ class KBFGS(torch.optim.Optimizer):
             FloatingPointError: The loss, a gradient or the step is infinite or NaN.
         """
         _checks.function("closure", closure)
-
-        def watch(call: Call, observations: Sequence[Observation]) -> Any:
-            self.zero_grad()  # A stale gradient would pass for one that this batch made.
-            with ExitStack() as hooks, torch.enable_grad():
-                watches = self._hook(observations, hooks, backward=True)
-                loss = closure()
-            for layer_watch in watches:
-                layer_watch.take_gradients()
-            return loss
-
         self._refuse_new_parameters()
-        return self._engine.step(self._parameters, _rates(self.param_groups[0]), watch)
+        rates = _rates(self.param_groups[0])
+        with self._engine.lock:
+            steps, buffers = self._engine.steps, SavedBuffers(self._model)
+            try:
+                return self._engine.step(partial(self._run_pass, closure), rates, generators)
+            finally:
+                if self._engine.steps == steps:
+                    buffers.restore()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -136,32 +134,54 @@ class KBFGS(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the state, for `torch.save` or `fastopt.save_state`."""
-        with Call(**self._parameters[0].named()) as call:
-            curvature = _converted(self._engine.state_dict(self._parameters), call.result)
+        with self._engine.lock, self._engine.call() as call:
+            curvature = _converted(self._engine.state_dict(), call.result)
         return {**super().state_dict(), "kind": "torch.KBFGS", "curvature": curvature}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a state that was saved with the same shapes, memories, mode and dtype."""
         saved = SavedFields(state_dict, "torch.KBFGS", "state_dict")
         _rates(saved.sections("param_groups", 1)[0])
-        loaded = self._engine.read_state(self._parameters, saved.section("curvature"))
-        super().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
-        self._engine.adopt(*loaded)
+        with self._engine.lock:
+            loaded = self._engine.read_state(saved.section("curvature"))
+            with uninterrupted():
+                super().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
+                self._engine.adopt(*loaded)
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("_model", "_layers", "_parameters", "_engine")
+        ours = ("_model", "_layers", "_engine")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
+    def _run_batches(self, input_batches: Iterable[Any], work: Workspace) -> list[LayerPass]:
+        records = [layer.new_pass(work) for layer in self._engine.layers]
+        for batch in input_batches:
+            with ExitStack() as cleanup, torch.no_grad():
+                self._hook(records, work, "warm start", cleanup)
+                self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
+        return records
+
+    def _run_pass(self, closure: Callable[[], Any], work: Workspace, phase: Phase) -> NetworkPass:
+        records = [layer.new_pass(work) for layer in self._engine.layers]
+        self.zero_grad()  # A stale gradient would pass for one that this batch made.
+        with ExitStack() as cleanup, torch.enable_grad():
+            if phase == "second pass":
+                cleanup.callback(SavedBuffers(self._model).restore)
+            hooks = self._hook(records, work, phase, cleanup)
+            loss = closure()
+        for layer_hooks in hooks:
+            layer_hooks.take_gradients()
+        return NetworkPass(loss, records)
+
     def _hook(
-        self, observations: Sequence[Observation], hooks: ExitStack, *, backward: bool
-    ) -> list[LayerWatch]:
+        self, records: Sequence[LayerPass], work: Workspace, phase: Phase, cleanup: ExitStack
+    ) -> list[LayerHooks]:
         # An autocast around the whole step would hand this pass's casts of the weights to the next.
-        hooks.callback(torch.clear_autocast_cache)
-        layers = zip(self._layers.values(), self._parameters, observations, strict=True)
+        cleanup.callback(torch.clear_autocast_cache)
+        layers = zip(self._layers.values(), self._engine.layers, records, strict=True)
         return [
-            LayerWatch(layer, parameters, seen, hooks, backward=backward)
-            for layer, parameters, seen in layers
-            if any(tensor.requires_grad for tensor in parameters.named().values())
+            LayerHooks(module, layer, seen, work, phase, cleanup)
+            for module, layer, seen in layers
+            if any(tensor.requires_grad for tensor in layer.weights.named().values())
         ]
 
     def _refuse_new_parameters(self) -> None:
@@ -176,7 +196,7 @@ class KBFGS(torch.optim.Optimizer):
 
 
 def _rates(group: Mapping[str, Any] | SavedFields) -> Rates:
-    return checked_rates(*(group[name] for name in Rates._fields))
+    return checked_rates(group["lr"], group["damping"], group["weight_decay"])
 
 
 def _converted(tree: Any, convert: Callable[[Any], Any]) -> Any:

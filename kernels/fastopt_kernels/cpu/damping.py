@@ -24,7 +24,7 @@ def damp(
     vector: Array, target: Array, probe: Array, mu: float, probe_copy: Array
 ) -> tuple[Array, Array]:
     out, threads = np.empty(vector.size, vector.dtype), thread_count(vector.size, _THREADED_FROM)
-    return out, np.float64(_damp(vector, target, probe, mu, out, probe_copy, threads))
+    return out, _damp(vector, target, probe, mu, out, probe_copy, threads)
 
 
 @kernel

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, ieee_silently
 from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.formulas.kbfgs import flushed
@@ -47,6 +47,7 @@ def _average_strips(rows: Array, means: Array, fault: Array, first: int, end: in
     _check(sums, fault)
 
 
+@ieee_silently
 def average_inputs(
     new: Array, old: Array, gram: Array, means: Array, c: Blend, fault: Array
 ) -> None:

@@ -6,102 +6,113 @@ import math
 
 import numpy as np
 from numba import uint64
+from numba.extending import register_jitable
 
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import LARGEST, Array
 from fastopt_kernels.cpu.pairs import all_finite, column_totals, four_dots, pair_sums
 from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
-from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
+from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, pair_status
+from fastopt_kernels.interface.lbfgs import Ring
 
 # The columns of a vector that stay in the cache while all rows go by. Rows that come from main
 # memory are read faster in long runs, as the prefetcher has to find each run anew.
 _BLOCK, _LONG_BLOCK = 1024, 8192
 _LONG_FROM = 1 << 18
 _THREADED_FROM = 3 << 16
-_SUMMARY_SIZE = len(Summary._fields)
+
+register_jitable(pair_status)
+register_jitable(judge_for_ring)
 
 
-def lbfgs_border(
-    ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
-) -> tuple[Array, Array, Array]:
-    blocks = _blocks(s.size)
-    partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
-    learnt = np.empty((blocks, 2 * max(count, slot + 1) if v.size else 0))
-    threads = _threads(2 * count + 2, s.size)
-    _measure_blocks(ring.rows, slot, s, y, grad, v, partials, grad_norms, learnt, threads)
-    summary, border = np.empty(_SUMMARY_SIZE), np.zeros((2, count))
-    _summarise(ring.inverse, slot, s, y, grad, partials, grad_norms, summary, border)
-    return summary, border, learnt
-
-
-def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Array) -> None:
-    _copy_pair(ring.rows, placement.slot, placement.scale, s, y, _threads(2, s.size))
-    _set_border(ring.inverse, ring.gram, ring.curvature, border, *placement)
-
-
-def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
-    partials = np.empty((_blocks(v.size), 2 * count))
-    _complete(ring, 0, 2 * count, partials, gamma, scale, v, out)
-
-
-def lbfgs_finish_product(
+def lbfgs_update(
     ring: Ring,
     count: int,
     slot: int,
-    learnt: Array,
     gamma: float,
-    scale: float,
+    s: Array,
+    y: Array,
+    grad: Array,
     v: Array,
     out: Array,
-) -> None:
-    _complete(ring, 2 * slot, 2 * slot + 2, learnt, gamma, scale, v, out)
-
-
-def _complete(
-    ring: Ring,
-    first_row: int,
-    end_row: int,
-    partials: Array,
-    gamma: float,
-    scale: float,
-    v: Array,
-    out: Array,
-) -> None:
-    """Make a product, for which `partials` lacks only this range of rows."""
-    threads = _threads(partials.shape[1] + 2, v.size)
+) -> tuple[int, float, float]:
+    threads, largest = _threads(count, s.size), LARGEST[s.dtype]
     # Numba takes a plain tuple faster than a named one.
-    _product(tuple(ring), first_row, end_row, partials, gamma, scale, v, out, threads)
+    return _update(tuple(ring), count, slot, gamma, largest, s, y, grad, v, out, threads)  # type: ignore[no-any-return]
 
 
+def lbfgs_product(ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
+    _product(tuple(ring), count, gamma, v, out, _threads(count, v.size))
+
+
+def _threads(count: int, n: int) -> int:
+    return thread_count((2 * count + 2) * n, _THREADED_FROM) if n > _BLOCK else 1
+
+
+@kernel
 def _blocks(n: int) -> int:
     """It depends on n alone, so that sums have the same bits for any number of threads."""
     return -(-n // (_BLOCK if n < _LONG_FROM else _LONG_BLOCK))
 
 
-def _threads(rows: int, n: int) -> int:
-    return thread_count(rows * n, _THREADED_FROM) if n > _BLOCK else 1
+@kernel
+def _update(
+    ring: tuple[Array, ...],
+    count: int,
+    slot: int,
+    gamma: float,
+    largest: float,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    out: Array,
+    threads: int,
+) -> tuple[int, float, float]:
+    rows, inverse, gram, curvature = ring
+    with_v = np.empty((_blocks(s.size), 2 * max(count, slot + 1) if v.size else 0))
+    border = np.empty((2, count))
+    sums = _border(rows, inverse, slot, s, y, grad, v, with_v, border, threads)
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, largest)
+    if status != UPDATED:
+        return status, math.nan, math.nan
+
+    parallel_for(threads, s.size, _copy, (rows, slot, scale, s, y))
+    for i in range(count):
+        inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy
+        gram[slot, i] = gram[i, slot] = border[1, i] * scale
+    inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / sy, yy, sy
+    if v.size:
+        _complete(ring, 2 * slot, 2 * slot + 2, with_v, gamma, v, out, threads)
+    return status, gamma, yy / sy
 
 
 @kernel
 def _product(
+    ring: tuple[Array, ...], count: int, gamma: float, v: Array, out: Array, threads: int
+) -> None:
+    partials = np.empty((_blocks(v.size), 2 * count))
+    _complete(ring, np.int64(0), 2 * count, partials, gamma, v, out, threads)
+
+
+@kernel
+def _complete(
     ring: tuple[Array, ...],
     first_row: int,
     end_row: int,
     partials: Array,
     gamma: float,
-    scale: float,
     v: Array,
     out: Array,
     threads: int,
 ) -> None:
+    """Make a product, for which `partials` lacks only this range of rows."""
     rows, inverse, gram, curvature = ring
     blocks = len(partials)
     parallel_for(threads, blocks, _project, (rows, first_row, end_row, v, partials))
-    weights = _weights(inverse, gram, curvature, gamma, scale, partials)
-    parallel_for_backwards(
-        threads, blocks, _combine, (rows, weights, scale * gamma, v, out, blocks)
-    )
+    weights = _weights(inverse, gram, curvature, gamma, partials)
+    parallel_for_backwards(threads, blocks, _combine, (rows, weights, gamma, v, out, blocks))
 
 
 @kernel
@@ -123,9 +134,7 @@ def _project(
 
 
 @kernel
-def _weights(
-    inverse: Array, gram: Array, curvature: Array, gamma: float, scale: float, partials: Array
-) -> Array:
+def _weights(inverse: Array, gram: Array, curvature: Array, gamma: float, partials: Array) -> Array:
     """From S v and Y v, the weight that each row has in the product."""
     dots = column_totals(partials)
     count = dots.size // 2
@@ -135,10 +144,10 @@ def _weights(
     for i in range(count):
         z[i] = dot(sv, inverse[i])
     for i in range(count):
-        middle = scale * (curvature[i] * z[i] + gamma * (dot(z, gram[i]) - dots[2 * i + 1]))
+        middle = curvature[i] * z[i] + gamma * (dot(z, gram[i]) - dots[2 * i + 1])
         for j in range(count):
             weights[2 * j] += inverse[i, j] * middle
-        weights[2 * i + 1] = -scale * gamma * z[i]
+        weights[2 * i + 1] = -gamma * z[i]
     return weights
 
 
@@ -146,7 +155,7 @@ def _weights(
 def _combine(
     rows: Array,
     weights: Array,
-    of_v: float,
+    gamma: float,
     v: Array,
     out: Array,
     blocks: int,
@@ -161,7 +170,7 @@ def _combine(
         first, end = share(v.size, block, blocks)
         start, size = uint64(first), uint64(end - first)
         for i in range(size):
-            sums[i] = of_v * v[start + i]
+            sums[i] = gamma * v[start + i]
         if used % 4:
             a, b = weights[used - 2], weights[used - 1]
             for i in range(size):
@@ -181,20 +190,39 @@ def _combine(
 
 
 @kernel
-def _measure_blocks(
+def _border(
     rows: Array,
+    inverse: Array,
     slot: int,
     s: Array,
     y: Array,
     grad: Array,
     v: Array,
-    partials: Array,
-    grad_norms: Array,
-    learnt: Array,
+    with_v: Array,
+    border: Array,
     threads: int,
-) -> None:
-    arguments = (rows, slot, s, y, grad, v, partials, grad_norms, learnt)
-    parallel_for(threads, len(partials), _measure, arguments)
+) -> tuple[float, ...]:
+    """Fill `border` and `with_v`, and return the sums by which the pair is judged."""
+    blocks, count = len(with_v), border.shape[1]
+    partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
+    arguments = (rows, slot, s, y, grad, v, partials, grad_norms, with_v)
+    parallel_for(threads, blocks, _measure, arguments)
+    totals, border_size = column_totals(partials), 0.0
+    for i in range(count):
+        column = yy = 0.0
+        if i != slot:
+            for j in range(count):
+                if j != slot:
+                    column += inverse[i, j] * totals[2 * j]
+            yy = totals[2 * i + 1]
+        border[0, i], border[1, i] = column, yy
+        border_size += abs(column) + abs(yy)
+    sy, ss, yy, grad_norm = totals[-3], totals[-2], totals[-1], euclidean_norm(grad_norms)
+    # Finite sums prove finite entries, so the vectors are seldom read again.
+    finite = math.isfinite(ss + yy + grad_norm) or (
+        all_finite(s) and all_finite(y) and all_finite(grad)
+    )
+    return 1.0 if finite else 0.0, sy, ss, yy, grad_norm, border_size
 
 
 @kernel
@@ -207,7 +235,7 @@ def _measure(
     v: Array,
     partials: Array,
     grad_norms: Array,
-    learnt: Array,
+    with_v: Array,
     first_block: int,
     end_block: int,
 ) -> None:
@@ -220,47 +248,13 @@ def _measure(
         start, stop = share(s.size, block, len(partials))
         sy, ss, yy = pair_sums(s, y, start, stop)
         partials[block, used], partials[block, used + 1], partials[block, used + 2] = sy, ss, yy
-        with_y, with_v = partials[block], learnt[block]
+        y_sums, v_sums = partials[block], with_v[block]
         for first_row, end_row in ((np.int64(0), 2 * slot), (2 * slot + 2, used)):
             for row in range(first_row, end_row, 4):
-                four_dots(rows, row, end_row, y, start, stop, with_y)
+                four_dots(rows, row, end_row, y, start, stop, y_sums)
                 if v.size:
-                    four_dots(rows, row, end_row, v, start, stop, with_v)
+                    four_dots(rows, row, end_row, v, start, stop, v_sums)
         grad_norms[block] = euclidean_norm(grad[start:stop])
-
-
-@kernel
-def _summarise(
-    inverse: Array,
-    slot: int,
-    s: Array,
-    y: Array,
-    grad: Array,
-    partials: Array,
-    grad_norms: Array,
-    summary: Array,
-    border: Array,
-) -> None:
-    totals, count = column_totals(partials), border.shape[1]
-    border_size = 0.0
-    for i in range(count):
-        if i != slot:
-            for j in range(count):
-                if j != slot:
-                    border[0, i] += inverse[i, j] * totals[2 * j]
-            border[1, i] = totals[2 * i + 1]
-            border_size += abs(border[0, i]) + abs(border[1, i])
-    sy, ss, yy, grad_norm = totals[-3], totals[-2], totals[-1], euclidean_norm(grad_norms)
-    # Finite sums prove finite entries, so the vectors are seldom read again.
-    summary[0] = math.isfinite(ss + yy + grad_norm) or (
-        all_finite(s) and all_finite(y) and all_finite(grad)
-    )
-    summary[1], summary[2], summary[3], summary[4], summary[5] = sy, ss, yy, grad_norm, border_size
-
-
-@kernel
-def _copy_pair(rows: Array, slot: int, scale: float, s: Array, y: Array, threads: int) -> None:
-    parallel_for(threads, s.size, _copy, (rows, slot, scale, s, y))
 
 
 @kernel
@@ -269,20 +263,3 @@ def _copy(rows: Array, slot: int, scale: float, s: Array, y: Array, start: int, 
         rows[2 * slot, i] = s[i] * scale
     for i in range(uint64(start), uint64(stop)):
         rows[2 * slot + 1, i] = y[i] * scale
-
-
-@kernel
-def _set_border(
-    inverse: Array,
-    gram: Array,
-    curvature: Array,
-    border: Array,
-    slot: int,
-    scale: float,
-    sy: float,
-    yy: float,
-) -> None:
-    for i in range(border.shape[1]):
-        inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy
-        gram[slot, i] = gram[i, slot] = border[1, i] * scale
-    inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / sy, yy, sy

@@ -16,16 +16,16 @@ _BLOCK = 1024  # Elements that stay in the first-level cache from one loop over 
 _THREADED_FROM = 1 << 16
 
 
-def trial_point(x: Array, direction: Array, step: float, gradient: Array, out: Array) -> Array:
-    summary = np.empty(2)
-    _trial_point(x, direction, step, gradient, out, summary, thread_count(x.size, _THREADED_FROM))
-    return summary
+def trial_point(
+    x: Array, direction: Array, step: float, gradient: Array, out: Array
+) -> tuple[float, bool]:
+    threads = thread_count(x.size, _THREADED_FROM)
+    return _trial_point(x, direction, step, gradient, out, threads)  # type: ignore[no-any-return]
 
 
-def measure_gradient(gradient: Array, direction: Array) -> Array:
-    summary = np.empty(2)
-    _measure_gradient(gradient, direction, summary, thread_count(gradient.size, _THREADED_FROM))
-    return summary
+def measure_gradient(gradient: Array, direction: Array) -> tuple[float, float]:
+    threads = thread_count(gradient.size, _THREADED_FROM)
+    return _measure_gradient(gradient, direction, threads)  # type: ignore[no-any-return]
 
 
 def take_step(
@@ -36,11 +36,11 @@ def take_step(
 
 @kernel
 def _trial_point(
-    x: Array, direction: Array, step: float, grad: Array, out: Array, summary: Array, threads: int
-) -> None:
+    x: Array, direction: Array, step: float, grad: Array, out: Array, threads: int
+) -> tuple[float, bool]:
     partials = np.empty((2, -(-x.size // _BLOCK)))
     parallel_for(threads, partials.shape[1], _place, (x, direction, step, grad, out, partials))
-    summary[0], summary[1] = total(partials[0]), total(partials[1])
+    return total(partials[0]), total(partials[1]) > 0
 
 
 @kernel
@@ -74,10 +74,10 @@ def _largest_magnitude(values: Array) -> float:
 
 
 @kernel
-def _measure_gradient(gradient: Array, direction: Array, summary: Array, threads: int) -> None:
+def _measure_gradient(gradient: Array, direction: Array, threads: int) -> tuple[float, float]:
     partials = np.empty((2, -(-gradient.size // _BLOCK)))
     parallel_for(threads, partials.shape[1], _measure, (gradient, direction, partials))
-    summary[0], summary[1] = total(partials[0]), _largest_magnitude(partials[1])
+    return total(partials[0]), _largest_magnitude(partials[1])
 
 
 @kernel

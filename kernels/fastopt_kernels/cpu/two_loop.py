@@ -31,7 +31,7 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
     notes = np.zeros(PAIRS + 2 * m)
     notes[KEEP] = 1
     _recurse(S, Y, q, notes, partials, gamma, thread_count(n, _THREADED_FROM))
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return q.astype(v.dtype, copy=False)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.arrays import LARGEST, Array, device_module
 from fastopt_kernels.cuda.reduction import (
     NO_SQUARES,
     add_square,
@@ -29,65 +29,53 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
-from fastopt_kernels.interface.lbfgs import Placement, Ring, Summary
+from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring
+from fastopt_kernels.interface.lbfgs import Ring
 
 _WARPS = BLOCK // WARP
 
 
-def lbfgs_border(
-    ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
-) -> tuple[Array, Array, Array]:
+def lbfgs_update(
+    ring: Ring,
+    count: int,
+    slot: int,
+    gamma: float,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    out: Array,
+) -> tuple[int, float, float]:
     xp, n = device_module(), s.size
     with_y, of_pair = new_partials(n, 2 * count), new_partials(n, 5)
     with_v = new_partials(n, 2 * max(count, slot + 1) if v.size else 0)
     _launch_project(ring.rows, 0, 2 * count, v, with_v, y, with_y)
     launch(_measure_pair, of_pair.shape[1], s, y, grad, of_pair)
-    dots, summary, border = (
-        xp.empty(2 * count),
-        xp.empty(len(Summary._fields)),
-        xp.empty((2, count)),
-    )
+    dots, summary, border = xp.empty(2 * count), xp.empty(6), xp.empty((2, count))
     launch(_summarise, 1, ring.inverse, slot, with_y, of_pair, dots, summary, border)
-    return summary, border, with_v
+    sums = tuple(summary.get().tolist())
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[s.dtype])
+    if status != UPDATED:
+        return status, math.nan, math.nan
+    launch(_store, blocks_for(n), *ring, s, y, border, slot, scale, sy, yy)
+    if v.size:
+        _complete(ring, 2 * slot, 2 * slot + 2, with_v, gamma, v, out)
+    return status, gamma, yy / sy
 
 
-def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Array) -> None:
-    launch(_store, blocks_for(s.size), *ring, s, y, border, *placement)
-
-
-def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
-    _complete(ring, 0, 2 * count, new_partials(v.size, 2 * count), gamma, scale, v, out)
-
-
-def lbfgs_finish_product(
-    ring: Ring,
-    count: int,
-    slot: int,
-    learnt: Array,
-    gamma: float,
-    scale: float,
-    v: Array,
-    out: Array,
-) -> None:
-    _complete(ring, 2 * slot, 2 * slot + 2, learnt, gamma, scale, v, out)
+def lbfgs_product(ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
+    _complete(ring, 0, 2 * count, new_partials(v.size, 2 * count), gamma, v, out)
 
 
 def _complete(
-    ring: Ring,
-    first_row: int,
-    end_row: int,
-    partials: Array,
-    gamma: float,
-    scale: float,
-    v: Array,
-    out: Array,
+    ring: Ring, first_row: int, end_row: int, partials: Array, gamma: float, v: Array, out: Array
 ) -> None:
     """Make a product, for which `partials` lacks only this range of rows."""
     xp, used = device_module(), len(partials)
     dots, weights = xp.empty(used), xp.empty(used)
     _launch_project(ring.rows, first_row, end_row, v, partials, v[:0], partials)
-    launch(_weigh, min(used, 1), *ring[1:], gamma, scale, partials, dots, weights)
-    launch(_combine, blocks_for(v.size, BLOCK), ring.rows, weights, scale * gamma, v, out)
+    launch(_weigh, min(used, 1), *ring[1:], gamma, partials, dots, weights)
+    launch(_combine, blocks_for(v.size, BLOCK), ring.rows, weights, gamma, v, out)
 
 
 def _launch_project(
@@ -154,7 +142,6 @@ def _weigh(
     gram: Array,
     curvature: Array,
     gamma: float,
-    scale: float,
     partials: Array,
     dots: Array,
     weights: Array,
@@ -179,13 +166,13 @@ def _weigh(
         total = 0.0
         for j in range(count):
             total += inverse[j, i] * middle[j]
-        weights[2 * i], weights[2 * i + 1] = scale * total, -scale * gamma * z[i]
+        weights[2 * i], weights[2 * i + 1] = total, -gamma * z[i]
 
 
 @float64_kernel
-def _combine(rows: Array, weights: Array, of_v: float, v: Array, out: Array) -> None:
+def _combine(rows: Array, weights: Array, gamma: float, v: Array, out: Array) -> None:
     for i in range(thread_index(), v.size, grid_size()):
-        total = of_v * np.float64(v[i])
+        total = gamma * np.float64(v[i])
         for row in range(0, weights.size, 2):
             total += weights[row] * rows[row, i] + weights[row + 1] * rows[row + 1, i]
         out[i] = total

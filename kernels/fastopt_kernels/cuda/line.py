@@ -27,18 +27,22 @@ from fastopt_kernels.cuda.runtime import (
 )
 
 
-def trial_point(x: Array, direction: Array, step: float, gradient: Array, out: Array) -> Array:
+def trial_point(
+    x: Array, direction: Array, step: float, gradient: Array, out: Array
+) -> tuple[float, bool]:
     partials = new_partials(x.size, 2)
     launch(_place, partials.shape[-1], x, direction, step, gradient, out, partials)
-    return finish_sums(partials)
+    dot, non_finite = finish_sums(partials).get().tolist()
+    return dot, non_finite > 0
 
 
-def measure_gradient(gradient: Array, direction: Array) -> Array:
+def measure_gradient(gradient: Array, direction: Array) -> tuple[float, float]:
     partials = new_partials(gradient.size, 2)
     launch(_measure, partials.shape[-1], gradient, direction, partials)
     summary = device_module().empty(2, np.float64)
     launch(_summarise, 1, partials, summary)
-    return summary
+    dot, largest = summary.get().tolist()
+    return dot, largest
 
 
 def take_step(

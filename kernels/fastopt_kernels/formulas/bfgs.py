@@ -1,13 +1,44 @@
-"""The scaling of a pair for the dense update."""
+"""The scalar rules of the dense update. `interface/bfgs.py` explains them."""
 
 from __future__ import annotations
 
 import math
 
-from fastopt_kernels.interface.bfgs import LARGEST_SHIFT
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface.bfgs import LARGEST_SHIFT, NEAR_LIMIT
 
 
 def pair_scale(largest_s: float, largest_y: float) -> float:
     """The power of two whose square brings the product of these two near 1."""
     shift = -((math.frexp(largest_s)[1] + math.frexp(largest_y)[1]) // 2)
     return math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
+
+
+def is_amiss(H: Array, i: int, asymmetry: float) -> bool:
+    """Whether row i, against the first row and the one before, shows H not to be valid."""
+    own = float(H[i, i])
+    amiss = not own > 0
+    for j in (0, max(i - 1, 0)):
+        entry, size = float(H[i, j]), math.sqrt(abs(own)) * math.sqrt(abs(float(H[j, j])))
+        amiss |= abs(entry - H[j, i]) > asymmetry * size or abs(entry) > (1 + asymmetry) * size
+    return amiss
+
+
+def upward_drift(old_terms: float, sy: float, eps: float) -> float:
+    """The share by which the whole diagonal rises. `old_terms` is Σ Hᵢᵢ yᵢ² + |y·Hy|."""
+    return eps if NEAR_LIMIT * eps * old_terms > sy else 0.0
+
+
+def new_diagonal_entry(
+    old: float, growth: float, n: int, drift: float, eps: float, tiny: float, margin: float
+) -> tuple[float, int]:
+    """The entry, and what it adds to a count of lost entries that must stay below 2."""
+    cover = 2 * math.sqrt(n) * eps * max(growth, 0.0)
+    new = old + growth
+    new += cover + drift * new
+    return new, 2 if new < tiny else int(margin * cover > old)
+
+
+def entry_bound(largest_diagonal: float, largest_s: float, largest_w: float) -> float:
+    """A positive definite matrix has its largest entry on the diagonal, which may be raised too."""
+    return 1.001 * (largest_diagonal + 2 * largest_s * largest_w + largest_s + largest_w)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.arrays import Array, ieee_silently, is_device_array, namespace
 
 
 @ieee_silently
@@ -19,4 +19,4 @@ def damp(
     share = (1 - mu) * full / (full - has)
     theta = xp.where((full > 0) & (has < mu * full) & (share < 1), share, 1.0)
     blend = xp.where(theta == 1, vector, theta * vector + (1 - theta) * target)
-    return blend.astype(dtype, copy=False), theta
+    return blend.astype(dtype, copy=False), theta if is_device_array(vector) else float(theta)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
-from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.arrays import LARGEST, Array, ieee_silently, namespace, to_host
+from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring
 from fastopt_kernels.generic.sums import euclidean_norm
-from fastopt_kernels.interface.lbfgs import Placement, Ring
+from fastopt_kernels.interface.lbfgs import Ring
 
 
 @ieee_silently
-def lbfgs_border(
-    ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
-) -> tuple[Array, Array, Array]:
+def lbfgs_update(
+    ring: Ring,
+    count: int,
+    slot: int,
+    gamma: float,
+    s: Array,
+    y: Array,
+    grad: Array,
+    v: Array,
+    out: Array,
+) -> tuple[int, float, float]:
     xp = namespace(s)
     finite = xp.isfinite(s).all() & xp.isfinite(y).all() & xp.isfinite(grad).all()
     dots = (ring.rows[: 2 * count] @ y).astype("float64")
@@ -20,61 +30,63 @@ def lbfgs_border(
     border = xp.stack([ring.inverse[:count, :count] @ dots[0::2], dots[1::2]])
     border[:, slot : slot + 1] = 0
     s, y = s.astype("float64", copy=False), y.astype("float64", copy=False)
-    sums = [s @ y, s @ s, y @ y, euclidean_norm(grad), abs(border).sum()]
-    return xp.stack([finite.astype("float64"), *sums]), border, None
+    numbers = [
+        finite.astype("float64"),
+        s @ y,
+        s @ s,
+        y @ y,
+        euclidean_norm(grad),
+        abs(border).sum(),
+    ]
+    sums = tuple(to_host(xp.stack(numbers)).tolist())
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[v.dtype])
+    if status != UPDATED:
+        return status, math.nan, math.nan
 
-
-@ieee_silently
-def lbfgs_store(ring: Ring, placement: Placement, s: Array, y: Array, border: Array) -> None:
-    slot, scale, sy, yy = placement
-    count = border.shape[1]
-    ring.rows[2 * slot] = s.astype("float64", copy=False) * scale
-    ring.rows[2 * slot + 1] = y.astype("float64", copy=False) * scale
+    ring.rows[2 * slot] = s * scale
+    ring.rows[2 * slot + 1] = y * scale
     ring.inverse[slot, :count] = 0
     ring.inverse[:count, slot] = -(border[0] * scale) / sy
     ring.inverse[slot, slot] = 1 / sy
     ring.gram[slot, :count] = ring.gram[:count, slot] = border[1] * scale
     ring.gram[slot, slot] = yy
     ring.curvature[slot] = sy
+    if v.size:
+        lbfgs_product(ring, max(count, slot + 1), gamma, v, out)
+    return status, gamma, yy / sy
 
 
-def lbfgs_product(ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array) -> None:
-    matrix_product(ring, count, gamma, scale, v[:, None], out[:, None])
-
-
-def lbfgs_finish_product(
-    ring: Ring,
-    count: int,
-    slot: int,
-    learnt: Array,
-    gamma: float,
-    scale: float,
-    v: Array,
-    out: Array,
-) -> None:
-    lbfgs_product(ring, count, gamma, scale, v, out)
+def lbfgs_product(ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
+    compact_product(ring, count, gamma, v[:, None], out[:, None], namespace(v).matmul)
 
 
 @ieee_silently
-def matrix_product(
-    ring: Ring,
-    count: int,
-    gamma: float | Array,
-    scale: float,
-    V: Array,
-    out: Array,
-    matmul: Callable[..., Array] | None = None,
+def compact_product(
+    ring: Ring, count: int, gamma: float, V: Array, out: Array, matmul: Callable[..., Array]
 ) -> None:
-    """Write scale · H V to `out`. Both are (n, p), with any strides, and `gamma` may be 0-d."""
-    xp = namespace(V)
-    matmul = matmul or xp.matmul
+    """Write H V to `out`. Both are (n, p), with any strides. If γ is 1, no copy of V is made."""
     rows, inverse = ring.rows[: 2 * count], ring.inverse[:count, :count]
     dots = matmul(rows, V).astype("float64", copy=False)
     Z = matmul(inverse, dots[0::2])
     middle = gamma * (matmul(ring.gram[:count, :count], Z) - dots[1::2])
     middle += ring.curvature[:count, None] * Z
-    weights = xp.empty(dots.shape, V.dtype)
-    weights[0::2], weights[1::2] = scale * matmul(inverse.T, middle), -scale * gamma * Z
+    weights = namespace(V).empty(dots.shape, V.dtype)
+    weights[0::2], weights[1::2] = matmul(inverse.T, middle), -gamma * Z
     matmul(rows.T, weights, out=out)
-    factor = scale * gamma
-    out += V if isinstance(factor, float) and factor == 1 else factor * V
+    out += V if gamma == 1 else gamma * V
+
+
+@ieee_silently
+def two_loop_product(
+    ring: Ring, count: int, gamma: float | Array, V: Array, out: Array, matmul: Callable[..., Array]
+) -> None:
+    """The same, by the two-loop recursion in float64, with each loop as matrix products.
+
+    V is projected before γ scales it, so a result far smaller than γ V keeps its digits.
+    """
+    rows, V = (array.astype("float64", copy=False) for array in (ring.rows[: 2 * count], V))
+    S, Y, inverse = rows[0::2], rows[1::2], ring.inverse[:count, :count]
+    Z = matmul(inverse, matmul(S, V))
+    projected = gamma * (V - matmul(Y.T, Z))
+    middle = ring.curvature[:count, None] * Z - matmul(Y, projected)
+    out[...] = projected + matmul(S.T, matmul(inverse.T, middle))

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
 
 
 @ieee_silently
-def trial_point(x: Array, direction: Array, step: float, gradient: Array, out: Array) -> Array:
+def trial_point(
+    x: Array, direction: Array, step: float, gradient: Array, out: Array
+) -> tuple[float, bool]:
     xp, wide = namespace(x), direction.astype("float64")
     out[...] = x - step * wide
-    return xp.stack([(gradient * wide).sum(), (~xp.isfinite(out)).sum().astype("float64")])
+    sums = xp.stack([(gradient * wide).sum(), (~xp.isfinite(out)).sum().astype("float64")])
+    dot, non_finite = to_host(sums).tolist()
+    return dot, non_finite > 0
 
 
 @ieee_silently
-def measure_gradient(gradient: Array, direction: Array) -> Array:
+def measure_gradient(gradient: Array, direction: Array) -> tuple[float, float]:
     wide = gradient.astype("float64")
-    return namespace(gradient).stack([(wide * direction).sum(), abs(wide).max()])
+    summary = namespace(gradient).stack([(wide * direction).sum(), abs(wide).max()])
+    dot, largest = to_host(summary).tolist()
+    return dot, largest
 
 
 @ieee_silently

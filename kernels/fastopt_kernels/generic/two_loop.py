@@ -1,11 +1,11 @@
-"""The L-BFGS product from bare pairs. Matrix products make the compact form the quicker here."""
+"""The L-BFGS product from bare pairs. Each of the two loops is a few matrix products."""
 
 from __future__ import annotations
 
 import math
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
-from fastopt_kernels.generic.lbfgs import matrix_product
+from fastopt_kernels.generic.lbfgs import two_loop_product
 from fastopt_kernels.interface.lbfgs import Ring
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
@@ -31,6 +31,6 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
 
     V = v.reshape(n, v.size // n).astype("float64", copy=False)
     out = xp.empty(V.shape, "float64")
-    matrix_product(Ring(rows, inverse, Y @ Y.T, sy), m, initial, 1.0, V, out)
+    two_loop_product(Ring(rows, inverse, None, sy), m, initial, V, out, xp.matmul)
     out *= xp.where(usable, 1.0, math.nan)
     return out.reshape(v.shape).astype(v.dtype, copy=False)

@@ -1,8 +1,22 @@
-"""The dense inverse BFGS update, in two halves: one that only reads H, and one that writes it."""
+"""The dense inverse BFGS update, in two halves: one that only reads H, and one that writes it.
+
+In exact arithmetic H + s wᵀ + w sᵀ is positive definite. Rounding can spoil that in three ways,
+and the first half guards against each in O(n):
+
+- Along y, the new H is left with yᵀH y = s·y, which can drown in the rounding of larger terms.
+  Their size is Σ Hᵢᵢ yᵢ² + |y·Hy| + 2 ‖s∘y‖ ‖w∘y‖, and s·y must be `margin` times their error.
+- Where H grows, the new terms' errors, whose norm is about √n ε times the diagonal's growth, can
+  drown an old small eigenvalue. So the diagonal grows by 2 √n ε more. If that comes within `margin`
+  of the old entry in two places or more, too little of the old H would be left.
+- Over many updates, errors can take a small eigenvalue through zero. So a pair that shows H to be
+  within `NEAR_LIMIT` of the first limit also raises the diagonal by ε, which outweighs them.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -10,8 +24,33 @@ from fastopt_kernels.interface import Family
 LARGEST_SHIFT = 1000
 """A pair is scaled by 2**shift. With |shift| at most this, the factor is a normal float64."""
 
+NEAR_LIMIT = 4096.0
 
-class Summary(NamedTuple):
+
+class Precision(NamedTuple):
+    """How far a dtype's rounding is trusted.
+
+    Attributes:
+        eps: Its machine epsilon.
+        tiny: Its smallest normal number.
+        margin: How many times larger than its rounding error a quantity must be. float32 has no
+            digits to spare, and takes just enough to keep a sign.
+        asymmetry: How much Hᵢⱼ may differ from Hⱼᵢ, as in a computed inverse, over √(Hᵢᵢ Hⱼⱼ).
+    """
+
+    eps: float
+    tiny: float
+    margin: float
+    asymmetry: float
+
+
+PRECISION = {
+    np.dtype("float32"): Precision(eps=2.0**-23, tiny=2.0**-126, margin=2.0, asymmetry=2e-2),
+    np.dtype("float64"): Precision(eps=2.0**-52, tiny=2.0**-1022, margin=64.0, asymmetry=1e-3),
+}
+
+
+class DenseSummary(NamedTuple):
     """What decides an update. Kernels return these fields, in this order, as a float64 array.
 
     Attributes:
@@ -20,6 +59,9 @@ class Summary(NamedTuple):
         ss: s·s of the scaled pair.
         grad_norm: The gradient's norm.
         bound: A bound on the magnitude of the new H and of both factors. It may be NaN.
+        valid: 1 unless y·Hy < 0, or the diagonal, the entries beside it, or the first row and
+            column show that H is not symmetric positive definite.
+        resolved: 1 if the new H is safe from rounding, by the rules above.
     """
 
     finite: float
@@ -27,6 +69,8 @@ class Summary(NamedTuple):
     ss: float
     grad_norm: float
     bound: float
+    valid: float
+    resolved: float
 
 
 class Bfgs(Protocol):
@@ -42,11 +86,11 @@ class Bfgs(Protocol):
         exact, leaves the update as it is, and keeps every sum in range.
 
         Returns:
-            A `Summary`, and the factors: s and w as the rows of a (2, n) array of H's dtype.
+            A `DenseSummary`, and the factors: s, w and the new diagonal, as (3, n) in H's dtype.
         """
 
     def bfgs_update(self, H: Array, factors: Array) -> None:
-        """Add s wᵀ + w sᵀ to H, giving an entry and its mirror image the same bits."""
+        """Add s wᵀ + w sᵀ off the diagonal, with the same bits on both sides, and set that."""
 
 
 BFGS = Family[Bfgs]("bfgs")

@@ -22,7 +22,8 @@ class Damping(Protocol):
         a < mu b, and otherwise 1.
 
         Returns:
-            θ vector + (1 - θ) target, which is an exact copy if θ is 1, and θ as a 0-d float64.
+            θ vector + (1 - θ) target, which is an exact copy if θ is 1, and θ: a float on the
+            host, and a 0-d float64 array on a device.
         """
 
 

@@ -28,78 +28,33 @@ class Ring(NamedTuple):
     curvature: Array
 
 
-class Summary(NamedTuple):
-    """What decides an update. Kernels return these fields, in this order, as a float64 array.
-
-    Attributes:
-        finite: 1 if s, y and the gradient have only finite entries. If 0, the rest means nothing.
-        sy: s·y.
-        ss: s·s.
-        yy: y·y.
-        grad_norm: The gradient's norm.
-        border_size: The sum of the border's magnitudes. It may be NaN.
-    """
-
-    finite: float
-    sy: float
-    ss: float
-    yy: float
-    grad_norm: float
-    border_size: float
-
-
-class Placement(NamedTuple):
-    """How an accepted pair is stored.
-
-    Attributes:
-        slot: Where it goes.
-        scale: The power of two by which both s and y are multiplied.
-        sy: s·y of the scaled pair.
-        yy: y·y of the scaled pair.
-    """
-
-    slot: int
-    scale: float
-    sy: float
-    yy: float
-
-
 class Lbfgs(Protocol):
     """Vectors are contiguous, of shape (n,) with n >= 1, and have the dtype of the rows."""
 
-    def lbfgs_border(
-        self, ring: Ring, count: int, slot: int, s: Array, y: Array, grad: Array, v: Array
-    ) -> tuple[Array, Array, Array]:
-        """Measure a pair that would go in `slot`. An absent `grad` or `v` is an empty array.
-
-        Returns:
-            A `Summary`. The border: R⁻¹ S y and Y y as the rows of a (2, count) float64 array,
-            from which the pair now in `slot` is left out, as zeros. And, in a form private to the
-            back end, what this pass over the rows has learnt for a product with `v`.
-        """
-
-    def lbfgs_store(
-        self, ring: Ring, placement: Placement, s: Array, y: Array, border: Array
-    ) -> None:
-        """Copy a measured pair into its slot, and give the small matrices its row and column."""
-
-    def lbfgs_product(
-        self, ring: Ring, count: int, gamma: float, scale: float, v: Array, out: Array
-    ) -> None:
-        """Write scale · H v to `out`, which must not overlap v."""
-
-    def lbfgs_finish_product(
+    def lbfgs_update(
         self,
         ring: Ring,
         count: int,
         slot: int,
-        learnt: Array,
         gamma: float,
-        scale: float,
+        s: Array,
+        y: Array,
+        grad: Array,
         v: Array,
         out: Array,
-    ) -> None:
-        """The bits of `lbfgs_product`, after `lbfgs_border` saw v and `slot` was then filled."""
+    ) -> tuple[int, float, float]:
+        """Put a pair in `slot`, if `formulas.pairs` accepts it. A device is waited for once.
+
+        The small matrices gain a border: R⁻¹ S y and Y y, over the pairs that stay. Once the pair
+        is stored, `out`, which may be s or y, gets the bits of `lbfgs_product` with v, for one
+        more pass over the rows instead of two. An absent `grad`, `v` or `out` is an empty array.
+
+        Returns:
+            The status and, if the pair was stored, the new γ and the pair's y·y / s·y.
+        """
+
+    def lbfgs_product(self, ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
+        """Write H v to `out`, which must not overlap v."""
 
 
 LBFGS = Family[Lbfgs]("lbfgs")

@@ -9,23 +9,22 @@ from fastopt_kernels.interface import Family
 
 
 class Line(Protocol):
-    """All arrays are contiguous vectors of one dtype and one length n >= 1."""
+    """All arrays are contiguous vectors of one dtype and one length n >= 1.
+
+    A search decides on the host, so numbers come back as Python's, and a device is waited for.
+    """
 
     def trial_point(
         self, x: Array, direction: Array, step: float, gradient: Array, out: Array
-    ) -> Array:
+    ) -> tuple[float, bool]:
         """Write x - step · direction, formed in float64, to `out`.
 
         Returns:
-            Two float64 numbers in one array: gradient · direction, and how many of the entries
-            written are not finite.
+            gradient · direction, and whether an entry written is not finite.
         """
 
-    def measure_gradient(self, gradient: Array, direction: Array) -> Array:
-        """Two float64 numbers in one array: gradient · direction, and max|gradient|.
-
-        The maximum is NaN if any entry is.
-        """
+    def measure_gradient(self, gradient: Array, direction: Array) -> tuple[float, float]:
+        """gradient · direction, and max|gradient|, which is NaN if any entry is."""
 
     def take_step(
         self, x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array

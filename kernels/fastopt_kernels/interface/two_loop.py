@@ -1,7 +1,7 @@
 """The L-BFGS product from bare pairs, with nothing prepared beforehand.
 
-Setting up the compact form costs O(m²n), so the fused back ends use Nocedal's two-loop recursion,
-which costs O(mn).
+The fused back ends run Nocedal's two-loop recursion a pair at a time, in O(mn). `generic` first
+forms S Yᵀ, in O(m²n), and then needs only a few matrix products.
 """
 
 from __future__ import annotations

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, to_host
-from fastopt_kernels.interface.lbfgs import Lbfgs, Placement, Ring, Summary
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface.lbfgs import Lbfgs, Ring
+from fastopt_kernels.interface.two_loop import AUTOMATIC
 from fastopt_kernels.selfcheck import Inputs, case
 
 _N, _PAIRS = 300, 3
@@ -14,22 +15,21 @@ _N, _PAIRS = 300, 3
 @case(moves="2mn + 8n")
 def lbfgs_update(kernels: Lbfgs, make: Inputs) -> object:
     ring = _full_ring(make)
-    summary, border, _ = _replace_oldest(kernels, make, ring, make.normal(_N), make.normal(0))
-    return list(summary), border, ring
+    absent = make.normal(0)
+    return _replace_oldest(kernels, make, ring, make.normal(_N), absent, absent), ring
 
 
 @case(moves="4mn + 3n")
 def lbfgs_product(kernels: Lbfgs, make: Inputs) -> object:
     out = make.normal(_N)
-    kernels.lbfgs_product(_full_ring(make), _PAIRS, 0.7, -1.0, make.normal(_N), out)
+    kernels.lbfgs_product(_full_ring(make), _PAIRS, 0.7, make.normal(_N), out)
     return out
 
 
 @case(moves="4mn + 13n")
 def lbfgs_update_and_product(kernels: Lbfgs, make: Inputs) -> object:
     ring, v, out = _full_ring(make), make.normal(_N), make.normal(_N)
-    _, _, learnt = _replace_oldest(kernels, make, ring, make.normal(0), v)
-    kernels.lbfgs_finish_product(ring, _PAIRS, 0, learnt, 0.7, -1.0, v, out)
+    _replace_oldest(kernels, make, ring, make.normal(0), v, out)
     return out
 
 
@@ -42,11 +42,8 @@ def _full_ring(make: Inputs) -> Ring:
 
 
 def _replace_oldest(
-    kernels: Lbfgs, make: Inputs, ring: Ring, grad: Array, v: Array
-) -> tuple[Array, Array, Array]:
+    kernels: Lbfgs, make: Inputs, ring: Ring, grad: Array, v: Array, out: Array
+) -> tuple[int, float, float]:
     s = make.positive(_N)
     y = s * make.positive(_N)
-    numbers, border, learnt = kernels.lbfgs_border(ring, _PAIRS, 0, s, y, grad, v)
-    summary = Summary(*to_host(numbers).tolist())
-    kernels.lbfgs_store(ring, Placement(0, 0.5, summary.sy / 4, summary.yy / 4), s, y, border)
-    return numbers, border, learnt
+    return kernels.lbfgs_update(ring, _PAIRS, 0, AUTOMATIC, s, y, grad, v, out)

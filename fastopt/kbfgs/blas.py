@@ -14,7 +14,7 @@ from fastopt_kernels.arrays import Array, ieee_silently, namespace
 _BAND = 192  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
 
 
-class Products:
+class Blas:
     """Products by NumPy's BLAS, or by cuBLAS."""
 
     @ieee_silently
@@ -26,7 +26,7 @@ class Products:
         self.matmul(rows.T, rows, out)
 
 
-class TorchProducts(Products):
+class TorchBlas(Blas):
     """Products of host arrays by PyTorch's BLAS."""
 
     def matmul(self, left: Array, right: Array, out: Array | None = None) -> Array:

@@ -1,0 +1,121 @@
+"""The hooks that measure one pass through a linear layer for K-BFGS."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, compiler, nn
+
+from fastopt._intake import Call
+from fastopt.kbfgs.engine import Phase
+from fastopt.kbfgs.layer import Layer
+from fastopt.kbfgs.passes import LayerPass
+from fastopt.kbfgs.workspace import Workspace
+from fastopt_kernels.arrays import Array
+
+
+class LayerHooks:
+    """Reduces one layer's tensors inside its hooks, before an in-place operation can alter them.
+
+    Each hook makes a `Call` of its own, since autograd runs some on another thread.
+
+    Args:
+        cleanup: Removes the hooks when the pass ends. Between passes the model has none of ours.
+    """
+
+    def __init__(
+        self,
+        module: nn.Linear,
+        layer: Layer,
+        seen: LayerPass,
+        work: Workspace,
+        phase: Phase,
+        cleanup: ExitStack,
+    ) -> None:
+        self._layer, self._weights, self._seen = layer, layer.weights, seen
+        self._work, self._phase, self._cleanup = work, phase, cleanup
+        self._called = self._has_deltas = False
+        self._rows = 0
+        # `torch.compile` would trace the hook, and replace its NumPy calls with its own.
+        hook = compiler.disable(self._after_forward)  # type: ignore[no-untyped-call]
+        # Ours goes first, as the owner's hooks may change the output.
+        cleanup.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+
+    def take_gradients(self) -> None:
+        """Use the gradients that autograd made, which spares a product as large as the layer's."""
+        named = self._weights.named()
+        missing = [name for name, tensor in named.items() if tensor.grad is None]
+        if len(missing) == len(named) or (self._called and not self._rows):
+            return
+        if missing:
+            raise ValueError(f"{missing[0]} has no gradient, though the rest of its layer has one")
+        if not self._has_deltas:
+            raise ValueError(
+                f"{self._weights.name} has a gradient that did not come through its output; "
+                "call the layer itself instead of using its weight or its forward method"
+            )
+        with self._weights.call() as call:
+            gradients = [
+                call.read(f"{name}.grad", tensor.grad, dtype=self._work.dtype)
+                for name, tensor in named.items()
+            ]
+            gradients = [gradient.reshape(len(gradient), -1) for gradient in gradients]
+            if self._phase == "first pass":
+                self._seen.gradients = gradients
+            else:
+                for gradient in gradients:
+                    self._seen.check_gradient(gradient)
+        self._seen.has_gradient = True
+
+    def _after_forward(self, _: nn.Module, args: Any, keywords: Any, output: Tensor) -> Tensor:
+        """A call that autograd does not record, as under `no_grad`, is no part of a step."""
+        if self._phase == "warm start":
+            self._take_inputs(args, keywords)
+            return output
+        if not output.requires_grad or not self._take_inputs(args, keywords):
+            return output
+        with self._weights.call() as call:
+            self._seen.add_pre_activations(self._matrix(call, "output", output, dtype=None))
+        if output._base is not None:
+            # An in-place operation on a view replaces its history, and its hooks are lost.
+            output = output.clone()
+        self._cleanup.enter_context(output.register_hook(self._take_deltas))  # type: ignore[no-untyped-call]
+        return output
+
+    def _take_inputs(self, args: Any, keywords: Any) -> bool:
+        if self._called:
+            raise ValueError(
+                f"{self._weights.name} is used twice in one pass; K-BFGS needs each layer to "
+                "be called once"
+            )
+        h = args[0] if args else keywords["input"]
+        self._called, self._rows = True, math.prod(h.shape[:-1])
+        if self._rows:
+            with self._weights.call() as call:
+                # A layer whose weight is frozen has only the bias's column of ones.
+                trained = h.detach().to_dense()[..., : self._layer.inputs]
+                self._seen.add_inputs(h := self._matrix(call, "input", trained, self._work.dtype))
+                if self._phase == "warm start":
+                    self._layer.accumulate_inputs(h, self._seen, self._work)
+                elif self._phase == "first pass":
+                    self._layer.average_inputs(h, self._seen, self._work)
+        return bool(self._rows)
+
+    def _take_deltas(self, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        if self._has_deltas:
+            raise ValueError(
+                f"{self._weights.name} is differentiated twice in one pass; "
+                "run backward once, on the whole loss"
+            )
+        self._has_deltas = True
+        with self._weights.call() as call:
+            deltas = self._matrix(call, "output's gradient", gradient, self._work.dtype)
+            self._seen.add_deltas(deltas, scale=self._rows)
+
+    def _matrix(self, call: Call, what: str, tensor: Tensor, dtype: Any) -> Array:
+        array = call.read(f"the {what} of {self._weights.name}", tensor, dtype=dtype)
+        return array.reshape(self._rows, tensor.shape[-1])

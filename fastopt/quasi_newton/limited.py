@@ -1,0 +1,148 @@
+"""An approximate inverse Hessian as a few pairs, for callers whose arrays are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastopt._backend import backend_for
+from fastopt._intake import FLOATS
+from fastopt._state.fields import SavedFields
+from fastopt.quasi_newton.buffers import OwnsBuffers, read_like
+from fastopt.quasi_newton.status import STATUSES, UpdateStatus
+from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
+from fastopt_kernels.formulas.pairs import UPDATED
+from fastopt_kernels.generic.lbfgs import compact_product, two_loop_product
+from fastopt_kernels.interface.lbfgs import LBFGS, Ring
+from fastopt_kernels.interface.two_loop import AUTOMATIC
+
+# Along a pair's y, the compact form subtracts terms that are γ y·y / s·y times the result. Beyond
+# these ratios that could cost 1% of it, and products take the two-loop form, which is slower.
+# Matrix products round to the pairs' dtype, and the fused kernels to float64.
+_MOST_CANCELLATION = {dtype: 0.01 / float(np.finfo(dtype).eps) for dtype in FLOATS}
+
+
+class LimitedInverse(OwnsBuffers):
+    """L-BFGS: a ring of pairs, with the small matrices of the compact form.
+
+    Vectors must be contiguous, of shape (n,) and of the ring's dtype, and its device must be the
+    current one. Each pair is stored times the power of two that brings s·y near 1. That is exact
+    and leaves H as it is, and it keeps float32 matrix products in range at any scale.
+
+    Args:
+        xp: NumPy or CuPy.
+        memory: How many pairs to keep.
+        fixed_gamma: The multiple of the identity that H starts from, or None to take it from the
+            newest pair.
+    """
+
+    def __init__(
+        self, xp: Any, n: int, memory: int, dtype: DTypeLike, fixed_gamma: float | None = None
+    ) -> None:
+        square = (memory, memory)
+        self.ring = Ring(
+            xp.empty((2 * memory, n), dtype), xp.zeros(square), xp.zeros(square), xp.zeros(memory)
+        )
+        self.memory = memory
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.fixed_gamma = fixed_gamma
+        self._on_device = is_device_array(self.ring.rows)
+        self._absent = xp.empty(0, dtype)
+        narrow, wide = _MOST_CANCELLATION[self.dtype], _MOST_CANCELLATION[FLOATS[1]]
+        self._most_cancellation = {"generic": narrow, "cpu": wide, "cuda": wide}
+        self.clear()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.count
+
+    def clear(self) -> None:
+        """Forget every pair. Storing one overwrites all that its slot held, so nothing is wiped."""
+        self.count = self.next_slot = 0
+        self.gamma = self.fixed_gamma or 1.0
+        self._stiffness = [0.0] * self.memory  # y·y / s·y, by slot.
+        self._cancellation = 0.0
+
+    def update(self, s: Array, y: Array, grad: Array | None = None) -> UpdateStatus:
+        """Offer a pair. It waits for a device once."""
+        absent = self._absent
+        return self._offer(s, y, absent if grad is None else grad, absent, absent)
+
+    def apply(self, v: Array, out: Array) -> None:
+        """Write H v to `out`, which must not overlap v."""
+        backend = backend_for(on_device=self._on_device)
+        if self._cancellation <= self._most_cancellation[backend]:
+            LBFGS.on(backend).lbfgs_product(self.ring, self.count, self.gamma, v, out)
+        else:
+            self.apply_to_matrix(v[:, None], out[:, None], namespace(v).matmul)
+
+    def update_and_apply(self, s: Array, y: Array, v: Array, out: Array) -> UpdateStatus:
+        """The bits of `update` and then `apply`, in two passes over the pairs instead of three.
+
+        `out` may be s or y.
+        """
+        return self._offer(s, y, self._absent, v, out)
+
+    def apply_to_matrix(self, V: Array, out: Array, matmul: Callable[..., Array]) -> None:
+        """Write H V to `out`. Both are (n, p), so for V H pass both transposed."""
+        if not self.count:
+            with np.errstate(all="ignore"):
+                namespace(V).multiply(V, self.gamma, out=out)
+        elif self._cancellation <= _MOST_CANCELLATION[self.dtype]:
+            compact_product(self.ring, self.count, self.gamma, V, out, matmul)
+        else:
+            two_loop_product(self.ring, self.count, self.gamma, V, out, matmul)
+
+    def state(self) -> dict[str, Any]:
+        """Copies of all that is in use. Slots keep their order, since it decides the rounding."""
+        used = self._in_use(self.count)
+        return {
+            "n_pairs": self.count,
+            "next_slot": self.next_slot,
+            "current_gamma": self.gamma,
+            "rows": used.rows.copy(),
+            "inverse": used.inverse.copy(),
+            "gram": used.gram.copy(),
+            "curvature": used.curvature.copy(),
+        }
+
+    def load(self, saved: SavedFields, key: str) -> None:
+        """Take over the `state()` that was saved under this key. This must be a new object."""
+        saved = saved.section(key)
+        count, next_slot = saved.count("n_pairs"), saved.count("next_slot")
+        if not (next_slot < count == self.memory or next_slot == count < self.memory):
+            raise ValueError(
+                f"{saved.name} has {count} pairs and next slot {next_slot}, "
+                f"which a memory of {self.memory} cannot have"
+            )
+        gamma = saved.number("current_gamma", above=0)
+        used = self._in_use(count)
+        used.rows[...] = read_like(saved, "rows", used.rows)
+        used.inverse[...] = read_like(saved, "inverse", used.inverse)
+        used.gram[...] = read_like(saved, "gram", used.gram)
+        used.curvature[...] = read_like(saved, "curvature", used.curvature)
+        self.count, self.next_slot, self.gamma = count, next_slot, self.fixed_gamma or gamma
+        with np.errstate(all="ignore"):
+            self._stiffness[:count] = to_host(used.gram.diagonal() / used.curvature).tolist()
+        self._cancellation = self.gamma * max(self._stiffness)
+
+    def _in_use(self, count: int) -> Ring:
+        rows, inverse, gram, curvature = self.ring
+        corner = (slice(count), slice(count))
+        return Ring(rows[: 2 * count], inverse[corner], gram[corner], curvature[:count])
+
+    def _offer(self, s: Array, y: Array, grad: Array, v: Array, out: Array) -> UpdateStatus:
+        backend, slot = backend_for(on_device=self._on_device), self.next_slot
+        status, gamma, stiffness = LBFGS.on(backend).lbfgs_update(
+            self.ring, self.count, slot, self.fixed_gamma or AUTOMATIC, s, y, grad, v, out
+        )
+        if status == UPDATED:
+            self.count, self.next_slot = max(self.count, slot + 1), (slot + 1) % self.memory
+            self.gamma, self._stiffness[slot] = gamma, stiffness
+            self._cancellation = gamma * max(self._stiffness)
+        if v.size and (status != UPDATED or self._cancellation > self._most_cancellation[backend]):
+            self.apply(v, out)
+        return STATUSES[status]

@@ -13,7 +13,7 @@ from fastopt.first_order.adam import Adam, AdamW, adam_moments, adam_step
 from fastopt.first_order.clipping import clip_by_global_norm, global_norm
 from fastopt.first_order.sgd import SGD, sgd_step
 from fastopt.first_order.tensors import StepInfo
-from fastopt.first_order.yellowfin import YellowFin
+from fastopt.first_order.yellowfin.optimizer import YellowFin
 from fastopt.kbfgs.optimizer import KBFGS
 from fastopt.quasi_newton.bfgs import bfgs_update
 from fastopt.quasi_newton.damping import (

@@ -3,6 +3,7 @@
 from fastopt._intake.call import FLOATS, Call
 from fastopt._intake.overlap import Footprint
 from fastopt._intake.repeated import RepeatedInputs, are_plain
+from fastopt._intake.snapshot import Snapshot
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Call",
     "Footprint",
     "RepeatedInputs",
+    "Snapshot",
     "are_plain",
     "is_array",
     "is_plain",

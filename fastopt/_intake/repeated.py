@@ -18,7 +18,7 @@ from fastopt._intake.overlap import Footprint
 from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
 from fastopt_kernels.table import Column
 
-_PLAIN = 0x1 | 0x100 | 0x400  # NumPy's flags for C order, alignment and writability.
+_PLAIN = 0x1 | 0x400  # NumPy's flags for C order and writability.
 _OWNS_DATA = 0x4
 _ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides")
 _DEVICE_ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides", "device.id")
@@ -61,8 +61,10 @@ class RepeatedInputs:
         self._footprint = footprint
         self._fit_layouts: list[object] = [None] * len(likes)
 
-    def read(self, call: Call, positions: list[int], values: list[Any]) -> Column:
-        """Take in `values` for the written arrays at `positions`. Overlaps are refused here."""
+    def read(self, call: Call, values: Sequence[Any], subset: list[int] | None = None) -> Column:
+        """Take in a value for each written array, or for a subset. Overlaps are refused here."""
+        positions = range(len(values)) if subset is None else subset
+        likes = self._likes if subset is None else self._likes.take(subset)
         arrays: dict[int, Array] = {}
 
         def array_at(i: int) -> Array:
@@ -72,7 +74,7 @@ class RepeatedInputs:
             return arrays[i]
 
         layouts, starts = _locate(call, values)
-        fit = [self._fit_layouts[position] for position in positions]
+        fit = self._fit_layouts if subset is None else [self._fit_layouts[i] for i in subset]
         if layouts != fit or not all(starts):
             for i, position in enumerate(positions):
                 if layouts[i] != fit[i] or not starts[i]:
@@ -80,15 +82,17 @@ class RepeatedInputs:
                     self._fit_layouts[position] = layouts[i] if checked == starts[i] else None
                     starts[i] = checked
 
-        addresses, sizes = np.array(starts, np.int64), self._likes.take(positions).sizes
+        addresses, sizes = np.array(starts, np.int64), likes.sizes
         doubtful = self._footprint.may_overlap(addresses, addresses + sizes * self._itemsize)
-        for i in (doubtful | addresses % self._itemsize).nonzero()[0].tolist():
+        if call.device is not None:  # Only there must elements be aligned.
+            doubtful |= addresses % self._itemsize != 0
+        for i in doubtful.nonzero()[0].tolist():
             addresses[i] = address(array_at(i))
         call.refuse_overlaps(self._footprint)
         return Column(array_at, sizes, addresses)
 
 
-def _locate(call: Call, values: list[Any]) -> tuple[list[object], list[int]]:
+def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:
     """Each value's layout and address, or None and 0 unless all are of one familiar kind."""
     kinds = set(map(type, values))
     on_host, torch = call.device is None, sys.modules.get("torch")
@@ -101,5 +105,7 @@ def _locate(call: Call, values: list[Any]) -> tuple[list[object], list[int]]:
         with suppress(RuntimeError):  # A sparse tensor has no address.
             fields = attrgetter("dtype", "shape", "is_cpu" if on_host else "device")
             parts = [map(get, values) for get in (fields, torch.Tensor.stride, torch.Tensor.is_neg)]
+            storages = map(torch.Tensor.untyped_storage, values)  # One may have been cut short.
+            parts.append(map(torch.UntypedStorage.nbytes, storages))
             return list(zip(*parts, strict=True)), list(map(torch.Tensor.data_ptr, values))
     return [None] * len(values), [0] * len(values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastopt_kernels.arrays import Array
 
 _DLPACK_HOST = (1, 3)  # Ordinary and page-locked memory.
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
+_Memory: Any = ctypes.c_char * (sys.maxsize // 2)  # A buffer that starts at any given address.
 
 
 def is_tensor(value: object) -> bool:
@@ -111,19 +113,35 @@ def _tensor_view(name: str, tensor: Any, *, written: bool) -> Array:
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} is a sparse tensor ({tensor.layout}); it must be dense")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype is not torch.float32 and tensor.dtype is not torch.float64:
-        if written or tensor.is_complex():
-            needed = "float32 or float64" if written else "real"
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {needed}")
-        if tensor.is_floating_point():
-            tensor = tensor.float()  # NumPy has no bfloat16.
-    if tensor.is_neg():
-        if written:
-            raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
-        tensor = tensor.resolve_neg()
     try:
+        storage, strides = _storage_and_strides(name, tensor)
+        dtype = tensor.dtype
+        is_float = dtype is torch.float32 or dtype is torch.float64
+        if dtype.is_complex or (written and not is_float):
+            needed = "float32 or float64" if written else "real"
+            raise TypeError(f"{name} has dtype {dtype}; it must be {needed}")
+        if tensor.is_neg():
+            if written:
+                raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
+        elif is_float and tensor.is_cpu and (address := tensor.data_ptr()):
+            # `numpy()` would forbid resizing the storage from then on, as offloading does.
+            memory = _Memory.from_address(address)
+            memory.owner = storage
+            return np.ndarray(tensor.shape, f"f{dtype.itemsize}", memory, 0, strides)
+        tensor = tensor.detach().resolve_neg()
+        if dtype.is_floating_point and not is_float:
+            tensor = tensor.float()  # NumPy has no bfloat16.
         return tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot share its memory: {error}") from error
+
+
+def _storage_and_strides(name: str, tensor: Any) -> tuple[Any, list[int] | None]:
+    """The strides are in bytes, or None for C order. A storage that is too short is refused."""
+    storage, width, strides, extent = tensor.untyped_storage(), tensor.itemsize, None, tensor.nbytes
+    if not tensor.is_contiguous():
+        strides = [width * stride for stride in tensor.stride()]
+        extent = width + sum(s * (n - 1) for s, n in zip(strides, tensor.shape, strict=True))
+    if extent and storage.nbytes() < width * tensor.storage_offset() + extent:
+        raise ValueError(f"{name} has had its storage freed or cut short; it must hold its values")
+    return storage, strides

@@ -2,53 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import checked_rule, step_array, usable_eps
-from fastopt.first_order.tensors import Guard
-from fastopt_kernels.interface.first_order import AdagradCoefficients
+from fastopt.first_order.rule import Rule, Slot, step_array, usable_eps
+from fastopt.first_order.settings import FLAG, NOT_NEGATIVE, POSITIVE, one_of, optional
+from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.interface.first_order import Coefficients
 
 EpsMode: TypeAlias = Literal["outside", "inside"]
 
-_DEFAULT_EPS: dict[EpsMode, float] = {"outside": 1e-10, "inside": 1e-7}
 
+class AdagradRule(Rule):
+    KIND = "Adagrad"
+    SETTINGS: ClassVar = {
+        "lr_decay": NOT_NEGATIVE,
+        "weight_decay": NOT_NEGATIVE,
+        "initial_accumulator_value": NOT_NEGATIVE,
+        "eps": optional(POSITIVE),
+        "eps_mode": one_of("outside", "inside"),
+        "maximize": FLAG,
+    }
 
-class AdagradRule(NamedTuple):
-    lr_decay: float = 0.0
-    weight_decay: float = 0.0
-    initial_accumulator_value: float = 0.0
-    eps: Any = None  # A float once checked.
-    eps_mode: EpsMode = "outside"
-    maximize: bool = False
+    def reconcile(self) -> None:
+        self.eps: float = self.eps or {"outside": 1e-10, "inside": 1e-7}[self.eps_mode]
 
-    def checked(self) -> AdagradRule:
-        eps_mode = _checks.choice("eps_mode", self.eps_mode, _DEFAULT_EPS)
-        return AdagradRule(
-            _checks.number("lr_decay", self.lr_decay, at_least=0),
-            _checks.number("weight_decay", self.weight_decay, at_least=0),
-            _checks.number("initial_accumulator_value", self.initial_accumulator_value, at_least=0),
-            _DEFAULT_EPS[eps_mode]
-            if self.eps is None
-            else _checks.number("eps", self.eps, above=0),
-            eps_mode,
-            _checks.flag("maximize", self.maximize),
-        )
+    def slots(self) -> list[Slot]:
+        return [Slot("sum", self.initial_accumulator_value)]
 
-    def moments(self) -> dict[str, float]:
-        return {"sum": self.initial_accumulator_value}
-
-    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> AdagradCoefficients:
-        eps = usable_eps(self.eps, dtype)
-        return AdagradCoefficients(
+    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+        inside = self.eps_mode == "inside"
+        eps = usable_eps(self.eps, dtype, inside=inside)
+        return formulas.adagrad(
             sign=-1.0 if self.maximize else 1.0,
             weight_decay=self.weight_decay,
             lr=lr / (1 + (step - 1) * self.lr_decay),
-            eps_inside=eps if self.eps_mode == "inside" else 0.0,
-            eps_outside=eps if self.eps_mode == "outside" else 0.0,
+            eps_inside=eps if inside else 0.0,
+            eps_outside=0.0 if inside else eps,
         )
 
 
@@ -92,7 +84,7 @@ def adagrad_step(
         >>> x.round(6), squares
         (array([-0.6]), array([25.]))
     """
-    rule = checked_rule(AdagradRule, lr_decay, weight_decay, 0.0, eps, eps_mode, maximize)
+    rule = AdagradRule.of(lr_decay, weight_decay, 0.0, eps, eps_mode, maximize)
     if lr_decay and step is None:
         raise ValueError("lr_decay needs step; got None")
     written = [param, grad_sq_sum]
@@ -126,7 +118,4 @@ class Adagrad(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = AdagradRule(
-            lr_decay, weight_decay, initial_accumulator_value, eps, eps_mode, maximize
-        )
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(AdagradRule, locals())

@@ -3,80 +3,74 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import Rule, checked_rule, step_array, usable_eps
-from fastopt.first_order.tensors import Guard
-from fastopt_kernels.interface.first_order import AdamCoefficients, MomentCoefficients
+from fastopt.first_order.rule import Rule, Slot, step_array, usable_eps
+from fastopt.first_order.settings import DECAY, FLAG, NOT_NEGATIVE, POSITIVE, one_of
+from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.interface.first_order import Coefficients
 
 EpsMode: TypeAlias = Literal["corrected", "uncorrected"]
 
 
-class AdamRule(NamedTuple):
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    eps_mode: EpsMode = "corrected"
-    weight_decay: float = 0.0
-    decoupled_weight_decay: bool = False
-    amsgrad: bool = False
-    maximize: bool = False
+def _betas(name: str, betas: Any) -> tuple[float, float]:
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a pair of numbers, got {betas!r}") from None
+    return DECAY(f"{name}[0]", beta1), DECAY(f"{name}[1]", beta2)
 
-    def checked(self) -> AdamRule:
-        return AdamRule(
-            _checked_betas(self.betas),
-            _checks.number("eps", self.eps, above=0),
-            _checks.choice("eps_mode", self.eps_mode, ("corrected", "uncorrected")),
-            _checks.number("weight_decay", self.weight_decay, at_least=0),
-            _checks.flag("decoupled_weight_decay", self.decoupled_weight_decay),
-            _checks.flag("amsgrad", self.amsgrad),
-            _checks.flag("maximize", self.maximize),
-        )
 
-    def moments(self) -> dict[str, float]:
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        return dict.fromkeys(names if self.amsgrad else names[:2], 0.0)
+class AdamRule(Rule):
+    KIND = "Adam"
+    SETTINGS: ClassVar = {
+        "betas": _betas,
+        "eps": POSITIVE,
+        "eps_mode": one_of("corrected", "uncorrected"),
+        "weight_decay": NOT_NEGATIVE,
+        "decoupled_weight_decay": FLAG,
+        "amsgrad": FLAG,
+        "maximize": FLAG,
+    }
 
-    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> AdamCoefficients:
-        (beta1, beta2), eps, eps_mode, weight_decay, decoupled, _, maximize = self
+    def slots(self) -> list[Slot]:
+        moments = [Slot("exp_avg"), Slot("exp_avg_sq")]
+        return [*moments, Slot("max_exp_avg_sq")] if self.amsgrad else moments
+
+    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+        (beta1, beta2), decoupled = self.betas, self.decoupled_weight_decay
         step_size, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
-        corrected = eps_mode == "corrected"
+        corrected = self.eps_mode == "corrected"
         values = (
-            -1.0 if maximize else 1.0,
-            0.0 if decoupled else weight_decay,
-            1 - lr * weight_decay if decoupled else 1.0,
+            -1.0 if self.maximize else 1.0,
+            0.0 if decoupled else self.weight_decay,
+            1 - lr * self.weight_decay if decoupled else 1.0,
             beta1,
             1 - beta1,
             beta2,
             1 - beta2,
             step_size if corrected else step_size * root_correction,
             1 / root_correction if corrected else 1.0,
-            usable_eps(eps, dtype),
+            usable_eps(self.eps, dtype, 1 - beta2),
         )
         # The class's own constructor, with keywords, would add a tenth to a small step's time.
-        return tuple.__new__(AdamCoefficients, values)
+        return tuple.__new__(formulas.amsgrad if self.amsgrad else formulas.adam, values)
 
 
-class _MomentsAlone(NamedTuple):
-    beta1: float
-    beta2: float
-
-    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> MomentCoefficients:
-        return MomentCoefficients(self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2)
+def plain_adam(betas: tuple[float, float], eps: float, eps_mode: EpsMode, maximize: bool) -> Rule:
+    """Adam with neither weight decay nor AMSGrad."""
+    return AdamRule.of(betas, eps, eps_mode, 0.0, False, False, maximize)
 
 
-def _checked_betas(betas: Any) -> tuple[float, float]:
-    try:
-        beta1, beta2 = betas
-    except (TypeError, ValueError):
-        raise TypeError(f"betas must be a pair of numbers, got {betas!r}") from None
-    return (
-        _checks.number("betas[0]", beta1, at_least=0, below=1),
-        _checks.number("betas[1]", beta2, at_least=0, below=1),
-    )
+class _MomentsAlone(Rule):
+    SETTINGS: ClassVar = {"betas": _betas}
+
+    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+        beta1, beta2 = self.betas
+        return formulas.adam_moments(beta1, 1 - beta1, beta2, 1 - beta2)
 
 
 def adam_moments(
@@ -87,6 +81,8 @@ def adam_moments(
         m ← β₁ m + (1 − β₁) g
         v ← β₂ v + (1 − β₂) g²
 
+    A v beyond the dtype's range is stored as −v / 2¹⁶⁰ (2¹²⁸⁰ in float64) until it fits again.
+
     Example:
         >>> import fastopt, numpy as np
         >>> m, v = np.zeros(2), np.zeros(2)
@@ -94,7 +90,7 @@ def adam_moments(
         >>> m, v
         (array([ 1., -2.]), array([1., 4.]))
     """
-    rule = _MomentsAlone(*_checked_betas(betas))
+    rule = _MomentsAlone.of(betas)
     step_array(rule, 0.0, 1, grad, [exp_avg, exp_avg_sq], ("exp_avg", "exp_avg_sq"))
 
 
@@ -121,18 +117,17 @@ def adam_step(
         x ← x − lr (m / c₁) / (√(v / c₂) + ε)      "corrected", as in PyTorch and optax
         x ← x − lr (√c₂ / c₁) m / (√v + ε)         "uncorrected", TensorFlow 1's epsilon-hat
 
-    NaN passes through. In float32, keep ε well above 1e-21, below which g² vanishes while g does
-    not; and a gradient above about 1e20 overflows v, which freezes that element.
+    NaN passes through.
 
     Args:
         param: x, written.
         grad: g, only read.
         exp_avg: m, written. It starts at zero.
-        exp_avg_sq: v, written. It starts at zero.
+        exp_avg_sq: v, written, as by `adam_moments`. It starts at zero.
         step: t, counting from 1.
         lr: The learning rate.
         betas: β₁ and β₂, each in [0, 1).
-        eps: ε, above zero.
+        eps: ε. In float32 at least 3.4e-18 with the default β₂, since tiny squares vanish.
         eps_mode: Which of the two formulas.
         weight_decay: Adds weight_decay · x to the gradient.
         decoupled_weight_decay: Instead shrink x by lr · weight_decay · x, as AdamW does.
@@ -149,8 +144,8 @@ def adam_step(
     written = [param, exp_avg, exp_avg_sq]
     if amsgrad := max_exp_avg_sq is not None:
         written.append(max_exp_avg_sq)
-    rule = checked_rule(
-        AdamRule, betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
+    rule = AdamRule.of(
+        betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
     )
     step_array(rule, lr, step, grad, written, ("param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
 
@@ -192,10 +187,7 @@ class Adam(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = AdamRule(
-            betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
-        )
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(AdamRule, locals())
 
 
 class AdamW(Optimizer):
@@ -222,10 +214,9 @@ class AdamW(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = AdamRule(betas, eps, eps_mode, weight_decay, True, amsgrad, maximize)
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(AdamRule, locals() | {"decoupled_weight_decay": True})
 
-    def _check_rule(self, rule: Rule) -> None:
-        if isinstance(rule, AdamRule) and rule.weight_decay and not rule.decoupled_weight_decay:
+    def _check_rule(self, rule: Rule, lr: Schedule) -> None:
+        if rule.weight_decay and not rule.decoupled_weight_decay:
             raise ValueError("state has coupled weight decay, which AdamW lacks; load it into Adam")
-        super()._check_rule(rule)
+        super()._check_rule(rule, lr)

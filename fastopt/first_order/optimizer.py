@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.parameters import Parameters
 from fastopt.first_order.rule import Rule
@@ -34,15 +35,18 @@ def saved_schedule(name: str, saved: SavedFields, current: Schedule) -> Schedule
 
 
 class Optimizer:
-    """Steps an array, or a sequence or dict of arrays, in place by one rule."""
+    """Steps an array, or a sequence or dict of arrays, in place by one rule.
 
-    def __init__(self, params: Any, rule: Rule, lr: Schedule, guard: Guard) -> None:
-        self._rule = rule.checked()
-        self._guard = guard.checked()
-        self.lr = lr
-        self._params = Parameters(params, self._rule.moments())
-        self._steps = 0
-        self._check_rule(self._rule)
+    Args:
+        rule_type: The rule.
+        arguments: The public constructor's: `params`, `lr`, the rule's settings and the guard's.
+    """
+
+    def __init__(self, rule_type: type[Rule], arguments: Mapping[str, Any]) -> None:
+        self._rule, self._guard = rule_type(arguments), Guard(arguments)
+        self.lr = arguments["lr"]
+        self._params = Parameters(arguments["params"], self._rule.slots())
+        self._check_rule(self._rule, self._lr)
 
     @property
     def lr(self) -> Schedule:
@@ -56,7 +60,7 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """How many steps have been applied."""
-        return self._steps
+        return self._params.steps
 
     def step(self, grads: Any) -> StepInfo:
         """Move the parameters in place. The gradients are only read, even when they are clipped.
@@ -67,55 +71,50 @@ class Optimizer:
         Raises:
             ValueError: With `max_grad_norm` but not `skip_nonfinite`, the norm is not finite.
         """
-        grads = self._params.match(grads)
-        given = [index for index, grad in enumerate(grads) if grad is not None]
-        if not given:
-            return StepInfo(False, None)
-        with self._params.tensors.reading(grads) as batch:
-            info, grad_scale = self._guard.inspect(batch)
-            if info.applied:
-                lr = value_at("lr", self._lr, self._steps + 1)
-                batch.step(
-                    self._params.steps,
-                    lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
-                    grad_scale,
-                )
-                self._params.count_step(given)
-                self._steps += 1
-        return info
+        with self._params.lock:
+            grads = self._params.match(grads)
+            if all(grad is None for grad in grads):
+                return StepInfo(False, None)
+            with self._params.tensors().reading(grads) as batch:
+                info, grad_scale = self._guard.inspect(batch)
+                if info.applied:
+                    lr = value_at("lr", self._lr, self.steps + 1)
+                    with uninterrupted():
+                        batch.step(
+                            self._params.steps_of_each,
+                            lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
+                            grad_scale,
+                        )
+                        self._params.count_step(grads)
+            return info
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings, the step counts and the moments, but not of the parameters."""
-        return {
-            "kind": type(self._rule).__name__.removesuffix("Rule"),
-            "lr": None if callable(self._lr) else self._lr,
-            "settings": self._rule._asdict(),
-            "guard": self._guard._asdict(),
-            "steps": self._steps,
-            "params": self._params.state_dict(),
-        }
+        with self._params.lock:
+            return {
+                "kind": self._rule.KIND,
+                "lr": None if callable(self._lr) else self._lr,
+                "settings": self._rule.as_dict(),
+                "guard": self._guard.as_dict(),
+                **self._params.state_dict(),
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. As in PyTorch, its settings replace this optimizer's."""
-        saved = SavedFields(state, type(self._rule).__name__.removesuffix("Rule"))
-        rule = saved.record("settings", self._rule).checked()
-        guard = saved.record("guard", self._guard).checked()
-        if rule.moments().keys() != self._rule.moments().keys():
-            raise ValueError(
-                f"state keeps the moments {list(rule.moments())}, but this optimizer's settings "
-                f"need {list(self._rule.moments())}"
-            )
-        self._check_rule(rule)
-        lr, steps = saved_schedule("lr", saved, self._lr), saved.count("steps")
-        self._params.load(saved.section("params"))
-        self._rule, self._guard, self._lr, self._steps = rule, guard, lr, steps
+        saved = SavedFields(state, self._rule.KIND)
+        rule, guard = type(self._rule)(saved.section("settings")), Guard(saved.section("guard"))
+        lr = saved_schedule("lr", saved, self._lr)
+        with self._params.lock, uninterrupted():
+            self._check_rule(rule, lr)
+            self._params.load(saved, rule.slots())
+            self._rule, self._guard, self._lr = rule, guard, lr
 
     def __repr__(self) -> str:
-        settings = {"lr": self._lr, **self._rule._asdict(), **self._guard._asdict()}
+        settings = {"lr": self._lr, **self._rule.as_dict(), **self._guard.as_dict()}
         listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         return f"{type(self).__name__}({self._params!r}, {listed})"
 
-    def _check_rule(self, rule: Rule) -> None:
+    def _check_rule(self, rule: Rule, lr: Schedule) -> None:
         """Refuse now, not at the first step, settings that do not suit this optimizer's arrays."""
-        for dtype in {param.dtype for param in self._params.tensors.params}:
-            rule.coefficients(0.0, 1, dtype)
+        for dtype in {param.dtype for param in self._params.tensors().params}:
+            rule.coefficients(0.0 if callable(lr) else lr, 1, dtype)

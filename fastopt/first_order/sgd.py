@@ -2,44 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fastopt import _checks
 from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import checked_rule, step_array
-from fastopt.first_order.tensors import Guard
-from fastopt_kernels.interface.first_order import SGDCoefficients
+from fastopt.first_order.rule import Rule, Slot, step_array
+from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE
+from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.interface.first_order import Coefficients
 
 
-class SGDRule(NamedTuple):
-    momentum: float = 0.0
-    dampening: float = 0.0
-    weight_decay: float = 0.0
-    nesterov: bool = False
-    maximize: bool = False
+class SGDRule(Rule):
+    KIND = "SGD"
+    SETTINGS: ClassVar = {
+        "momentum": FRACTION,
+        "dampening": FRACTION,
+        "weight_decay": NOT_NEGATIVE,
+        "nesterov": FLAG,
+        "maximize": FLAG,
+    }
 
-    def checked(self) -> SGDRule:
-        rule = SGDRule(
-            _checks.number("momentum", self.momentum, at_least=0, at_most=1),
-            _checks.number("dampening", self.dampening, at_least=0, at_most=1),
-            _checks.number("weight_decay", self.weight_decay, at_least=0),
-            _checks.flag("nesterov", self.nesterov),
-            _checks.flag("maximize", self.maximize),
-        )
-        if rule.nesterov and (rule.dampening or not rule.momentum):
+    def reconcile(self) -> None:
+        if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError(
                 "nesterov needs a momentum above 0 and no dampening; "
-                f"got momentum {rule.momentum:g} and dampening {rule.dampening:g}"
+                f"got momentum {self.momentum:g} and dampening {self.dampening:g}"
             )
-        return rule
 
-    def moments(self) -> dict[str, float]:
-        return {"momentum_buffer": 0.0} if self.momentum else {}
+    def slots(self) -> list[Slot]:
+        return [Slot("momentum_buffer")] if self.momentum else []
 
-    def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> SGDCoefficients:
-        return SGDCoefficients(
+    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+        return (formulas.sgd_momentum if self.momentum else formulas.sgd)(
             sign=-1.0 if self.maximize else 1.0,
             weight_decay=self.weight_decay,
             lr=lr,
@@ -88,7 +83,7 @@ def sgd_step(
         >>> x, z
         (array([-1.25]), array([1.5]))
     """
-    rule = checked_rule(SGDRule, momentum, dampening, weight_decay, nesterov, maximize)
+    rule = SGDRule.of(momentum, dampening, weight_decay, nesterov, maximize)
     written = [param]
     if momentum:
         if momentum_buffer is None:
@@ -127,5 +122,4 @@ class SGD(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(SGDRule, locals())

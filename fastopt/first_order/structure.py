@@ -25,6 +25,16 @@ class Structure:
         else:
             self.values = [tensors] if self._single else _as_list(name, tensors)
         self.keys = list(tensors) if self._keyed else list(range(len(self.values)))
+        indexable = hasattr(tensors, "__getitem__") and not self._single
+        self._collection = tensors if indexable else self.values
+
+    def refresh(self) -> list[Any]:
+        """Read `values` again, since the caller may have put other arrays in the dict or list."""
+        try:
+            self.values = [self._collection[key] for key in self.keys]
+        except LookupError as error:
+            raise ValueError(f"{self._name} has lost an entry that it had ({error!r})") from None
+        return self.values
 
     def labels(self, name: str) -> list[str]:
         """What to call each tensor of such a collection in an error."""

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-import sys
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from itertools import repeat
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastopt import _checks
 from fastopt._intake import Call, RepeatedInputs, is_tensor, mark_changed
 from fastopt.first_order.clipping import clip_factor, fetch, joint_norm
-from fastopt.first_order.rule import suits_fused_kernels
+from fastopt.first_order.settings import FLAG, POSITIVE, CheckedSettings, optional
+from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
 from fastopt_kernels.interface import Backend
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.interface.norms import NORMS
@@ -36,55 +37,76 @@ class StepInfo(NamedTuple):
     grad_norm: float | None
 
 
+class Entry(NamedTuple):
+    """A parameter and its slots, as the caller's own objects."""
+
+    param: Any
+    slots: Mapping[str, Any]  # By key, in the formula's order.
+    label: str  # What to call the parameter in errors.
+    grad_label: str
+
+
 class _Group(NamedTuple):
     """Tensors that one kernel call can step."""
 
     fused: bool
     indices: list[int]
-    written: list[Column]  # By role: the parameters, and then each of their moments.
+    params: Column
+    slots: dict[str, Column]
     inputs: RepeatedInputs
 
 
-class Tensors:
-    """Parameters and their moments, checked once, and sorted into groups.
+def suits_fused_kernels(written: Sequence[Array]) -> bool:
+    """Whether one tensor's arrays can all be walked as one flat range."""
+    first = written[0]
+    if not is_dense(first):
+        return False
+    return all(same_layout(first, array) and is_aligned(array) for array in written[1:])
 
-    Args:
-        tensors: For each parameter, it and then its moments, by their names in errors.
-        grad_names: What to call each one's gradient in errors.
+
+def new_slot(call: Call, param: Array, values: Any) -> Array:
+    """An array of these values, laid out so that the fused kernels can step it with `param`."""
+    slot = call.xp.empty_like(param, order="K" if is_dense(param) else "C")
+    with np.errstate(all="ignore"):  # A start beyond the dtype's range is for the rule to refuse.
+        slot[...] = values
+    return slot
+
+
+class Tensors:
+    """Parameters and their slots, checked once, and sorted into groups.
+
+    It keeps their addresses, so it is valid only while a `Snapshot` of the entries' arrays holds.
 
     Attributes:
         params: The parameters as NumPy's or CuPy's arrays.
     """
 
-    def __init__(self, tensors: Sequence[Mapping[str, Any]], grad_names: Sequence[str]) -> None:
-        self._leader = dict([next(iter(tensors[0].items()))])
-        rows = []
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._leader = {entries[0].label: entries[0].param}
+        self._torch_params = {i: e.param for i, e in enumerate(entries) if is_tensor(e.param)}
+        self.params: list[Array] = []
+        slots: list[dict[str, Array]] = []
+        alike: dict[tuple[object, bool, tuple[str, ...]], list[int]] = {}
         with Call(**self._leader) as call:
-            for tensor in tensors:
-                (name, value), *moments = tensor.items()
-                param = call.written(name, value)
-                rows.append((param, *(call.written(*moment, param) for moment in moments)))
+            for index, entry in enumerate(entries):
+                param = call.written(entry.label, entry.param)
+                views = {
+                    key: call.written(f"the {key} of {entry.label}", slot, param)
+                    for key, slot in entry.slots.items()
+                }
+                self.params.append(param)
+                slots.append(views)
+                fused = suits_fused_kernels([param, *views.values()])
+                alike.setdefault((param.dtype, fused, tuple(views)), []).append(index)
             footprint = call.footprint()
             call.nothing_written()
-        self.params = [row[0] for row in rows]
 
-        alike: dict[tuple[object, bool, int], list[int]] = {}
-        for index, row in enumerate(rows):
-            alike.setdefault((row[0].dtype, suits_fused_kernels(row), len(row)), []).append(index)
         self._groups = []
-        for (_, fused, _), indices in alike.items():
-            written = [Column.of(role) for role in zip(*(rows[i] for i in indices), strict=True)]
-            inputs = RepeatedInputs([grad_names[i] for i in indices], written[0], footprint)
-            self._groups.append(_Group(fused, indices, written, inputs))
-
-        self._torch_tensors = [v for tensor in tensors for v in tensor.values() if is_tensor(v)]
-        params = [next(iter(tensor.values())) for tensor in tensors]
-        self._torch_params = {i: param for i, param in enumerate(params) if is_tensor(param)}
-        self._placements = self._current_placements()
-
-    def have_moved(self) -> bool:
-        """Whether a PyTorch tensor has left the memory that we view, as `.to()` makes it do."""
-        return self._current_placements() != self._placements
+        for (_, fused, keys), indices in alike.items():
+            params = Column.of([self.params[i] for i in indices])
+            columns = {key: Column.of([slots[i][key] for i in indices]) for key in keys}
+            inputs = RepeatedInputs([entries[i].grad_label for i in indices], params, footprint)
+            self._groups.append(_Group(fused, indices, params, columns, inputs))
 
     @contextmanager
     def reading(self, grads: Sequence[Any], zeros: Sequence[int] = ()) -> Iterator[Batch]:
@@ -96,18 +118,9 @@ class Tensors:
             values = list(grads)
             for index in zeros:
                 values[index] = call.xp.zeros_like(self.params[index])
-            yield Batch(call, self._groups, values, partial(self._mark_changed, grads))
-
-    def _mark_changed(self, grads: Sequence[Any]) -> None:
-        if self._torch_params:  # The moments are the optimizer's own, and in no autograd graph.
-            mark_changed([param for i, param in self._torch_params.items() if grads[i] is not None])
-
-    def _current_placements(self) -> object:
-        if not self._torch_tensors:
-            return None
-        tensor, params = sys.modules["torch"].Tensor, self._torch_params.values()
-        addresses = list(map(tensor.data_ptr, self._torch_tensors))
-        return addresses, list(map(attrgetter("shape"), params)), list(map(tensor.stride, params))
+            # Slots are the optimizer's own, and in no autograd graph.
+            moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
+            yield Batch(call, self._groups, values, moving)
 
 
 class _Work(NamedTuple):
@@ -116,40 +129,40 @@ class _Work(NamedTuple):
     backend: Backend
     indices: list[int]
     grads: Column
-    written: list[Column]
+    params: Column
+    slots: dict[str, Column]
 
 
 class Batch:
     """One step's gradients, checked, beside the tensors that they will move."""
 
     def __init__(
-        self,
-        call: Call,
-        groups: Sequence[_Group],
-        grads: Sequence[Any],
-        before_writing: Callable[[], None],
+        self, call: Call, groups: Sequence[_Group], grads: Sequence[Any], torch_params: list[Any]
     ) -> None:
-        self._before_writing = before_writing
         self._call = call
+        self._torch_params = torch_params
         self._work: list[_Work] = []
-        for fused, indices, written, inputs in groups:
-            positions = [i for i, index in enumerate(indices) if grads[index] is not None]
-            if positions:
-                given = [indices[i] for i in positions]
-                checked = inputs.read(call, positions, [grads[index] for index in given])
+        for fused, indices, params, slots, inputs in groups:
+            own = grads if len(groups) == 1 else [grads[index] for index in indices]
+            positions = None
+            if any(map(operator.is_, own, repeat(None))):
+                positions = [i for i, grad in enumerate(own) if grad is not None]
+                indices, own = [indices[i] for i in positions], [own[i] for i in positions]
+                params = params.take(positions)
+                slots = {key: column.take(positions) for key, column in slots.items()}
+            if own:
                 backend = call.backend if fused else "generic"
-                self._work.append(
-                    _Work(backend, given, checked, [c.take(positions) for c in written])
-                )
+                checked = inputs.read(call, own, positions)
+                self._work.append(_Work(backend, indices, checked, params, slots))
 
     def norm(self) -> float:
         norms = [NORMS.on(work.backend).global_norm(work.grads) for work in self._work]
         return joint_norm(fetch(self._call, norms))
 
-    def measure(self, average: int) -> tuple[float, float, float, float]:
-        """`Norms.measure` over all groups, where `average` is b's place among a tensor's arrays."""
+    def measure(self, average: str) -> tuple[float, float, float, float]:
+        """`Norms.measure` over all groups, where `average` is the key of b's slot."""
         results = [
-            NORMS.on(work.backend).measure(work.grads, work.written[average]) for work in self._work
+            NORMS.on(work.backend).measure(work.grads, work.slots[average]) for work in self._work
         ]
         norms, products, squares, nonzeros = zip(*fetch(self._call, results), strict=True)
         return joint_norm(norms), sum(products), sum(squares), sum(nonzeros)
@@ -162,28 +175,29 @@ class Batch:
     ) -> None:
         """Step each tensor that has a gradient. Tensors with equal `keys` share coefficients."""
         launches = []
-        for backend, indices, grads, written in self._work:
-            rows: dict[Key, int] = {}
-            choices = [rows.setdefault(keys[index], len(rows)) for index in indices]
-            coefficients = [coefficients_for(key, written[0][0].dtype) for key in rows]
-            launches.append((FIRST_ORDER.on(backend), (coefficients, choices, grads, written)))
+        for backend, indices, grads, params, slots in self._work:
+            own_keys = keys if len(indices) == len(keys) else [keys[index] for index in indices]
+            alike = own_keys.count(own_keys[0]) == len(own_keys)  # Quicker than hashing them.
+            distinct = own_keys[:1] if alike else dict.fromkeys(own_keys)
+            rows = {key: row for row, key in enumerate(distinct)}
+            coefficients = [coefficients_for(key, params[0].dtype) for key in rows]
+            choices = [0] * len(indices) if alike else [rows[key] for key in own_keys]
+            arguments = (coefficients, choices, grads, [params, *slots.values()])
+            launches.append((FIRST_ORDER.on(backend), arguments))
         # Coefficients can be refused, so nothing is written until all of them are made.
-        self._before_writing()
+        if self._torch_params:
+            mark_changed(self._torch_params)
         for kernels, arguments in launches:
             kernels.step_many(*arguments, grad_scale)
 
 
-class Guard(NamedTuple):
+class Guard(CheckedSettings):
     """What to do about a large or non-finite gradient. Both options share one read of it."""
 
-    max_grad_norm: float | None = None
-    skip_nonfinite: bool = False
-
-    def checked(self) -> Guard:
-        limit = self.max_grad_norm
-        if limit is not None:
-            limit = _checks.number("max_grad_norm", limit, above=0, finite=False)
-        return Guard(limit, _checks.flag("skip_nonfinite", self.skip_nonfinite))
+    SETTINGS: ClassVar = {
+        "max_grad_norm": optional(partial(POSITIVE, finite=False)),
+        "skip_nonfinite": FLAG,
+    }
 
     def inspect(self, batch: Batch) -> tuple[StepInfo, float]:
         """Whether to step, and by what to scale the gradients."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fastopt import _checks
-from fastopt.first_order.adam import AdamRule, EpsMode
+from fastopt.first_order.adam import EpsMode, plain_adam
 from fastopt.first_order.optimizer import Schedule
 
 
@@ -33,7 +33,7 @@ class Settings:
         keep_samples: bool = False,
     ) -> None:
         self.lr: Schedule = lr if callable(lr) else _checks.number("lr", lr, at_least=0)
-        self.rule = AdamRule(betas, eps, eps_mode, maximize=maximize).checked()
+        self.rule = plain_adam(betas, eps, eps_mode, maximize)
         self.n_samples = _checks.count("n_samples", n_samples)
         self.n_variance_samples = _checks.count(
             "n_variance_samples", n_samples if n_variance_samples is None else n_variance_samples

@@ -78,7 +78,6 @@ def test_saved_settings_replace_the_optimizers_but_a_schedule_must_be_given_agai
     ("spoil", "error", "message"),
     [
         (lambda s: s.update(kind="SGD"), ValueError, "of kind 'SGD'"),
-        (lambda s: s["settings"].update(amsgrad=False), ValueError, "keeps the moments"),
         (lambda s: s["settings"].update(eps=-1), ValueError, "eps must be"),
         (lambda s: s["params"].pop("bias"), ValueError, r"missing \['bias'\]"),
         (lambda s: s["params"]["bias"].pop("exp_avg"), ValueError, "no entry 'exp_avg'"),

@@ -87,7 +87,7 @@ def test_adagrads_epsilon_goes_where_it_is_told(backend, mode, share):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_nan_and_infinity_pass_through_as_in_pytorch(backend, setting):
     start = np.array([1, 1, 1, np.inf, np.nan, 1], "float32")
-    grads = [np.array([np.nan, np.inf, 1e30, 1, 1, 1], "float32")]
+    grads = [np.array([np.nan, np.inf, 1e18, 1, 1, 1], "float32")]
     param = backend.array(start)
     moments = [backend.xp.zeros_like(param) for _ in range(setting.moment_count)]
     setting.step(param, backend.array(grads[0]), moments, 1)
@@ -149,7 +149,7 @@ def test_a_setting_held_in_a_tensor_is_read_afresh():
         ("adam", {"betas": [np.nan, 0.9]}, ValueError, r"betas\[0\]"),
         ("adam", {"betas": 0.9}, TypeError, "betas must be a pair"),
         ("adam", {"eps": 0.0}, ValueError, "eps must be .* above 0"),
-        ("adam", {"eps": 1e-50}, ValueError, "rounds to zero in float32"),
+        ("adam", {"eps": 1e-50}, ValueError, "in float32 it must be at least 3.4e-18"),
         ("adam", {"eps_mode": "hat"}, ValueError, "eps_mode must be one of"),
         ("adam", {"weight_decay": -0.1}, ValueError, "weight_decay"),
         ("adam", {"maximize": "no"}, TypeError, "maximize must be True or False"),

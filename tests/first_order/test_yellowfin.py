@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastopt
-from fastopt.first_order.yellowfin_tuner import _cubic_root, single_step
+from fastopt.first_order.yellowfin.tuner import _cubic_root, single_step
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data/yellowfin.json").read_text())
 both_presets = pytest.mark.parametrize("preset", ["current", "classic"])

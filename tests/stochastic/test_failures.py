@@ -62,11 +62,19 @@ def test_every_back_end_finds_nan_and_names_its_part(backend):
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("float64", 1e160), ("float32", 1e25)])
-def test_a_gradient_that_would_freeze_a_component_stops_the_run(dtype, size):
-    start = X0.astype(dtype)
-    error = failure(spoiled(4, lambda: [0, size, 0]), start)
-    assert str(error).startswith(f"step 2: Adam's state would overflow {dtype}")
-    assert_same_bits(error.partial, stochastic_adam(noisy, start, 1, **OPTIONS))
+def test_a_gradient_whose_square_overflows_moves_x_as_a_smaller_one_does(dtype, size):
+    large, smaller = (
+        stochastic_adam(spoiled(4, lambda s=s: [0, s, 0]), X0.astype(dtype), 9, **OPTIONS).x
+        for s in (size, 1e15)
+    )
+    np.testing.assert_allclose(large, smaller, rtol=1e-6)
+
+
+def test_a_step_that_would_overflow_x_stops_the_run():
+    start = np.full(3, -3.4e38, "float32")
+    error = failure(lambda x, rng: np.ones(3), start, lr=1e37)
+    assert str(error).startswith("step 1: Adam's state would overflow float32")
+    assert error.partial.x.tolist() == start.tolist()
 
 
 def test_a_sample_too_large_for_float32_is_not_passed_over():

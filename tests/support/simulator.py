@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 
 from fastopt_kernels import arrays, selfcheck
-from fastopt_kernels.interface.first_order import first_moment
 from fastopt_kernels.selfcheck.comparison import disagreement
 from tests.support import strict_cupy
 
@@ -134,7 +133,7 @@ def _store_each(addresses, index, values, like):
 
 
 def _flushed(coefficients, values):
-    start = first_moment(type(coefficients))
+    start = coefficients.first_slot
     tiny = np.finfo(values[0].dtype).smallest_normal
     return *values[:start], *(0 if abs(value) < tiny else value for value in values[start:])
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
+from fastopt._atomic import StepLock, uninterrupted
+from fastopt._intake import Snapshot
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Guard, StepInfo, Tensors
+from fastopt.first_order.rule import Slot
+from fastopt.first_order.tensors import Entry, Guard, StepInfo, Tensors
 
 Group = dict[str, Any]
 States = dict[torch.Tensor, dict[str, Any]]
@@ -24,6 +27,7 @@ class Members(NamedTuple):
     grads: list[torch.Tensor | None]
     states: list[dict[str, Any]]
     group_indices: list[int]
+    slots: list[torch.Tensor]  # All the tensors in their states that a step writes.
     unsaved_states: States  # New ones, kept only if the step applies.
 
 
@@ -37,15 +41,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     _guard: Guard
     _counts_steps = False
     last_step: StepInfo | None = None
-    _tensors: Tensors | None = None
-    _viewed: tuple[torch.Tensor, ...] = ()
+    _tensors: Tensors
+    _snapshot: Snapshot | None = None
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._lock = StepLock()
+        super().__init__(params, defaults)
 
     def _checked_group(self, group: Mapping[str, Any]) -> Any:
         """A group's settings, which a scheduler may have changed, or a refusal."""
         raise NotImplementedError
 
-    def _moments(self, settings: Any) -> Mapping[str, float]:
-        """The name and the starting value of each tensor that a group keeps beside a parameter."""
+    def _slots(self, settings: Any) -> Sequence[Slot]:
+        """What a group with these settings keeps beside each parameter."""
         raise NotImplementedError
 
     def _apply(self, tensors: Tensors, members: Members, settings: list[Any]) -> StepInfo:
@@ -54,7 +62,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            if shared := [name for name in Guard._fields if name in param_group]:
+            if shared := [name for name in Guard.SETTINGS if name in param_group]:
                 raise ValueError(f"{shared[0]} covers all groups; pass it to the optimizer")
             self._checked_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
@@ -65,19 +73,25 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.last_step = self._step_members()
+        self._step_members()
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Tracing would reach into Numba.
-    def _step_members(self) -> StepInfo:
-        settings = [self._checked_group(group) for group in self.param_groups]
-        members, viewed = self._gather(settings)
-        if all(grad is None for grad in members.grads):
-            return StepInfo(False, None)
-        info = self._apply(self._view(members, viewed, settings), members, settings)
-        if info.applied:
-            self.state.update(members.unsaved_states)
-        return info
+    def _step_members(self) -> None:
+        with self._lock, uninterrupted():
+            settings = [self._checked_group(group) for group in self.param_groups]
+            members = self._gather(settings)
+            info = StepInfo(False, None)
+            if any(grad is not None for grad in members.grads):
+                if self._snapshot is None or not self._snapshot.holds(
+                    members.params + members.slots
+                ):
+                    self._tensors = Tensors(self._entries(members, settings))
+                    self._snapshot = Snapshot(members.params, members.slots)
+                info = self._apply(self._tensors, members, settings)
+            if info.applied:
+                self.state.update(members.unsaved_states)
+            self.last_step = info
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a state dict: ours, our PyTorch namesake's, or one from `load_state`.
@@ -89,25 +103,26 @@ class FusedOptimizer(torch.optim.Optimizer):
             key: {name: _as_tensor(value) for name, value in entries.items()}
             for key, entries in saved.section("state").entries.items()
         }
-        super().load_state_dict(
-            {**state_dict, "state": states, "param_groups": saved["param_groups"]}
-        )
+        with self._lock:
+            super().load_state_dict(
+                {**state_dict, "state": states, "param_groups": saved["param_groups"]}
+            )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_guard": self._guard}
+        return {**super().__getstate__(), "_guard": self._guard, "_lock": self._lock}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Check and copy the state that `load_state_dict`, or unpickling, is about to install."""
         for group_index, group in enumerate(state["param_groups"]):
-            moments = self._moments(self._checked_loaded_group(group))
+            slots = self._slots(self._checked_loaded_group(group))
             for position, param in enumerate(group["params"]):
                 if entries := state["state"].get(param):
                     label = _label(group, group_index, position)
                     if self._counts_steps and "step" not in entries:
                         raise ValueError(f"the loaded state of {label} has no step count")
-                    state["state"][param] = _checked_copy(label, param, entries, moments)
+                    state["state"][param] = _checked_copy(label, param, entries, slots)
         super().__setstate__(state)
-        self._tensors, self._viewed = None, ()
+        self._snapshot = None
 
     def _checked_loaded_group(self, group: Group) -> Any:
         try:
@@ -118,60 +133,63 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__}"
             ) from None
 
-    def _gather(self, settings: list[Any]) -> tuple[Members, list[torch.Tensor]]:
-        """The members, and all the tensors that their step will write."""
-        members = Members([], [], [], [], {})
-        written: list[torch.Tensor] = []
+    def _gather(self, settings: list[Any]) -> Members:
+        members = Members([], [], [], [], [], {})
         for index, group in enumerate(self.param_groups):
-            moments = self._moments(settings[index])
-            params, states = self._members_of(group, moments, members.unsaved_states)
-            kept = [state[name] for name in moments for state in states]
-            written += params + kept
+            slots, params = self._slots(settings[index]), group["params"]
+            states: list[Any] = list(map(self.state.get, params))
+            kept = _slot_tensors(states, slots)
+            if kept is None:
+                params, states = self._members_among(params, slots, members.unsaved_states)
+                kept = _slot_tensors(states, slots)
+            members.slots.extend(kept or ())
             members.params.extend(params)
             members.grads.extend([param.grad for param in params])
             members.states.extend(states)
             members.group_indices.extend([index] * len(params))
-        return members, written
+        return members
 
-    def _members_of(
-        self, group: Group, moments: Mapping[str, float], unsaved: States
+    def _members_among(
+        self, params: list[torch.Tensor], slots: Sequence[Slot], unsaved: States
     ) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
-        """Those with all their moments, and those with a gradient, which are given them."""
-        params, states = [], []
-        last_moment = [None, *moments][-1]  # A change of settings can add only that one.
-        for param in group["params"]:
+        """Those with all their slots, and those with a gradient, which are given what they lack."""
+        keys, members, states = {slot.key for slot in slots}, [], []
+        for param in params:
             state = self.state.get(param)
-            if state is None or (last_moment and last_moment not in state):
+            if state is None or not state.keys() >= keys:
                 if param.grad is None:
                     continue
-                fresh = {name: torch.full_like(param, start) for name, start in moments.items()}
+                fresh = {slot.key: torch.zeros_like(param).add_(slot.start) for slot in slots}
                 state = unsaved[param] = fresh | (state or {})
-            params.append(param)
+            members.append(param)
             states.append(state)
-        return params, states
+        return members, states
 
-    def _view(self, members: Members, viewed: list[torch.Tensor], settings: list[Any]) -> Tensors:
-        """The last step's views, unless a tensor has since been added, replaced or moved."""
-        unchanged = len(viewed) == len(self._viewed) and all(
-            map(operator.is_, viewed, self._viewed)
-        )
-        if self._tensors is not None and unchanged and not self._tensors.have_moved():
-            return self._tensors
+    def _entries(self, members: Members, settings: list[Any]) -> list[Entry]:
         labels = {
             param: _label(group, group_index, position)
             for group_index, group in enumerate(self.param_groups)
             for position, param in enumerate(group["params"])
         }
-        tensors = [
-            {labels[param]: param}
-            | {f"the {name} of {labels[param]}": state[name] for name in self._moments(settings[i])}
-            for param, state, i in zip(
+        return [
+            Entry(
+                param,
+                {slot.key: state[slot.key] for slot in self._slots(settings[index])},
+                labels[param],
+                f"the gradient of {labels[param]}",
+            )
+            for param, state, index in zip(
                 members.params, members.states, members.group_indices, strict=True
             )
         ]
-        grad_names = [f"the gradient of {labels[param]}" for param in members.params]
-        self._tensors, self._viewed = Tensors(tensors, grad_names), tuple(viewed)
-        return self._tensors
+
+
+def _slot_tensors(states: list[Any], slots: Sequence[Slot]) -> list[torch.Tensor] | None:
+    """None if a parameter has no state, or lacks a slot."""
+    try:
+        return None if None in states else [state[s.key] for s in slots for state in states]
+    except KeyError:
+        return None
 
 
 def _label(group: Group, group_index: int, position: int) -> str:
@@ -185,7 +203,7 @@ def _as_tensor(value: object) -> object:
 
 
 def _checked_copy(
-    label: str, param: torch.Tensor, entries: Mapping[str, Any], moments: Mapping[str, float]
+    label: str, param: torch.Tensor, entries: Mapping[str, Any], slots: Sequence[Slot]
 ) -> dict[str, Any]:
     """One parameter's loaded state, in memory of its own, laid out as the parameter is."""
     state = {name: value for name, value in entries.items() if value is not None}
@@ -194,7 +212,7 @@ def _checked_copy(
         state["step"] = int(step)
     if not state:
         return state
-    for name in moments:
+    for name in (slot.key for slot in slots):
         value = state.get(name)
         if not isinstance(value, torch.Tensor) or value.shape != param.shape:
             found = (

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
+from fastopt._state.format import ADDED_LATER
 from fastopt.first_order import adagrad, adam
-from fastopt.first_order.rule import Rule, checked_rule
+from fastopt.first_order.rule import Rule, Slot
 from fastopt.first_order.sgd import SGDRule
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
 from fastopt.interop.torch.base import FusedOptimizer, Group, Members
 
-# Settings that PyTorch's state dicts lack, or lacked in older releases.
-_OPTIONAL = ("eps_mode", "decoupled_weight_decay", "maximize")
+# By kind: the settings that PyTorch's parameter groups lack, or lacked in older releases.
+_IMPLIED_BY_PYTORCH: dict[str, Group] = {
+    "SGD": {"maximize": False},
+    "Adam": {"maximize": False, "eps_mode": "corrected", "decoupled_weight_decay": False},
+    "Adagrad": {"maximize": False, "eps_mode": "outside"},
+}
 
 
-class _Settings(NamedTuple):
+class _GroupSettings(NamedTuple):
     lr: float
     rule: Rule
 
@@ -26,35 +31,33 @@ class _Settings(NamedTuple):
 class RuleOptimizer(FusedOptimizer):
     """Any element-wise rule, whose settings are the keys of each parameter group."""
 
-    _rule_type: ClassVar[Any]
+    _rule_type: ClassVar[type[Rule]]
     _counts_steps = True
 
-    def __init__(self, params: ParamsT, rule: Rule, lr: float, guard: Guard) -> None:
-        self._guard = guard.checked()
-        super().__init__(params, {"lr": lr, **rule.checked()._asdict()})
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._guard = Guard(arguments)
+        defaults = {"lr": arguments["lr"], **self._rule_type(arguments).as_dict()}
+        super().__init__(arguments["params"], defaults)
 
-    def _checked_group(self, group: Mapping[str, Any]) -> _Settings:
-        rule = checked_rule(self._rule_type, *(group[name] for name in self._rule_type._fields))
-        return _Settings(_checks.number("lr", group["lr"], at_least=0), rule)
+    def _checked_group(self, group: Mapping[str, Any]) -> _GroupSettings:
+        rule = self._rule_type.of(*map(group.__getitem__, self._rule_type.SETTINGS))
+        return _GroupSettings(_checks.number("lr", group["lr"], at_least=0), rule)
 
     def _checked_loaded_group(self, group: Group) -> Any:
-        for name, default in self._rule_type._field_defaults.items():
-            if name in _OPTIONAL:
-                group.setdefault(name, default)
+        kind = self._rule_type.KIND
+        omitted = _IMPLIED_BY_PYTORCH.get(kind, {}) | ADDED_LATER.get(kind, {}).get("settings", {})
+        group.update(omitted | group)
         return super()._checked_loaded_group(group)
 
-    def _moments(self, settings: _Settings) -> Mapping[str, float]:
-        return settings.rule.moments()
+    def _slots(self, settings: _GroupSettings) -> Sequence[Slot]:
+        return settings.rule.slots()
 
     def _steps_taken(self, members: Members) -> list[int]:
         return [state.get("step", 0) for state in members.states]
 
-    def _count_step(self, members: Members, taken: list[int]) -> None:
-        for state, grad, steps in zip(members.states, members.grads, taken, strict=True):
-            if grad is not None:
-                state["step"] = steps + 1
-
-    def _apply(self, tensors: Tensors, members: Members, settings: list[_Settings]) -> StepInfo:
+    def _apply(
+        self, tensors: Tensors, members: Members, settings: list[_GroupSettings]
+    ) -> StepInfo:
         def coefficients(key: tuple[int, int], dtype: Any) -> tuple[float, ...]:
             (lr, rule), taken = settings[key[0]], key[1]
             return rule.coefficients(lr, int(taken) + 1, dtype)
@@ -66,7 +69,9 @@ class RuleOptimizer(FusedOptimizer):
                 keys = list(zip(members.group_indices, taken, strict=True))
                 batch.step(keys, coefficients, grad_scale)
         if info.applied and self._counts_steps:
-            self._count_step(members, taken)
+            for state, grad, steps in zip(members.states, members.grads, taken, strict=True):
+                if grad is not None:
+                    state["step"] = steps + 1
         return info
 
 
@@ -89,8 +94,7 @@ class SGD(RuleOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = SGDRule(momentum, dampening, weight_decay, nesterov, maximize)
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(locals())
 
     def _steps_taken(self, members: Members) -> list[int]:
         return [int("momentum_buffer" in self.state.get(param, ())) for param in members.params]
@@ -126,10 +130,7 @@ class Adam(RuleOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = adam.AdamRule(
-            betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
-        )
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(locals())
 
 
 class AdamW(RuleOptimizer):
@@ -151,8 +152,7 @@ class AdamW(RuleOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = adam.AdamRule(betas, eps, eps_mode, weight_decay, True, amsgrad, maximize)
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(locals() | {"decoupled_weight_decay": True})
 
     def _checked_loaded_group(self, group: Group) -> Any:
         group["decoupled_weight_decay"] = True  # As in PyTorch, whatever was saved.
@@ -178,7 +178,4 @@ class Adagrad(RuleOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        rule = adagrad.AdagradRule(
-            lr_decay, weight_decay, initial_accumulator_value, eps, eps_mode, maximize
-        )
-        super().__init__(params, rule, lr, Guard(max_grad_norm, skip_nonfinite))
+        super().__init__(locals())

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.rule import Slot
 from fastopt.first_order.tensors import StepInfo, Tensors
-from fastopt.first_order.yellowfin import MOMENTS, Tuned
-from fastopt.first_order.yellowfin_tuner import Preset, Settings
+from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
+from fastopt.first_order.yellowfin.tuner import Preset, TunerSettings
 from fastopt.interop.torch.base import FusedOptimizer, Members
 
 # Keys that a group written for another optimizer may hold, and that would silently do nothing.
@@ -45,7 +47,7 @@ class YellowFin(Tuned, FusedOptimizer):
         lr_factor: float = 1.0,
         skip_nonfinite: bool = False,
     ) -> None:
-        self._start_tuner(Settings.of(preset, locals()), skip_nonfinite)
+        self._start_tuner(locals())
         super().__init__(params, {"lr": _checks.number("lr_factor", lr_factor, at_least=0)})
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,21 +55,22 @@ class YellowFin(Tuned, FusedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         tuner = self._read_tuner_state(SavedFields(state_dict, "torch.YellowFin", "state_dict"))
-        super().load_state_dict(state_dict)
-        self._settings, self._tuning = tuner
+        with self._lock, uninterrupted():
+            super().load_state_dict(state_dict)
+            self._settings, self._tuning = tuner
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_settings": self._settings, "_tuning": self._tuning}
 
     def _checked_group(self, group: Mapping[str, Any]) -> float:
-        if shared := [name for name in Settings._fields if name in group]:
+        if shared := [name for name in TunerSettings.SETTINGS if name in group]:
             raise ValueError(f"{shared[0]} cannot be set for a group, since one tuner serves all")
         if ignored := [name for name in _NOT_APPLIED if group.get(name)]:
             raise ValueError(f"a group sets {ignored[0]}, which YellowFin does not apply to groups")
         return _checks.number("lr", group["lr"], at_least=0)
 
-    def _moments(self, settings: float) -> Mapping[str, float]:
-        return MOMENTS
+    def _slots(self, settings: float) -> Sequence[Slot]:
+        return SLOTS
 
     def _apply(self, tensors: Tensors, members: Members, settings: list[float]) -> StepInfo:
         resting = [index for index, grad in enumerate(members.grads) if grad is None]

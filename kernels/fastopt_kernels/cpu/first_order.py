@@ -8,18 +8,21 @@ from typing import Any, cast
 
 import numba
 import numpy as np
-from numba.extending import overload, register_jitable
+from numba import types
+from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at
 from fastopt_kernels.cpu.runtime import Compiled, kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
-from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, narrowed, store_each
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 from fastopt_kernels.table import address_table
 
 _THREADED_FROM = 1 << 18
+_ALIGNED_FROM = 1 << 11
 _CACHE_LINE = 64
 
 Addresses = tuple[int, ...]
@@ -29,17 +32,8 @@ Ids = tuple[int, ...]
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    sweep = _entry_point(type(coefficients), grad.dtype, len(written))
-    sweep(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
-
-
-@functools.cache
-def _entry_point(rule: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
-    """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
-    coefficients = numba.types.NamedUniTuple(numba.float64, len(rule._fields), rule)
-    scalar, integer = numba.from_dtype(dtype), numba.int64
-    types = (coefficients, scalar, integer, numba.types.UniTuple(integer, roles), integer, integer)
-    return cast(Compiled, cast(Any, _step_one).compile(types))
+    step_one = _entry_point(False, type(coefficients), grad.dtype, len(written))
+    step_one(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
 
 
 def step_many(
@@ -50,15 +44,27 @@ def step_many(
     grad_scale: float,
 ) -> None:
     table = address_table(grads, *written)
-    _step_table(
+    _entry_point(True, type(coefficients[0]), written[0][0].dtype, len(written))(
         coefficients[0],
         (0,) * len(written),
         np.array(coefficients, np.float64),
         np.array(choices, np.int64),
-        np.array(split_scale(grad_scale), written[0][0].dtype),
+        split_scale(grad_scale),
         table,
         thread_count(int(table[0, -1]), _THREADED_FROM),
     )
+
+
+@functools.cache
+def _entry_point(many: bool, formula: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
+    """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
+    c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
+    scalar, integer = numba.from_dtype(dtype), types.int64
+    addresses, scales = types.UniTuple(integer, roles), types.UniTuple(scalar, 2)
+    for_one = (c, scalar, integer, addresses, integer, integer)
+    for_many = (c, addresses, types.float64[:, ::1], integer[::1], scales, integer[:, ::1], integer)
+    dispatcher: Any = _step_table if many else _step_one
+    return cast(Compiled, dispatcher.compile(for_many if many else for_one))
 
 
 @kernel
@@ -75,12 +81,24 @@ def _sweep(
     c = narrowed(coefficients, scale)
     # Large NumPy arrays all start 16 bytes into a cache line, which vector loads would straddle.
     width = np.finfo(scale).bits // 8
-    aligned = min(stop, start + -(written[0] + start * width) % _CACHE_LINE // width)
-    for first, end in ((start, aligned), (aligned, stop)):
-        for i in range(first, end):
-            g = load_each((grad,), i, scale)[0] * scale * further_scale
-            values = _apply_formula(c, g, load_each(written, i, scale))
-            store_each(written, i, flushed(c, values), scale)
+    to_next_line = -(written[0] + start * width) % _CACHE_LINE // width
+    aligned = start + to_next_line if stop - start >= _ALIGNED_FROM else start
+    tail = stop - (stop - aligned) % LANES
+    vector = lanes_of(scale)
+    if scale == 1 and further_scale == 1:
+        for i in range(aligned, tail, LANES):
+            _step_at(c, load_each((grad,), i, vector)[0], written, i)
+    else:
+        for i in range(aligned, tail, LANES):
+            _step_at(c, load_each((grad,), i, vector)[0] * scale * further_scale, written, i)
+    for leftover in range(start, stop - (tail - aligned)):
+        i = leftover if leftover < aligned else leftover + tail - aligned
+        _step_at(c, load_each((grad,), i, scale)[0] * scale * further_scale, written, i)
+
+
+@register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
+def _step_at(c: Coefficients, g: Any, written: Addresses, i: int) -> None:
+    store_each(written, i, flushed(c, apply(c, g, load_each(written, i, g))), g)
 
 
 @kernel
@@ -97,7 +115,7 @@ def _step_table(
     roles: Addresses,
     coefficients: Array,
     choices: Array,
-    scales: Array,
+    scales: tuple[float, float],
     table: Array,
     threads: int,
 ) -> None:
@@ -111,7 +129,7 @@ def _sweep_table(
     roles: Addresses,
     coefficients: Array,
     choices: Array,
-    scales: Array,
+    scales: tuple[float, float],
     table: Array,
     start: int,
     stop: int,
@@ -122,17 +140,3 @@ def _sweep_table(
         c = as_tuple(coefficients[choices[tensor]], rule)
         written = as_tuple(table[2:, tensor], roles)
         _sweep(c, scales[0], scales[1], table[1, tensor], written, first, end)
-
-
-def _apply_formula(c: Any, g: Any, values: Any) -> Any:
-    """Stands, in compiled code, for the formula that the arguments' types select."""
-    raise NotImplementedError("only compiled code may call this")
-
-
-@overload(_apply_formula)
-def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
-    # Passing the formula as an argument instead would defeat the disk cache.
-    formula = register_jitable(error_model="numpy")(
-        formulas.FORMULAS[c.instance_class, len(values)]
-    )
-    return lambda c, g, values: formula(c, g, *values)

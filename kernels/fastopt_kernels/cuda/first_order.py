@@ -7,10 +7,8 @@ and spares the DLPack exchange that each array argument costs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
 from fastopt_kernels.arrays import Array, address, device_module
 from fastopt_kernels.cuda.runtime import (
@@ -22,7 +20,7 @@ from fastopt_kernels.cuda.runtime import (
     narrowed,
 )
 from fastopt_kernels.cuda.tiles import ADDRESSES, TILE, TILES, find_tile, tile_table
-from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, store_each
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
@@ -49,7 +47,7 @@ def step_many(
         step(coefficients[choices[0]], grads[0], [role[0] for role in written], grad_scale)
         return
     dtype, table = written[0][0].dtype, tile_table(grads, *written)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         per_tensor = np.array(coefficients, dtype)[list(choices)]
     rule, roles = narrowed(coefficients[0], dtype), (0,) * len(written)
     scales = narrowed(split_scale(grad_scale), dtype)
@@ -92,16 +90,5 @@ def _step_tile(
     like = scales[0]
     for i in range(start + cuda.threadIdx.x, stop, BLOCK):
         g = load_each((grad,), i, like)[0] * scales[0] * scales[1]
-        values = apply_formula(c, g, load_each(written, i, like))
+        values = apply(c, g, load_each(written, i, like))
         store_each(written, i, flushed(c, values), like)
-
-
-def apply_formula(c: Any, g: Any, values: Any) -> Any:
-    """The formula that the arguments' types select. Compiled code makes the choice just once."""
-    return formulas.FORMULAS[type(c), len(values)](c, g, *values)
-
-
-@overload(apply_formula, target="cuda")
-def _select_formula(c, g, values):  # type: ignore[no-untyped-def]  # Numba compares annotations.
-    formula = device_function(formulas.FORMULAS[c.instance_class, len(values)])
-    return lambda c, g, values: formula(c, g, *values)

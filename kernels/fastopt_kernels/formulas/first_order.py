@@ -1,71 +1,154 @@
-"""The first-order rules for one element. The CUDA back end compiles these same functions.
+"""The first-order rules. Every back end runs these same functions.
 
-So that both can, a formula calls no helper and takes every constant from its coefficients: a
-literal would widen float32 to float64. It compares instead of calling `max`, which treats NaN
-differently on a GPU.
+`generic` passes whole arrays, `cpu` SIMD vectors, and `cuda` single elements. So a formula branches
+only on its coefficients, holds no literal, and calls only the functions of this module, of
+`squares.py` and of `elementwise.py`.
 """
 
 from __future__ import annotations
 
-from math import sqrt
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from fastopt_kernels.interface.first_order import (
-    AdagradCoefficients,
-    AdamCoefficients,
-    Formulas,
-    MomentCoefficients,
-    SGDCoefficients,
-    YellowFinCoefficients,
-)
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.formulas.elementwise import constants, larger_sum
+from fastopt_kernels.formulas.squares import add_square, over_root
 
-Values = tuple[float, ...]
-FORMULAS = Formulas()
+Values = tuple[Array, ...]
+Record = TypeVar("Record")
+
+FORMULAS: list[Any] = []
 
 
-@FORMULAS.of(MomentCoefficients)
-def adam_moments(c: MomentCoefficients, g: float, m: float, v: float) -> Values:
-    return c.beta1 * m + c.gain1 * g, c.beta2 * v + c.gain2 * g * g
+def formula(
+    coefficients: type[Record], *, first_slot: int = 1
+) -> Callable[[Callable[..., Values]], type[Record]]:
+    """Turn `function(c, g, *written)`, which returns the new values, into a record type.
+
+    The type has the fields of `coefficients`, and tells a kernel which function to apply.
+
+    Args:
+        coefficients: The class of `c`, which several formulas may share.
+        first_slot: How many of the written arguments come before the slots.
+    """
+
+    def define(function: Callable[..., Values]) -> type[Record]:
+        members = {
+            "__module__": function.__module__,
+            "__slots__": (),
+            "function": staticmethod(function),
+            "first_slot": first_slot,
+        }
+        FORMULAS.append(record := type(function.__name__, (coefficients,), members))
+        return record
+
+    return define
 
 
-@FORMULAS.of(AdamCoefficients)
-def adam(c: AdamCoefficients, g: float, x: float, m: float, v: float) -> Values:
-    g = c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
-    m = c.beta1 * m + c.gain1 * g
-    v = c.beta2 * v + c.gain2 * g * g
-    return c.shrink * x - c.step_size * (m / (sqrt(v) * c.root_scale + c.eps)), m, v
+def apply(c: Any, g: Array, written: Sequence[Array]) -> Values:
+    """The new values by the formula that `c` is of. Compiled code makes the choice just once."""
+    values: Values = c.function(c, g, *written)
+    return values
 
 
-@FORMULAS.of(AdamCoefficients)
-def amsgrad(c: AdamCoefficients, g: float, x: float, m: float, v: float, v_max: float) -> Values:
-    g = c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
-    m = c.beta1 * m + c.gain1 * g
-    v = c.beta2 * v + c.gain2 * g * g
-    v_max = v if (v > v_max) | (v != v) else v_max
-    return c.shrink * x - c.step_size * (m / (sqrt(v_max) * c.root_scale + c.eps)), m, v, v_max
+def _decayed(c: Any, g: Array, x: Array) -> Array:
+    """The gradient, negated for ascent, with coupled weight decay."""
+    return c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
 
 
-@FORMULAS.of(SGDCoefficients)
-def sgd(c: SGDCoefficients, g: float, x: float) -> Values:
-    g = c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
-    return (x - c.lr * g,)
+class MomentCoefficients(NamedTuple):
+    beta1: float
+    gain1: float  # One minus its beta.
+    beta2: float
+    gain2: float
 
 
-@FORMULAS.of(SGDCoefficients)
-def sgd_momentum(c: SGDCoefficients, g: float, x: float, z: float) -> Values:
-    g = c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
+class AdamCoefficients(NamedTuple):
+    sign: float
+    weight_decay: float
+    shrink: float  # Decoupled decay: 1 - lr * weight_decay.
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    step_size: float
+    root_scale: float  # Multiplies the root of v, before eps is added.
+    eps: float
+
+
+def _moments(c: Any, g: Array, m: Array, v: Array) -> Values:
+    return c.beta1 * m + c.gain1 * g, add_square(c.beta2 * v, c.gain2, g)
+
+
+def _adam_update(c: AdamCoefficients, x: Array, m: Array, v: Array) -> Array:
+    return c.shrink * x - c.step_size * over_root(m, v, c.root_scale, c.eps)
+
+
+@formula(MomentCoefficients, first_slot=0)
+def adam_moments(c: MomentCoefficients, g: Array, m: Array, v: Array) -> Values:
+    return _moments(c, g, m, v)
+
+
+@formula(AdamCoefficients)
+def adam(c: AdamCoefficients, g: Array, x: Array, m: Array, v: Array) -> Values:
+    m, v = _moments(c, _decayed(c, g, x), m, v)
+    return _adam_update(c, x, m, v), m, v
+
+
+@formula(AdamCoefficients)
+def amsgrad(c: AdamCoefficients, g: Array, x: Array, m: Array, v: Array, v_max: Array) -> Values:
+    m, v = _moments(c, _decayed(c, g, x), m, v)
+    v_max = larger_sum(v, v_max)
+    return _adam_update(c, x, m, v_max), m, v, v_max
+
+
+class SGDCoefficients(NamedTuple):
+    sign: float
+    weight_decay: float
+    lr: float
+    momentum: float
+    gain: float  # One minus the dampening.
+    first_step: float  # If not zero, the buffer becomes the gradient.
+    nesterov: float
+
+
+@formula(SGDCoefficients)
+def sgd(c: SGDCoefficients, g: Array, x: Array) -> Values:
+    return (x - c.lr * _decayed(c, g, x),)
+
+
+@formula(SGDCoefficients)
+def sgd_momentum(c: SGDCoefficients, g: Array, x: Array, z: Array) -> Values:
+    g = _decayed(c, g, x)
     z = g if c.first_step else c.momentum * z + c.gain * g
     return x - c.lr * (g + c.momentum * z if c.nesterov else z), z
 
 
-@FORMULAS.of(AdagradCoefficients)
-def adagrad(c: AdagradCoefficients, g: float, x: float, squares: float) -> Values:
-    g = c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
-    squares = squares + g * g
-    return x - c.lr * (g / (sqrt(squares + c.eps_inside) + c.eps_outside)), squares
+class AdagradCoefficients(NamedTuple):
+    sign: float
+    weight_decay: float
+    lr: float
+    eps_inside: float  # One of the two is zero.
+    eps_outside: float
 
 
-@FORMULAS.of(YellowFinCoefficients)
-def yellowfin(c: YellowFinCoefficients, g: float, x: float, z: float, average: float) -> Values:
+@formula(AdagradCoefficients)
+def adagrad(c: AdagradCoefficients, g: Array, x: Array, total: Array) -> Values:
+    g, one = _decayed(c, g, x), constants(g).one
+    total = add_square(total, one, g)
+    inside = add_square(total, c.eps_inside, one) if c.eps_inside else total
+    return x - c.lr * over_root(g, inside, one, c.eps_outside), total
+
+
+class YellowFinCoefficients(NamedTuple):
+    average_gain: float
+    clip: float  # Scales the gradient for the step, but not for the average.
+    lr: float
+    momentum: float
+
+
+@formula(YellowFinCoefficients)
+def yellowfin(c: YellowFinCoefficients, g: Array, x: Array, z: Array, average: Array) -> Values:
     z = c.momentum * z + c.clip * g
     # In this form a constant gradient is its own average, however the gain was rounded.
     return x - c.lr * z, z, average + c.average_gain * (g - average)

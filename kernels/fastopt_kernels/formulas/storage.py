@@ -13,17 +13,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastopt_kernels.interface.first_order import first_moment
-
 
 def _alignment(builder: Any) -> int | None:
     """Memory-mapped weights may lie at any address. On a GPU that would mean loading bytes."""
     return None if builder.module.triple.startswith("nvptx") else 1
 
 
-def _element(context: Any, builder: Any, address: Any, index: Any, scalar: Any) -> Any:
-    pointer = builder.inttoptr(address, context.get_value_type(scalar).as_pointer())
-    return builder.gep(pointer, [index], inbounds=True)
+def _element(context: Any, builder: Any, address: Any, index: Any, like: Any) -> Any:
+    """A pointer to the element at `index`, or to the vector that starts with it."""
+    value = context.get_value_type(like)
+    scalars = builder.inttoptr(address, getattr(value, "element", value).as_pointer())
+    return builder.bitcast(builder.gep(scalars, [index], inbounds=True), value.as_pointer())
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -92,12 +92,14 @@ def narrowed(_: Any, values: Any, like: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def flushed(_: Any, c: Any, values: Any) -> Any:
-    """A formula's results, with zero for each moment that is below the least normal number."""
-    least_normal = float(np.finfo(str(values.dtype)).smallest_normal)
+    """A formula's results, with zero for each slot that is below the least normal number."""
+    least_normal = float(
+        np.finfo(str(getattr(values.dtype, "dtype", values.dtype))).smallest_normal
+    )
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         items = cgutils.unpack_tuple(builder, arguments[1])
-        for position in range(first_moment(c.instance_class), len(items)):
+        for position in range(c.instance_class.first_slot, len(items)):
             item = items[position]
             size = context.get_function(abs, values.dtype(values.dtype))(builder, [item])
             is_tiny = builder.fcmp_ordered("<", size, item.type(least_normal))

@@ -1,77 +1,21 @@
-"""Element-wise update rules, and the coefficients of each.
+"""Element-wise update rules.
 
-A rule takes a gradient and some written arrays: the parameter, then its moments. The class of its
-coefficients and the number of written arrays pick the formula. Coefficients are Python floats,
-flags included, which a back end narrows to the arrays' dtype. Moments smaller than the least normal
-number are stored as zero, since arithmetic on them is many times slower.
+A call's coefficients are a formula of `formulas/first_order.py`, filled in with Python floats,
+flags included, which a back end narrows to the arrays' dtype. The written arrays are the
+parameter and then its slots. Values in slots smaller than the least normal number are stored as
+zero, since arithmetic on them is many times slower.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
 
 Coefficients: TypeAlias = tuple[float, ...]
-Formula = TypeVar("Formula", bound=Callable[..., Any])
-
-
-class MomentCoefficients(NamedTuple):
-    """Writes (m, v), and no parameter. Each gain is one minus its beta."""
-
-    beta1: float
-    gain1: float
-    beta2: float
-    gain2: float
-
-
-class AdamCoefficients(NamedTuple):
-    """Writes (x, m, v), or (x, m, v, v_max) for AMSGrad."""
-
-    sign: float  # Of the gradient: -1 ascends.
-    weight_decay: float  # Coupled: it joins the gradient.
-    shrink: float  # Decoupled: 1 - lr * weight_decay.
-    beta1: float
-    gain1: float
-    beta2: float
-    gain2: float
-    step_size: float
-    root_scale: float  # Multiplies the root of v, before eps is added.
-    eps: float
-
-
-class SGDCoefficients(NamedTuple):
-    """Writes (x,), or (x, z) with momentum."""
-
-    sign: float
-    weight_decay: float
-    lr: float
-    momentum: float
-    gain: float  # One minus the dampening.
-    first_step: float  # If not zero, the buffer becomes the gradient.
-    nesterov: float
-
-
-class AdagradCoefficients(NamedTuple):
-    """Writes (x, G). One eps is zero."""
-
-    sign: float
-    weight_decay: float
-    lr: float
-    eps_inside: float
-    eps_outside: float
-
-
-class YellowFinCoefficients(NamedTuple):
-    """Writes (x, z, the running average of the gradient)."""
-
-    average_gain: float
-    clip: float  # Scales the gradient for the step, but not for the average.
-    lr: float
-    momentum: float
 
 
 class FirstOrder(Protocol):
@@ -97,24 +41,6 @@ class FirstOrder(Protocol):
 
 
 FIRST_ORDER = Family[FirstOrder]("first_order")
-
-
-class Formulas(dict[tuple[type, int], Callable[..., Any]]):
-    """A back end's formulas, by the class of their coefficients and the count of written arrays."""
-
-    def of(self, coefficients: type) -> Callable[[Formula], Formula]:
-        """Register `formula(c, g, *written)`, which returns the written arrays' new values."""
-
-        def register(formula: Formula) -> Formula:
-            self[coefficients, formula.__code__.co_argcount - 2] = formula
-            return formula
-
-        return register
-
-
-def first_moment(coefficients: type) -> int:
-    """The position, among a rule's written arrays, at which the moments begin."""
-    return 0 if coefficients is MomentCoefficients else 1
 
 
 def split_scale(scale: float) -> tuple[float, float]:

@@ -7,57 +7,56 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from fastopt import _checks
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.clipping import clip_factor
+from fastopt.first_order.settings import (
+    DECAY,
+    FLAG,
+    NOT_NEGATIVE,
+    POSITIVE,
+    CheckedSettings,
+    optional,
+)
 
 Preset: TypeAlias = Literal["current", "classic"]
 
+_SHARED = {"mu0": 0.0, "beta": 0.999, "window": 20, "zero_debias": True, "sparsity_debias": False}
+_ON_NOW = ("log_smooth", "ramp", "adaptive_clip")
+_PRESETS: dict[Preset, dict[str, Any]] = {
+    "current": {"lr0": 1e-4, "eps": 1e-6, "smooth_lr_mu": False, **dict.fromkeys(_ON_NOW, True)},
+    "classic": {"lr0": 0.1, "eps": 0.0, "smooth_lr_mu": True, **dict.fromkeys(_ON_NOW, False)},
+}
 
-class Settings(NamedTuple):
-    """The defaults are the "current" preset."""
+# The saved keys of a `Tuning`.
+_ESTIMATES = ("h_min", "h_max", "variance", "distance")
+_ACCUMULATORS = ("density", "lowest", "highest", "square", "norm", "distance")
 
-    lr0: float = 1e-4
-    mu0: float = 0.0
-    beta: float = 0.999
-    window: int = 20
-    zero_debias: bool = True
-    log_smooth: bool = True
-    smooth_lr_mu: bool = False
-    ramp: bool = True
-    adaptive_clip: bool = True
-    clip: float | None = None
-    sparsity_debias: bool = False
-    eps: float = 1e-6
+
+class TunerSettings(CheckedSettings):
+    SETTINGS: ClassVar = {
+        "lr0": NOT_NEGATIVE,
+        "mu0": DECAY,
+        "beta": DECAY,
+        "window": _checks.count,
+        "zero_debias": FLAG,
+        "log_smooth": FLAG,
+        "smooth_lr_mu": FLAG,
+        "ramp": FLAG,
+        "adaptive_clip": FLAG,
+        "clip": optional(POSITIVE),
+        "sparsity_debias": FLAG,
+        "eps": NOT_NEGATIVE,
+    }
 
     @staticmethod
-    def of(preset: Preset, arguments: Mapping[str, Any]) -> Settings:
-        """A preset, changed by the options among a constructor's arguments that are not None."""
-        base = _PRESETS[_checks.choice("preset", preset, _PRESETS)]
-        given = {name: arguments[name] for name in base._fields if arguments[name] is not None}
-        return base._replace(**given).checked()
-
-    def checked(self) -> Settings:
-        flags = [name for name, default in self._field_defaults.items() if type(default) is bool]
-        return Settings(
-            lr0=_checks.number("lr0", self.lr0, at_least=0),
-            mu0=_checks.number("mu0", self.mu0, at_least=0, below=1),
-            beta=_checks.number("beta", self.beta, at_least=0, below=1),
-            window=_checks.count("window", self.window),
-            clip=None if self.clip is None else _checks.number("clip", self.clip, above=0),
-            eps=_checks.number("eps", self.eps, at_least=0),
-            **{name: _checks.flag(name, getattr(self, name)) for name in flags},
-        )
-
-
-_PRESETS: dict[Preset, Settings] = {
-    "current": Settings(),
-    "classic": Settings(
-        lr0=0.1, log_smooth=False, smooth_lr_mu=True, ramp=False, adaptive_clip=False, eps=0.0
-    ),
-}
+    def from_preset(arguments: Mapping[str, Any]) -> TunerSettings:
+        """A constructor's arguments, with its preset's value for each that is None."""
+        preset = _SHARED | _PRESETS[_checks.choice("preset", arguments["preset"], _PRESETS)]
+        unset = {key: value for key, value in preset.items() if arguments[key] is None}
+        return TunerSettings({**arguments, **unset})
 
 
 class Measurement(NamedTuple):
@@ -94,23 +93,28 @@ class Tuning(NamedTuple):
     accumulators: Accumulators = Accumulators()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._asdict(), "accumulators": self.accumulators._asdict()}
+        return {
+            **{
+                key: getattr(self, key)
+                for key in ("lr", "momentum", "steps", *_ESTIMATES, "recent")
+            },
+            "accumulators": {key: getattr(self.accumulators, key) for key in _ACCUMULATORS},
+        }
 
     @staticmethod
     def loaded(saved: SavedFields) -> Tuning:
         steps, sums = saved.count("steps"), saved.section("accumulators")
-        estimates = ("h_min", "h_max", "variance", "distance") if steps else ()
         return Tuning(
             lr=saved.number("lr", at_least=0),
             momentum=saved.number("momentum", at_least=0, at_most=1),
             steps=steps,
             recent=tuple(_checks.number(f"{saved.name}['recent']", h) for h in saved["recent"]),
-            accumulators=Accumulators(*map(sums.number, Accumulators._fields)),
-            **{name: saved.number(name, at_least=0) for name in estimates},
+            accumulators=Accumulators(**{key: sums.number(key) for key in _ACCUMULATORS}),
+            **{key: saved.number(key, at_least=0) for key in _ESTIMATES if steps},
         )
 
 
-class Verdict(NamedTuple):
+class TunedStep(NamedTuple):
     """What the tuner makes of one gradient."""
 
     tuning: Tuning
@@ -119,7 +123,7 @@ class Verdict(NamedTuple):
     average_gain: float = 0.0
 
 
-def tune(settings: Settings, old: Tuning, measured: Measurement) -> Verdict:
+def tune(settings: TunerSettings, old: Tuning, measured: Measurement) -> TunedStep:
     """Take in one finite gradient. A zero gradient says nothing about curvature, and is ignored.
 
     Raises:
@@ -130,11 +134,12 @@ def tune(settings: Settings, old: Tuning, measured: Measurement) -> Verdict:
     scale = clip_factor(measured.norm, min(settings.clip or math.inf, 10 * typical_norm))
     norm = scale * measured.norm
     if norm * norm == 0:
-        return Verdict(old, scale)
+        return TunedStep(old, scale)
     try:
         new = _estimate(settings, old, measured, scale)
         new = _choose_lr_and_momentum(settings, new) if old.steps else new
-        in_range = all(map(math.isfinite, (*new[:7], *new.accumulators)))
+        numbers = (new.lr, new.momentum, new.h_min, new.h_max, new.variance, new.distance)
+        in_range = all(map(math.isfinite, (*numbers, *new.accumulators)))
     except (OverflowError, ZeroDivisionError):
         in_range = False
     if not in_range:
@@ -142,10 +147,10 @@ def tune(settings: Settings, old: Tuning, measured: Measurement) -> Verdict:
             f"the gradients' norm is {measured.norm:g}, which takes YellowFin's statistics out of "
             "float64's range. Nothing was changed. Rescale the loss, or set clip or eps."
         )
-    return Verdict(new, scale, clip_factor(norm, typical_norm), 1 - settings.beta)
+    return TunedStep(new, scale, clip_factor(norm, typical_norm), 1 - settings.beta)
 
 
-def _estimate(settings: Settings, old: Tuning, measured: Measurement, scale: float) -> Tuning:
+def _estimate(settings: TunerSettings, old: Tuning, measured: Measurement, scale: float) -> Tuning:
     """Update the curvature range, the gradient's variance and the distance to the optimum."""
     beta, eps, steps = settings.beta, settings.eps, old.steps + 1
     gain = 1 - beta
@@ -185,7 +190,7 @@ def _estimate(settings: Settings, old: Tuning, measured: Measurement, scale: flo
     )
 
 
-def _choose_lr_and_momentum(settings: Settings, tuning: Tuning) -> Tuning:
+def _choose_lr_and_momentum(settings: TunerSettings, tuning: Tuning) -> Tuning:
     lr, momentum = single_step(
         tuning.distance, tuning.variance, tuning.h_min, tuning.h_max, settings.eps
     )

@@ -1,0 +1,1 @@
+"""YellowFin (Zhang and Mitliagkas, 2017): momentum SGD that tunes its own settings."""

@@ -1,0 +1,115 @@
+"""The tuner's state and its step, which the array and PyTorch optimizers share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastopt._checks import NonFiniteError
+from fastopt._state.fields import SavedFields
+from fastopt.first_order.rule import Slot
+from fastopt.first_order.tensors import Guard, StepInfo, Tensors
+from fastopt.first_order.yellowfin.tuner import Measurement, TunerSettings, Tuning, tune
+from fastopt_kernels.formulas import first_order as formulas
+from fastopt_kernels.interface.first_order import Coefficients
+
+SLOTS = (Slot("momentum_buffer"), Slot("grad_avg"))
+
+
+def _usable_lr(lr: float, dtype: np.dtype[Any]) -> float:
+    """Refuse a rate that would narrow to infinity. Without `eps`, it grows as 1 / ‖g‖²."""
+    if lr > float(np.finfo(dtype).max):
+        raise NonFiniteError(
+            f"the tuned learning rate is {lr:g}, which overflows {dtype}. Nothing was changed. "
+            "Rescale the loss, or set eps."
+        )
+    return lr
+
+
+class Tuned:
+    """The four estimates are NaN until the first gradient that is not zero."""
+
+    _settings: TunerSettings
+    _tuning: Tuning
+    _guard: Guard
+
+    @property
+    def lr(self) -> float:
+        """The tuned learning rate of the last step, without `lr_factor`."""
+        return self._tuning.lr
+
+    @property
+    def momentum(self) -> float:
+        """The tuned momentum of the last step."""
+        return self._tuning.momentum
+
+    @property
+    def h_min(self) -> float:
+        """The low end of the estimated curvature range."""
+        return self._tuning.h_min
+
+    @property
+    def h_max(self) -> float:
+        """The high end of the estimated curvature range."""
+        return self._tuning.h_max
+
+    @property
+    def variance(self) -> float:
+        """The gradient's estimated variance, summed over its components."""
+        return self._tuning.variance
+
+    @property
+    def distance(self) -> float:
+        """The estimated distance to the optimum."""
+        return self._tuning.distance
+
+    def _start_tuner(self, arguments: Mapping[str, Any]) -> None:
+        self._settings = TunerSettings.from_preset(arguments)
+        self._tuning = Tuning(self._settings.lr0, self._settings.mu0)
+        self._guard = Guard({**arguments, "max_grad_norm": None})
+
+    def _tuned_step(
+        self,
+        tensors: Tensors,
+        grads: Sequence[Any],
+        resting: Sequence[int],
+        factors: Sequence[float],
+    ) -> StepInfo:
+        """One read-only pass to measure, and one pass to step.
+
+        Args:
+            tensors: Each parameter with `SLOTS`.
+            grads: A gradient, or None, for each.
+            resting: Those that have no gradient now, but had one before. They stay where they
+                are, and count as zeros in the statistics.
+            factors: What multiplies each one's learning rate.
+        """
+        given = [index for index, grad in enumerate(grads) if grad is not None]
+        keys: list[float | None] = list(factors)
+        for index in resting:
+            keys[index] = None
+        with tensors.reading(grads, zeros=resting) as batch:
+            norm, product, average_square, nonzeros = batch.measure("grad_avg")
+            if not self._guard.admits(norm):
+                return StepInfo(False, norm)
+            size = sum(tensors.params[index].size for index in (*given, *resting))
+            measured = Measurement(norm, product, average_square, nonzeros / max(size, 1))
+            tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
+
+            def coefficients(factor: float | None, dtype: np.dtype[Any]) -> Coefficients:
+                if factor is None:
+                    return formulas.yellowfin(gain, clip=0.0, lr=0.0, momentum=1.0)
+                lr = _usable_lr(factor * tuning.lr, dtype)
+                return formulas.yellowfin(gain, step_scale, lr, tuning.momentum)
+
+            batch.step(keys, coefficients, grad_scale)
+        self._tuning = tuning
+        return StepInfo(True, norm)
+
+    def _tuner_state(self) -> dict[str, Any]:
+        return {"settings": self._settings.as_dict(), "tuning": self._tuning.state_dict()}
+
+    def _read_tuner_state(self, saved: SavedFields) -> tuple[TunerSettings, Tuning]:
+        return TunerSettings(saved.section("settings")), Tuning.loaded(saved.section("tuning"))

@@ -1,0 +1,31 @@
+"""Sums of squares that outgrow their dtype, as Adam's second moment does at g = 1e21 in float32.
+
+A sum is never negative, which leaves the sign free. One that fits is stored as it is, and so means
+what it does in PyTorch. One that does not is stored as -(sum · shrink²), until it fits again.
+"""
+
+from __future__ import annotations
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.formulas.elementwise import constants, none_negative, sqrt, where
+
+
+def add_square(total: Array, gain: Array, g: Array) -> Array:
+    """total + gain · g². The stored total may have been multiplied by a decay first."""
+    k = constants(total)
+    plain = total + gain * g * g
+    if none_negative(total) and none_negative(k.largest - plain):
+        return plain
+    outgrown, g = total < k.zero, g * k.shrink
+    shrunk = where(outgrown, -total, total * k.shrink * k.shrink) + gain * g * g
+    full = where(outgrown, shrunk * k.grow * k.grow, plain)
+    return where((full > k.largest) & (shrunk < k.largest), -shrunk, full)
+
+
+def over_root(numerator: Array, total: Array, factor: Array, eps: Array) -> Array:
+    """numerator / (√total · factor + eps)."""
+    k = constants(total)
+    if none_negative(total):
+        return numerator / (sqrt(total) * factor + eps)
+    scale = where(total < k.zero, k.shrink, k.one)
+    return numerator * scale / (sqrt(abs(total)) * factor + eps * scale)

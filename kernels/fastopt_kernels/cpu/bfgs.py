@@ -73,7 +73,8 @@ def _factors(
     asymmetry: float,
 ) -> None:
     n = s.size
-    u, diagonal, scaled_s, scaled_y = np.empty(n), np.empty(n), np.empty(n), np.empty(n)
+    u, scaled_s, scaled_y = np.empty(n), np.empty(n), np.empty(n)
+    diagonal = factors[2]  # It holds the old entries until the new ones replace them.
     _product(H, y, u, threads)
     largest_s = largest_y = largest_h = 0.0
     amiss = False
@@ -94,9 +95,9 @@ def _factors(
     lost = 0
     for i in range(n):
         w = (along_s * scaled_s[i] - u[i]) / sy
-        growth = 2 * scaled_s[i] * w
-        entry, loss = new_diagonal_entry(diagonal[i], growth, n, drift, eps, tiny, margin)
-        factors[0, i], factors[1, i], factors[2, i] = scaled_s[i], w, entry
+        old, growth = np.float64(diagonal[i]), 2 * scaled_s[i] * w
+        entry, loss = new_diagonal_entry(old, growth, n, drift, eps, tiny, margin)
+        factors[0, i], factors[1, i], diagonal[i] = scaled_s[i], w, entry
         lost += loss
         s_terms += (scaled_s[i] * scaled_y[i]) ** 2
         w_terms += (w * scaled_y[i]) ** 2

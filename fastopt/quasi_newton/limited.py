@@ -22,7 +22,9 @@ from fastopt_kernels.interface.two_loop import AUTOMATIC
 # Along a pair's y, the compact form subtracts terms that are γ y·y / s·y times the result. Beyond
 # these ratios that could cost 1% of it, and products take the two-loop form, which is slower.
 # Matrix products round to the pairs' dtype, and the fused kernels to float64.
-_MOST_CANCELLATION = {dtype: 0.01 / float(np.finfo(dtype).eps) for dtype in FLOATS}
+_MOST_CANCELLATION: dict[np.dtype[Any], float] = {
+    dtype: 0.01 / float(np.finfo(dtype).eps) for dtype in FLOATS
+}
 
 
 class LimitedInverse(OwnsBuffers):
@@ -47,7 +49,7 @@ class LimitedInverse(OwnsBuffers):
             xp.empty((2 * memory, n), dtype), xp.zeros(square), xp.zeros(square), xp.zeros(memory)
         )
         self.memory = memory
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.dtype = np.dtype(dtype)
         self.fixed_gamma = fixed_gamma
         self._on_device = is_device_array(self.ring.rows)
         self._absent = xp.empty(0, dtype)

@@ -11,10 +11,11 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt._workers.errors import SamplingError, StatefulFunctionError, UnsendableError
+from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run, Variances
 from fastopt.stochastic.samples import StatedTotal
-from fastopt.stochastic.space import Space
+from fastopt.stochastic.statefulness import Uncopied
 from fastopt.stochastic.streams import seed_globals
 
 __all__ = ["adam"]
@@ -89,11 +90,12 @@ def adam(
         _checks.number("beta1", beta1, at_least=0, below=1),
         _checks.number("beta2", beta2, at_least=0, below=1),
     )
-    space, start = Space.of("thts", thts)
+    layout, start = Layout.of("thts", thts)
     loop = partial(
         stochastic_adam,
-        seed_globals(grad_func if misc is None else partial(_with_parts, grad_func)),
-        space.hand_over(start.astype("float64")),
+        # The original gave every sample to the function itself, whatever state it kept.
+        Uncopied(seed_globals(grad_func if misc is None else partial(_with_parts, grad_func))),
+        layout.hand_over(start.astype("float64")),
         _checks.count("iter_n", iter_n, at_least=0),
         lr=lr,
         betas=betas,
@@ -110,9 +112,9 @@ def adam(
     try:
         spread = workers == -1 and max(driving, measured) > 1
         run = _on_workers_if_possible(loop) if spread else loop(workers=workers)
-    except (SamplingError, KeyboardInterrupt, OSError) as error:
+    except BaseException as error:
         if isinstance(so_far := getattr(error, "partial", None), Run):
-            error.partial = _history(so_far, measured)  # type: ignore[union-attr]
+            error.partial = _history(so_far, measured)  # type: ignore[attr-defined]
         raise
     return _history(run, measured)
 

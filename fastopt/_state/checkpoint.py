@@ -3,58 +3,76 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastopt._intake import is_array, on_host
 from fastopt._state.fields import SavedFields
 from fastopt._state.file import load_state, save_state
-from fastopt.stochastic.streams import resolve_seed
 
 _LEAST_PAUSE = 0.5  # Seconds between two saves.
 _WORK_PER_SAVE = 50  # Saving takes about one part in so many of the time, however large the state.
 
 
-class Checkpoint:
-    """Keeps a state beside the settings that led to it, and refuses to resume under others.
+@contextmanager
+def open_checkpoint(path: str | os.PathLike[str] | None, kind: str) -> Iterator[Checkpoint]:
+    """Yield a checkpoint that no other run can open until the block, or this process, ends.
 
     Args:
         path: The file. With None, nothing is read or written.
         kind: Names the computation, so that another's file is never overwritten.
     """
+    if path is None:
+        yield Checkpoint(None, kind)
+        return
+    from filelock import FileLock, Timeout
 
-    def __init__(self, path: str | os.PathLike[str] | None, kind: str) -> None:
-        if not (path is None or isinstance(path, (str, os.PathLike))):
-            raise TypeError(f"checkpoint must be a path, got {type(path).__name__}")
-        # Absolute, since the gradient function or a callback may change the working directory.
-        self.path = None if path is None else Path(path).resolve()
-        self._kind = kind
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"checkpoint must be a path, got {type(path).__name__}")
+    # Absolute, since the gradient function or a callback may change the working directory.
+    file = Path(path).resolve()
+    if file.is_dir():
+        raise ValueError(f"checkpoint {file} is a folder; it must be a file")
+    if not file.parent.is_dir():
+        raise ValueError(f"checkpoint {path} needs the folder {file.parent}; make it first")
+    lock = FileLock(file.with_name(f".{file.name}.lock"))
+    try:
+        if os.access(file.parent, os.W_OK):  # Otherwise this run can only read it.
+            lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"checkpoint {file} is in use by another run; give each run its own path"
+        ) from None
+    try:
+        yield Checkpoint(file, kind)
+    finally:
+        lock.release()
+
+
+class Checkpoint:
+    """Keeps a state beside the settings that led to it, and refuses to resume under others."""
+
+    def __init__(self, path: Path | None, kind: str) -> None:
+        self.path, self._kind = path, kind
         self._settings: Mapping[str, Any] = {}
         self._saved: SavedFields | None = None
         self._next_save = 0.0
-        if self.path is None:
-            return
-        if self.path.is_dir():
-            raise ValueError(f"checkpoint {self.path} is a folder; it must be a file")
-        if not self.path.parent.is_dir():
-            raise ValueError(
-                f"checkpoint {path} needs the folder {self.path.parent}; make it first"
-            )
-        if self.path.exists():
-            self._saved = SavedFields(load_state(self.path), kind, f"checkpoint {self.path}")
+        if path is not None and path.exists():
+            self._saved = SavedFields(load_state(path), kind, f"checkpoint {path}")
 
-    def seed(self, seed: int | None) -> int:
-        """The seed to use. None means the saved one, or a fresh one if nothing is saved yet."""
-        if seed is None and self._saved is not None:
-            return self._saved.section("settings").count("seed")
-        return resolve_seed(seed)
+    def saved(self, *keys: str) -> Any:
+        """Before `resume`: the entry under these nested keys, or None if there is no file."""
+        if self._saved is None:
+            return None
+        return reduce(SavedFields.section, keys[:-1], self._saved)[keys[-1]]
 
-    def resume(self, settings: Mapping[str, Any]) -> Any:
+    def resume(self, settings: Mapping[str, Any]) -> SavedFields | None:
         """The saved state, or None if there is none. Later saves record these settings."""
         if self.path is None:
             return None
@@ -66,11 +84,11 @@ class Checkpoint:
         differences = [
             _difference(name, theirs[name], ours)
             for name, ours in self._settings.items()
-            if not _same(theirs[name], ours)
+            if not np.array_equal(theirs[name], ours)
         ]
         if differences:
             raise self.refusal("; ".join(differences))
-        return saved["state"]
+        return saved.section("state")
 
     def refusal(self, difference: str) -> ValueError:
         """The error for a file that belongs to another computation."""
@@ -79,53 +97,22 @@ class Checkpoint:
             "Use the same settings, or give another path to start afresh"
         )
 
-    def confirms(
-        self, before: Any, compute: Callable[[], Any], dtype: DTypeLike, *, changed: str
-    ) -> bool:
-        """Whether a function gives its saved result again. False if it never repeats a result.
-
-        Raises:
-            ValueError: It repeats another result, so it has changed. `changed` is the reason given.
-        """
-        now = compute()
-        if _alike(now, before, dtype):
-            return True
-        if _alike(compute(), now, dtype):
-            raise self.refusal(changed)
-        return False
-
     def due(self) -> bool:
         """Whether it is time to save. The first save is due at once, to prove that saving works."""
         return self.path is not None and monotonic() >= self._next_save
 
-    def save(self, state: Any) -> None:
-        """Replace the file, whole or not at all."""
+    def save(self, state: Callable[[], Any]) -> None:
+        """Replace the file, whole or not at all. `state` is called only if there is a file."""
         if self.path is None:
             return
         began = monotonic()
-        save_state(self.path, {"kind": self._kind, "settings": self._settings, "state": state})
+        save_state(self.path, {"kind": self._kind, "settings": self._settings, "state": state()})
         ended = monotonic()
         self._next_save = ended + max(_LEAST_PAUSE, _WORK_PER_SAVE * (ended - began))
 
 
 def _plain(name: str, value: Any) -> Any:
     return on_host(name, value) if is_array(value) else value
-
-
-def _same(saved: Any, given: Any) -> bool:
-    if isinstance(saved, np.ndarray) or isinstance(given, np.ndarray):
-        return np.array_equal(saved, given)
-    if isinstance(saved, Mapping) and isinstance(given, Mapping):
-        return saved.keys() == given.keys() and all(_same(saved[key], given[key]) for key in given)
-    if isinstance(saved, (list, tuple)) and isinstance(given, (list, tuple)):
-        return len(saved) == len(given) and all(map(_same, saved, given))
-    return bool(saved == given)
-
-
-def _alike(one: Any, other: Any, dtype: Any) -> bool:
-    """Equal but for rounding, which differs between machines and between thread counts."""
-    scale = np.abs(other).max(initial=0, where=np.isfinite(other))
-    return np.allclose(one, other, rtol=0, atol=np.finfo(dtype).eps ** 0.5 * scale)
 
 
 def _difference(name: str, saved: Any, given: Any) -> str:

@@ -19,6 +19,10 @@ ADDED_LATER: dict[str, dict[Any, Any]] = {
         "group_table": None,
         "step_bins": None,
     },
+    "stochastic_adam": {"settings": {"batch_size": None}, "state": {"data": {}}},
+    "studies.measure": {"settings": {"batch_size": None}, "state": {"data": {}}},
+    "studies.compare": {"settings": {"batch_size": None}, "state": {"data": {}}},
+    "witnesses": {"summed": 1, "exact": None},
 }
 """By kind, and nested as the state is: the value of each entry that the first release lacked.
 

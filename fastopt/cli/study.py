@@ -14,7 +14,7 @@ from typing import Any
 from fastopt import _checks, studies
 from fastopt._extras import import_extra
 from fastopt.cli.problems import BUILT_IN, StudyProblem, load_problem
-from fastopt.stochastic.space import Space
+from fastopt.stochastic.layout import Layout
 
 _CONNECT_SECONDS = 10.0
 # Rows are nearly free for the built-in problems, and 16 a step miss the change point's tails.
@@ -162,10 +162,10 @@ def _study(problem: StudyProblem, args: argparse.Namespace, workers: Any) -> stu
 
 def _shaped_like(numbers: list[float], model: Any) -> Any:
     """The numbers in the shape, dtype and kind of array of the problem's own start."""
-    space, _ = Space.of("x0", model)
-    if len(numbers) != space.size:
-        raise ValueError(f"--x0 has {len(numbers)} numbers, but the problem needs {space.size}")
-    return space.export(space.xp.asarray(numbers, space.dtype))
+    layout, _ = Layout.of("x0", model)
+    if len(numbers) != layout.size:
+        raise ValueError(f"--x0 has {len(numbers)} numbers, but the problem needs {layout.size}")
+    return layout.export(layout.xp.asarray(numbers, layout.dtype))
 
 
 @contextmanager

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastopt import _checks
-from fastopt._progress import progress_bar
-from fastopt._state.checkpoint import Checkpoint
-from fastopt._workers import check_workers
+from fastopt._state.checkpoint import Checkpoint, open_checkpoint
+from fastopt._state.fields import SavedFields
+from fastopt._state.loop import run_job
+from fastopt._workers import Pool
 from fastopt._workers.errors import SamplingError
+from fastopt._workers.serial import SerialPool
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
-from fastopt.stochastic.parallel import Draw, drawing
-from fastopt.stochastic.resuming import SavedWalk
+from fastopt.stochastic.drawing import Drawer, Request, draw_on
+from fastopt.stochastic.job import SamplingJob
+from fastopt.stochastic.layout import Layout
+from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.run import Run, SamplingState
-from fastopt.stochastic.sampler import Sampler
-from fastopt.stochastic.settings import Settings
-from fastopt.stochastic.space import Space
-from fastopt.stochastic.walk import Walk
+from fastopt.stochastic.sampler import Gradient
+from fastopt.stochastic.settings import AdamSettings, TrajectoryEvery
+from fastopt.stochastic.streams import resolve_seed
+from fastopt.stochastic.witnesses import Witnesses
+from fastopt_kernels.arrays import Array
 
 Callback = Callable[[SamplingState], object]
 
 
 def stochastic_adam(
-    grad: Callable[..., Any],
+    grad: Gradient,
     x0: Any,
     steps: int,
     *,
@@ -39,9 +44,10 @@ def stochastic_adam(
     seed: int | None = None,
     workers: Any = 1,
     batched: bool = False,
+    batch_size: int | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
-    trajectory_every: int | None = 1,
+    trajectory_every: TrajectoryEvery = "auto",
     keep_samples: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Run:
@@ -53,7 +59,8 @@ def stochastic_adam(
         record `gradient_stats` of the first V
         x ← `adam_step` on the mean of the first G
 
-    The result is the same bits for any `workers`, and the path is the same for any V.
+    The result is the same bits for any `workers`, and the path is the same for any V. A function
+    that keeps state between calls needs `workers=1`; samples beyond the first G come from copies.
 
     Args:
         grad: Called as `grad(x, rng)`, with its own copy of the point and a NumPy Generator, from
@@ -68,19 +75,19 @@ def stochastic_adam(
         workers: A count of processes, -1 for all cores, or a Dask `Client`. With 1, or with a count
             and one sample a step, `grad` runs in this process. Scripts need no `__main__` guard.
         batched: Call `grad(x, rng, k)` for k rows at once, in this process only.
+        batch_size: The k of every call. By default one call gives the G rows, and one any others.
         progress: Whether to show a progress bar. By default, only on a terminal.
         callback: Called after each step with an object that has `step`, `x`, `mean_variance` and
             `norm_variance`. It may raise `StopIteration` to end the run.
         trajectory_every: Keep the point of every such step. None keeps only the first and last.
+            "auto" keeps all, or every second, fourth and so on if they would exceed 128 MiB.
         keep_samples: Keep every sample too, as `Run.samples`.
         checkpoint: A file that is saved as the run goes. If it exists, the run goes on from it, and
             gives the bits that it would have given unbroken. `steps` may be raised.
 
     Raises:
         SamplingError: `grad` raised or returned something unusable, such as NaN, or a worker died.
-            Its `partial` is the `Run` so far.
-        KeyboardInterrupt: It has a `partial` too.
-        OSError: The checkpoint could not be written. It has a `partial` too.
+            Like any exception that ends a run, it has the `Run` so far as its `partial`.
 
     Example:
         >>> import fastopt
@@ -91,7 +98,9 @@ def stochastic_adam(
         (array([ 3., -1.]), (300,), True)
     """
     steps = _checks.count("steps", steps, at_least=0)
-    settings = Settings(
+    layout, x = Layout.of("x0", x0)
+    settings = AdamSettings(
+        layout,
         lr=lr,
         betas=betas,
         eps=eps,
@@ -99,68 +108,105 @@ def stochastic_adam(
         maximize=maximize,
         n_samples=n_samples,
         n_variance_samples=n_variance_samples,
+        batched=batched,
+        batch_size=batch_size,
         trajectory_every=trajectory_every,
         keep_samples=keep_samples,
     )
+    grad = _checks.function("grad", grad)
     if callback is not None:
         _checks.function("callback", callback)
-    if progress is not None:
-        _checks.flag("progress", progress)
-    space, x = Space.of("x0", x0)
-    file = Checkpoint(checkpoint, kind="stochastic_adam")
-    seed = file.seed(seed)
-    sampler = Sampler(grad, space, seed, batched)
-    workers = _usable_workers(workers, batched, space)
-
-    with space.entered():
-        walk = Walk(space, x, settings, seed)
-        saved = SavedWalk(file, walk, space)
-        start = {"x0": x.reshape(space.shape), "dtype": str(space.dtype)}
-        saved.resume({**settings.as_dict(), **start, "seed": seed, "batched": batched}, steps)
-        try:
-            with (
-                saved.saving_at_exit(),
-                drawing(sampler, settings, workers) as draw,
-                progress_bar(progress, total=steps, label="Adam", done=walk.step) as advance_bar,
-            ):
-                saved.require_same_function(draw)
-                stopped = _take_steps(walk, steps, draw, saved, callback, advance_bar)
-        except (SamplingError, KeyboardInterrupt, OSError) as error:
-            if isinstance(error, SamplingError) and error.step is None:
-                error.step = walk.step + 1
-            error.partial = walk.run()  # type: ignore[union-attr]
-            raise
-        return walk.run(stopped=stopped)
-
-
-def _take_steps(
-    walk: Walk,
-    steps: int,
-    draw: Draw,
-    saved: SavedWalk,
-    callback: Callback | None,
-    advance_bar: Callable[[int], object],
-) -> bool:
-    """Walk on to step `steps`, and say whether the callback stopped that."""
-    for step in range(walk.step + 1, steps + 1):
-        x = walk.x
-        samples = draw(x, step)
-        walk.advance(samples)
-        saved.after_step(step, x, samples)
-        del samples  # They may be large, and the next would be drawn beside them.
-        advance_bar(1)
-        if callback is not None:
-            try:
-                callback(walk.latest())
-            except StopIteration:
-                return True
-    return False
-
-
-def _usable_workers(workers: Any, batched: bool, space: Space) -> Any:
-    checked = check_workers(workers)
-    if workers != 1 and batched:
+    if batched and workers != 1:
         raise ValueError(f"workers is {workers}, but a batched grad runs here only; it must be 1")
-    if workers != 1 and space.device is not None:
-        raise ValueError(f"workers is {workers}, but x0 is on cuda:{space.device}; it must be 1")
-    return checked
+    workers = layout.usable_workers(workers)
+    with open_checkpoint(checkpoint, "stochastic_adam") as file, layout.entered():
+        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        job = _AdamJob(grad, x, steps, settings, seed, callback, file)
+        return run_job(job, file, workers, progress)
+
+
+class _AdamJob(SamplingJob):
+    label = "Adam"
+
+    def __init__(
+        self,
+        grad: Gradient,
+        x: Array,
+        steps: int,
+        settings: AdamSettings,
+        seed: int,
+        callback: Callback | None,
+        checkpoint: Checkpoint,
+    ) -> None:
+        layout = settings.layout
+        self.total, self.most_workers = steps, settings.n_draws
+        self._settings, self._callback, self._stopped = settings, callback, False
+        self._path, self._witnesses = AdamPath(settings, x, seed), Witnesses(seed)
+        drawer = Drawer({"grad": grad}, layout, settings.batched, label="{}")
+        n_driving = settings.n_samples if settings.n_draws > settings.n_samples else None
+        super().__init__(drawer, checkpoint, self._next_request(), n_driving)
+
+        start = {"x0": x.reshape(layout.shape), "dtype": str(layout.dtype), "seed": seed}
+        saved = checkpoint.resume({**settings.as_dict(), **start, "batched": settings.batched})
+        if saved is not None:
+            self._load(saved)
+
+    @property
+    def done(self) -> int:
+        return self._path.step
+
+    def check_results(self, pool: Pool) -> None:
+        self.check_samples(pool, self._witnesses)
+
+    def work(self, pool: Pool) -> Iterator[None]:
+        while self.done < self.total and not self._stopped:
+            try:
+                self._step(pool)
+            except SamplingError as error:
+                error.step = self.done + 1
+                raise
+            yield
+            if self._callback is not None:
+                try:
+                    self._callback(self._path.latest(self._settings))
+                except StopIteration:
+                    self._stopped = True
+
+    def result(self, lean: bool = False) -> Run:
+        return self._path.run(self._settings, stopped=self._stopped, lean=lean)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "walk": self._path.state_dict(self._settings),
+            "witness": self._witnesses.state_dict(),
+            "data": self.saved_data(),
+        }
+
+    def _load(self, saved: SavedFields) -> None:
+        settings, witness = self._settings, saved.section("witness")
+        self._path.load(settings, saved)
+        if self.done > self.total:
+            raise self.checkpoint.refusal(f"it is at step {self.done}, but steps is {self.total}")
+        self.check_data(saved)
+        if "sample" in witness.entries:  # Older files hold only a step's first sample.
+            rows, stop = {"grad": witness["sample"]}, settings.cuts[1] if settings.batched else 1
+            entries = {"seed": self._path.seed, "start": 0, "stop": stop, "rows": rows}
+            witness = SavedFields({**witness.entries, **entries}, name=witness.name)
+        self._witnesses = Witnesses.from_state(witness, settings.layout)
+
+    def _next_request(self) -> Request:
+        path = self._path
+        return Request(("grad",), path.seed, path.x, path.step + 1, self._settings.cuts)
+
+    def _step(self, pool: Pool) -> None:
+        request, settings = self._next_request(), self._settings
+        if isinstance(pool, SerialPool):  # The pool and the timing would slow a cheap step.
+            samples = self.task.samples("grad", request)
+        else:
+            samples = next(draw_on(pool, [request], pool.size, settings.batched))["grad"].samples
+        # The first step is vouched for before it is taken, so that no saved step goes without.
+        if self.checkpoint.path and request.step == 1:
+            self._witnesses.add(request, {"grad": samples}, settings.batched)
+        self._path.advance(settings, samples)
+        if self.checkpoint.path and request.step > 1:
+            self._witnesses.add(request, {"grad": samples}, settings.batched)

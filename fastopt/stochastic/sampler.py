@@ -4,81 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from fastopt import _checks
 from fastopt._workers.errors import SampleTypeError, SampleValueError, SamplingError, describe
+from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.samples import Samples, StatedTotal, require_same_parts
-from fastopt.stochastic.settings import Settings
-from fastopt.stochastic.space import Space
 from fastopt.stochastic.streams import Streams
 from fastopt_kernels.arrays import Array, ieee_silently
 
+Gradient = Callable[..., Any]
+
 
 class Sampler:
-    """Calls `grad` with a copy of the point and each sample's stream, and copies what it returns.
+    """Calls a function with a copy of the point and each sample's stream, and copies results.
 
     Args:
-        grad: Called as `grad(x, rng)`, or as `grad(x, rng, k)` if `batched`.
-        space: That of the parameters.
+        layout: That of the parameters.
         seed: The key of the streams.
-        batched: Whether one call gives k samples.
+        batched: Whether the call is `grad(x, rng, k)` for k samples, and not `grad(x, rng)`.
         name: What to call the function in errors.
-
-    Attributes:
-        seconds: The time spent in `draw` so far.
     """
 
-    def __init__(
-        self,
-        grad: Callable[..., Any],
-        space: Space,
-        seed: int,
-        batched: bool = False,
-        name: str = "grad",
-    ) -> None:
-        self._grad = _checks.function(name, grad)
-        self._batched = _checks.flag("batched", batched)
-        self._space = space
+    def __init__(self, layout: Layout, seed: int, batched: bool, name: str) -> None:
+        self._batched = batched
+        self._layout = layout
         self._streams = Streams(seed)
         self._name = name
         self._part_names: tuple[str, ...] | None = None
-        self.seconds = 0.0
 
-    def draw(self, x: Array, step: int, start: int, stop: int) -> Samples:
+    def draw(self, x: Array, step: int, start: int, stop: int, grad: Gradient) -> Samples:
         """Samples `start` to `stop - 1` of a step, at the flat point `x`. They may hold NaN.
 
         A batch comes from one call, on the stream of its first sample.
         """
-        began = perf_counter()
-        draw = self._draw_batch if self._batched else self._draw_each
-        samples = draw(x, step, start, stop)
-        self.seconds += perf_counter() - began
-        return samples
-
-    def draw_step(self, x: Array, step: int, settings: Settings) -> Samples:
-        """All the samples of a step. Those that drive it never depend on how many are measured."""
-        driving, count = settings.n_samples, settings.n_draws
-        if self._batched and count > driving:
-            return Samples.join(
-                [self.draw(x, step, 0, driving), self.draw(x, step, driving, count)]
-            )
-        return self.draw(x, step, 0, count)
-
-    def _draw_each(self, x: Array, step: int, start: int, stop: int) -> Samples:
-        space, grad = self._space, self._grad
-        shape, dtype = space.shape, space.dtype
-        fresh_x = x.reshape(shape).copy if space.is_numpy else partial(space.export, x)
+        if self._batched:
+            return self._draw_batch(x, step, start, stop, grad)
+        layout, stream_at = self._layout, self._streams.at
+        shape, dtype = layout.shape, layout.dtype
+        fresh_x = x.reshape(shape).copy if layout.is_numpy else partial(layout.export, x)
         samples = self._empty(stop - start)
         shaped = samples.total.reshape((stop - start, *shape))
-        usual = np.ndarray if space.device is None and self._part_names == () else None
+        usual = np.ndarray if layout.device is None and self._part_names == () else None
         summed = False
-        for row, rng in enumerate(self._streams.each(step, start, stop)):
+        for row in range(stop - start):
             try:
-                value = grad(fresh_x(), rng)
+                value = grad(fresh_x(), stream_at(step, start + row))
             except Exception as error:
                 raise self._raised(error, step, start + row) from error
             # The usual result is stored here, since even a call costs as much as a cheap gradient.
@@ -88,9 +60,9 @@ class Sampler:
                 summed = self._store(value, samples, row, step, start + row)
         return _with_total(samples) if summed else samples
 
-    def _draw_batch(self, x: Array, step: int, start: int, stop: int) -> Samples:
+    def _draw_batch(self, x: Array, step: int, start: int, stop: int, grad: Gradient) -> Samples:
         try:
-            value = self._grad(self._space.export(x), self._streams.at(step, start), stop - start)
+            value = grad(self._layout.export(x), self._streams.at(step, start), stop - start)
         except Exception as error:
             raise self._raised(error, step, None) from error
         samples = self._empty(stop - start)
@@ -98,8 +70,8 @@ class Sampler:
         return _with_total(samples) if summed else samples
 
     def _empty(self, count: int) -> Samples:
-        space = self._space
-        return Samples(space.xp.empty((count, space.size), space.dtype), {})
+        layout = self._layout
+        return Samples(layout.xp.empty((count, layout.size), layout.dtype), {})
 
     def _store(
         self, value: Any, samples: Samples, where: int | slice, step: int, index: int | None
@@ -115,11 +87,11 @@ class Sampler:
             if type(value) is StatedTotal:
                 total, parts = value
             if not summed:
-                samples.total[where] = self._space.read(result, total, rows)
+                samples.total[where] = self._layout.read(result, total, rows)
             for name in self._names_of(parts):
                 if name not in samples.parts:
                     samples.parts[name] = self._empty(len(samples.total)).total
-                part = self._space.read(f"part {name!r} of {result}", parts[name], rows)
+                part = self._layout.read(f"part {name!r} of {result}", parts[name], rows)
                 samples.parts[name][where] = part
         except (TypeError, ValueError) as error:
             refusal = SampleTypeError if isinstance(error, TypeError) else SampleValueError

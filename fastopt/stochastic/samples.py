@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt._workers.errors import SampleValueError, SamplingError
-from fastopt_kernels.arrays import Array, namespace, to_host
+from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
+
+_CANCELLED = 100  # How many roundings of the largest component a small one may be off by.
 
 
 class Samples(NamedTuple):
@@ -34,6 +36,12 @@ class Samples(NamedTuple):
         return Samples(
             concatenate([chunk.total for chunk in chunks]),
             {name: concatenate([chunk.parts[name] for chunk in chunks]) for name in first.parts},
+        )
+
+    def first(self, count: int) -> Samples:
+        """The first so many rows."""
+        return Samples(
+            self.total[:count], {name: rows[:count] for name, rows in self.parts.items()}
         )
 
     def require_finite(self, step: int, start: int = 0, name: str = "grad") -> None:
@@ -65,6 +73,21 @@ def require_same_parts(earlier: Collection[str], later: Collection[str]) -> None
             f"a sample has {_describe(later)}, but an earlier one had {_describe(earlier)}; "
             "all must have the same"
         )
+
+
+@ieee_silently
+def alike(rows: Array, other: Array, dtype: Any = None, *, summed: bool = False) -> bool:
+    """Whether host rows, or their sum, equal `other` but for rounding.
+
+    That differs between machines and thread counts. It is judged by each component's own size, and
+    by the largest, from which a small one may have cancelled.
+    """
+    sizes = np.nan_to_num(np.abs(rows, dtype=np.float64), posinf=0)
+    eps = float(np.finfo(dtype or rows.dtype).eps)
+    if summed:
+        rows, sizes = rows.sum(axis=0, dtype=np.float64), sizes.sum(axis=0)
+    tolerance = eps**0.5 * sizes + _CANCELLED * eps * sizes.max()
+    return bool(np.isclose(rows, other, rtol=0, atol=tolerance, equal_nan=True).all())
 
 
 def _describe(names: Collection[str]) -> str:

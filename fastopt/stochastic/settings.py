@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from fastopt import _checks
 from fastopt.first_order.adam import EpsMode, plain_adam
 from fastopt.first_order.optimizer import Schedule
+from fastopt.stochastic.layout import Layout
+
+TrajectoryEvery = int | Literal["auto"] | None
+
+_TRAJECTORY_BYTES = 1 << 27  # What "auto" may keep.
 
 
-class Settings:
+class AdamSettings:
     """What, beside the function, the start and the seed, decides a run's result.
 
     The arguments are those of `stochastic_adam`.
@@ -18,20 +23,26 @@ class Settings:
         rule: Adam's hyper-parameters.
         n_variance_samples: Never None.
         n_draws: How many samples each step needs in all.
+        cuts: Where a step's calls begin and end, if they are batched; otherwise only its two ends.
     """
 
     def __init__(
         self,
-        lr: Schedule = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        eps_mode: EpsMode = "corrected",
-        maximize: bool = False,
-        n_samples: int = 1,
-        n_variance_samples: int | None = None,
-        trajectory_every: int | None = 1,
-        keep_samples: bool = False,
+        layout: Layout,
+        *,
+        lr: Schedule,
+        betas: tuple[float, float],
+        eps: float,
+        eps_mode: EpsMode,
+        maximize: bool,
+        n_samples: int,
+        n_variance_samples: int | None,
+        batched: bool,
+        batch_size: int | None,
+        trajectory_every: TrajectoryEvery,
+        keep_samples: bool,
     ) -> None:
+        self.layout = layout
         self.lr: Schedule = lr if callable(lr) else _checks.number("lr", lr, at_least=0)
         self.rule = plain_adam(betas, eps, eps_mode, maximize)
         self.n_samples = _checks.count("n_samples", n_samples)
@@ -39,12 +50,26 @@ class Settings:
             "n_variance_samples", n_samples if n_variance_samples is None else n_variance_samples
         )
         self.n_draws = max(self.n_samples, self.n_variance_samples)
-        self.trajectory_every = (
-            None
-            if trajectory_every is None
-            else _checks.count("trajectory_every", trajectory_every)
-        )
+        self.batched = _checks.flag("batched", batched)
+        self.batch_size = checked_batch_size(batch_size, batched)
+        self.cuts = self._cuts()
         self.keep_samples = _checks.flag("keep_samples", keep_samples)
+        self._most_points: int | None = None
+        if isinstance(trajectory_every, str):
+            _checks.choice("trajectory_every", trajectory_every, ("auto",))
+            self._most_points = max(1, _TRAJECTORY_BYTES // (layout.size * layout.dtype.itemsize))
+            trajectory_every = 1
+        elif trajectory_every is not None:
+            trajectory_every = _checks.count("trajectory_every", trajectory_every)
+        self._every: int | None = trajectory_every
+
+    def kept_steps(self, step: int) -> range:
+        """The steps so far whose points are kept. "auto" doubles their spacing until they fit."""
+        if self._every is None:
+            return range(1)
+        if self._most_points is None:
+            return range(0, step + 1, self._every)
+        return range(0, step + 1, 1 << (step // self._most_points).bit_length())
 
     def lr_at(self, step: int) -> float:
         if callable(self.lr):
@@ -61,6 +86,25 @@ class Settings:
             "maximize": self.rule.maximize,
             "n_samples": self.n_samples,
             "n_variance_samples": self.n_variance_samples,
-            "trajectory_every": self.trajectory_every,
+            "trajectory_every": self._every,
             "keep_samples": self.keep_samples,
+            "batch_size": self.batch_size,
         }
+
+    def _cuts(self) -> tuple[int, ...]:
+        driving, count, rows = self.n_samples, self.n_draws, self.batch_size
+        if rows is not None:
+            if driving % rows or count % rows:
+                raise ValueError(
+                    f"batch_size is {rows}; it must divide the {driving} samples that drive a step "
+                    f"and the {count} that are drawn for it"
+                )
+            return tuple(range(0, count + 1, rows))
+        # The driving rows get a call of their own, so the path does not depend on the others.
+        return (0, driving, count) if self.batched and count > driving else (0, count)
+
+
+def checked_batch_size(batch_size: int | None, batched: bool) -> int | None:
+    if batch_size is not None and not batched:
+        raise ValueError(f"batch_size is {batch_size!r}, but batched is False; it must be True")
+    return None if batch_size is None else _checks.count("batch_size", batch_size)

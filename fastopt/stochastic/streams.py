@@ -6,14 +6,13 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from fastopt import _checks
 from fastopt._intake import is_array, is_tensor
-from fastopt.stochastic.philox import state_words
 
 _SEED_BITS = 53  # A seed that we choose survives being read as a float, from JSON or a spreadsheet.
 _globals_lock = threading.RLock()
@@ -47,7 +46,6 @@ class Streams:
         np.random.bit_generator.ISpawnableSeedSequence.register(_Spawner)
         self._bits = np.random.Philox(self._spawner)  # type: ignore[arg-type]
         self._generator = np.random.Generator(self._bits)
-        self._words = state_words(self._bits)
         # NumPy reads lists faster than arrays. The buffer is marked as used up.
         self._state: Any = {
             "bit_generator": "Philox",
@@ -65,23 +63,6 @@ class Streams:
         self._spawner.spawned = 0
         self._bits.state = self._state
         return self._generator
-
-    def each(self, step: int, start: int, stop: int) -> Iterator[np.random.Generator]:
-        """The same for samples `start` to `stop - 1` in turn, and faster."""
-        words, counter, spawner = self._words, self._counter, self._spawner
-        if words is None:
-            yield from (self.at(step, index) for index in range(start, stop))
-            return
-        generator = self.at(step, start)
-        unused = memoryview(words.tobytes()).cast("Q")
-        for index in range(start, stop):
-            words[:] = unused
-            words[-3] = counter[1] = index
-            spawner.spawned = 0
-            yield generator
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Streams, (self._seed,)
 
 
 class _Spawner:
@@ -139,24 +120,28 @@ class _GloballySeeded:
     def __call__(self, x: Any, rng: np.random.Generator, *count: int) -> Any:
         words = rng.integers(1 << 32, size=10, dtype=np.uint32)
         spare = x.clone() if is_tensor(x) else x.copy() if is_array(x) else x
-        with _globals_lock:  # The threads of a Dask worker share the global generators.
-            generators = len(_torch_generators())
-            result = self._call_seeded(words, x, *count)
-            if len(_torch_generators()) == generators:
-                return result
-            # That call loaded PyTorch or started CUDA, and so drew from an unseeded generator.
-            return self._call_seeded(words, spare, *count)
+        with globals_seeded(words) as generators:
+            result = self.f(x, *count)
+        if len(_torch_generators()) == generators:
+            return result
+        # That call loaded PyTorch or started CUDA, and so drew from an unseeded generator.
+        with globals_seeded(words):
+            return self.f(spare, *count)
 
-    def _call_seeded(self, words: Any, *arguments: Any) -> Any:
-        with ExitStack() as restore:
-            restore.callback(random.setstate, random.getstate())
-            random.seed(words[:4].tobytes())
-            restore.callback(np.random.set_state, np.random.get_state(legacy=False))
-            np.random.seed(words[4:8])
-            for offset, generator in enumerate(_torch_generators()):
-                restore.callback(generator.set_state, generator.get_state())
-                generator.manual_seed((int(words[8]) << 32 | int(words[9])) ^ offset)
-            return self.f(*arguments)
+
+@contextmanager
+def globals_seeded(words: Any) -> Iterator[int]:
+    """Seed the global generators from ten words, for a block. Yields how many PyTorch has."""
+    with _globals_lock, ExitStack() as restore:  # The threads of a Dask worker share them.
+        restore.callback(random.setstate, random.getstate())
+        random.seed(words[:4].tobytes())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        np.random.seed(words[4:8])
+        generators = _torch_generators()
+        for offset, generator in enumerate(generators):
+            restore.callback(generator.set_state, generator.get_state())
+            generator.manual_seed((int(words[8]) << 32 | int(words[9])) ^ offset)
+        yield len(generators)
 
 
 def _torch_generators() -> list[Any]:

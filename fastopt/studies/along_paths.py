@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from fastopt import _checks
-from fastopt._progress import progress_bar
-from fastopt._state.checkpoint import Checkpoint
-from fastopt._workers import open_pool
-from fastopt._workers.errors import SamplingError
+from fastopt._state.checkpoint import open_checkpoint
+from fastopt._state.loop import run_job
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
-from fastopt.stochastic.settings import Settings
-from fastopt.stochastic.space import Space
-from fastopt.stochastic.streams import derive_seed
+from fastopt.stochastic.layout import Layout
+from fastopt.stochastic.settings import AdamSettings, TrajectoryEvery
+from fastopt.stochastic.streams import resolve_seed
 from fastopt.studies.inference.summary import issue_warnings
-from fastopt.studies.plan import Estimators, Plan, Reference
+from fastopt.studies.measured_path import PathPlan
+from fastopt.studies.plan import Estimators, Reference, StudyPlan
 from fastopt.studies.result import Study
-from fastopt.studies.resuming import SavedStudy
-from fastopt.studies.rounds import Callback, Rounds, shares_samples
-from fastopt.studies.trajectory import Course, PathWorker, Route, summarise_paths
+from fastopt.studies.rounds import Callback, CompareJob
 
 _CURVE_POINTS = 50
 _VARIANCE_SAMPLES = 16
@@ -49,10 +44,11 @@ def compare(
     seed: int | None = None,
     workers: Any = 1,
     batched: bool = False,
+    batch_size: int | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
     record_every: int | None = None,
-    trajectory_every: int | None = None,
+    trajectory_every: TrajectoryEvery = None,
     keep_samples: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     label: str | None = None,
@@ -73,6 +69,8 @@ def compare(
         n_variance_samples: By default the step's own samples, or 16 if a step takes only one.
         workers: They take whole paths, batched or not. A single unbatched path shares out its
             samples instead.
+        batch_size: As in `stochastic_adam`. A batched step's driving calls are made at least twice,
+            to measure `step_variance`.
         callback: Called in this process for each step of each path, in order of steps, with an
             object that has `step`, `x`, `estimator` and `replicate`. If it raises `StopIteration`,
             the study ends with every path at that step.
@@ -89,15 +87,16 @@ def compare(
         >>> result["reparam"].objective.high < result["boundary"].objective.low
         True
     """
-    space, x = Space.of("x0", x0)
-    plan = Plan(
-        estimators, space, reference=reference, baseline=baseline, batched=batched, label=label
+    layout, x = Layout.of("x0", x0)
+    study = StudyPlan(
+        estimators, layout, reference=reference, baseline=baseline, batched=batched, label=label
     )
     steps = _checks.count("steps", steps)
     replicates = _checks.count("replicates", replicates)
     if n_variance_samples is None and _checks.count("n_samples", n_samples) == 1:
         n_variance_samples = _VARIANCE_SAMPLES
-    adam = Settings(
+    adam = AdamSettings(
+        layout,
         lr=lr,
         betas=betas,
         eps=eps,
@@ -105,92 +104,45 @@ def compare(
         maximize=maximize,
         n_samples=n_samples,
         n_variance_samples=n_variance_samples,
+        batched=batched,
+        batch_size=batch_size,
         trajectory_every=trajectory_every,
         keep_samples=keep_samples,
     )
     if record_every is not None:
         record_every = _checks.count("record_every", record_every)
-    course = Course(
-        plan,
-        x,
-        adam,
-        steps,
-        drive=None if drive is None else plan.name("drive", drive),
-        objective=None if objective is None else _checks.function("objective", objective),
-        record_every=record_every or -(-steps // _CURVE_POINTS),
-    )
-    workers = plan.usable_workers(workers)
+    if drive is not None:
+        study.name("drive", drive)
+    if objective is not None:
+        _checks.function("objective", objective)
     if callback is not None:
         _checks.function("callback", callback)
-    if progress is not None:
-        _checks.flag("progress", progress)
-    file = Checkpoint(checkpoint, kind="studies.compare")
-    seed = file.seed(seed)
-    settings = _settings(course, replicates, seed)
-    saved = SavedStudy(file, plan, settings, x, free=("steps", "record_every"))
-    if saved.progress is not None:
-        spacing = saved.progress.count("record_every", at_least=1)
-        if record_every not in (None, spacing):
-            raise saved.refusal(f"record_every was {spacing} and is now {record_every}")
-        course = replace(course, record_every=spacing)
-    return issue_warnings(_run(course, replicates, seed, saved, workers, progress, callback))
-
-
-def _run(
-    course: Course,
-    replicates: int,
-    seed: int,
-    saved: SavedStudy,
-    workers: Any,
-    progress: bool | None,
-    callback: Callback | None,
-) -> Study:
-    plan, settings = course.plan, _settings(course, replicates, seed)
-    routes = [
-        Route(driver, replicate, derive_seed(seed, replicate) if replicate else seed)
-        for replicate in range(replicates)
-        for driver in (plan.names if course.drive is None else [course.drive])
-    ]
-    most = course.adam.n_draws if shares_samples(course, routes) else len(routes)
-    with plan.space.entered():
+    workers = layout.usable_workers(workers)
+    with open_checkpoint(checkpoint, "studies.compare") as file, layout.entered():
+        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        record_every = record_every or file.saved("state", "progress", "record_every")
+        record_every = _checks.count("record_every", record_every or -(-steps // _CURVE_POINTS))
+        plan = PathPlan(study, x, adam, steps, drive, objective, record_every)
         # A mistake in either shows now, before workers start.
-        plan.exact_gradient(course.x0)
-        course.objective_at(course.x0)
-        rounds = Rounds(course, routes, saved)
-        total, done = course.steps * len(routes), rounds.step * len(routes)
-        try:
-            with (
-                open_pool(workers, PathWorker(course), most=most) as pool,
-                progress_bar(progress, total=total, label="Study", done=done) as bar,
-            ):
-                saved.require_same_functions(pool)
-                rounds.finish(pool, callback, bar)
-        except (SamplingError, KeyboardInterrupt) as error:
-            error.partial = None  # type: ignore[union-attr]
-            if rounds.step:
-                # The fault that ended the study may spoil its summary too, and must not be hidden.
-                with contextlib.suppress(SamplingError, ValueError):
-                    partial = summarise_paths(rounds.trajectories(), settings)
-                    error.partial = partial  # type: ignore[union-attr]
-            raise
-        finally:
-            rounds.save()
-        return summarise_paths(rounds.trajectories(), settings, stopped=rounds.stopped)
+        study.exact_gradient(x)
+        plan.objective_at(x)
+        job = CompareJob(plan, _settings(plan, replicates, seed), callback, file)
+        return issue_warnings(run_job(job, file, workers, progress))
 
 
-def _settings(course: Course, replicates: int, seed: int) -> dict[str, Any]:
-    adam = course.adam.as_dict()
+def _settings(plan: PathPlan, replicates: int, seed: int) -> dict[str, Any]:
+    adam = plan.adam.as_dict()
     adam["beta1"], adam["beta2"] = adam.pop("betas")
     objective = None
-    if course.objective is not None:
-        name = getattr(course.objective, "__name__", "")
+    if plan.objective is not None:
+        name = getattr(plan.objective, "__name__", "")
         objective = name if name.isidentifier() else "objective"
-    return course.plan.settings(
+    return plan.study.settings(
         seed,
-        steps=course.steps,
+        steps=plan.steps,
         replicates=replicates,
-        drive=course.drive,
+        drive=plan.drive,
         **adam,
         objective=objective,
-        record_every=course.record_every,
+        record_every=plan.record_every,
     )

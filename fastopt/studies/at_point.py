@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastopt import _checks
-from fastopt._progress import progress_bar
-from fastopt._state.checkpoint import Checkpoint
+from fastopt._state.checkpoint import Checkpoint, open_checkpoint
 from fastopt._state.fields import SavedFields
-from fastopt._workers import Pool, open_pool
-from fastopt._workers.errors import SamplingError
-from fastopt.stochastic.parallel import RepeatWatch
-from fastopt.stochastic.space import Space
-from fastopt.studies.drawing import Batches, Drawer, Request, join, watch_for_repeats
+from fastopt._state.loop import run_job
+from fastopt._workers import Pool
+from fastopt.stochastic.drawing import Drawer, Draws, Request, draw_on
+from fastopt.stochastic.layout import Layout
+from fastopt.stochastic.settings import checked_batch_size
+from fastopt.stochastic.streams import resolve_seed
+from fastopt.stochastic.witnesses import Witnesses
+from fastopt.studies.batch import Batch
 from fastopt.studies.inference.summary import findings_at_point, issue_warnings, summarise
 from fastopt.studies.inference.sums import PointSums
-from fastopt.studies.plan import Estimators, Plan, Reference
+from fastopt.studies.job import StudyJob
+from fastopt.studies.plan import ESTIMATOR_LABEL, Estimators, Reference, StudyPlan
 from fastopt.studies.result import Study
-from fastopt.studies.resuming import SavedStudy, Witness, witness
 from fastopt_kernels.arrays import Array, ieee_silently
 
 # Samples are reduced in chunks whose size depends only on the size of x. These fix the bits.
 _CHUNK_ELEMENTS = 1 << 18
 _FEWEST_ROWS, _MOST_ROWS, _MOST_BATCHED_ROWS = 8, 64, 1024
+_FEWEST_CALLS = 32  # Only separate calls are surely independent, and intervals need many.
 _PIECES_PER_WORKER = 4
 
 
@@ -40,6 +42,7 @@ def measure(
     seed: int | None = None,
     workers: Any = 1,
     batched: bool = False,
+    batch_size: int | None = None,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     label: str | None = None,
@@ -60,7 +63,9 @@ def measure(
         baseline: The estimator that variances are divided by; by default, the first.
         seed: A whole number. By default a fresh one is chosen, and reported as `Study.seed`.
         workers: A count of processes, -1 for all cores, or a Dask `Client`.
-        batched: Call each as `grad(x, rng, k)` for k rows at once.
+        batched: Call each as `grad(x, rng, k)` for k rows at once. They may depend on each other.
+        batch_size: The k of every call; rows beyond `n_samples` are dropped. By default it is from
+            2 to 1,024, and small enough for 32 calls, or that of the checkpoint.
         progress: Whether to show a progress bar. By default, only on a terminal.
         checkpoint: A file that is saved as the study goes. If it exists, the study goes on from it,
             also to a larger `n_samples`.
@@ -70,8 +75,8 @@ def measure(
         ReliabilityWarning: A few samples dominate a variance or a finding of bias.
 
     Raises:
-        SamplingError: An estimator raised or returned something unusable, or a worker died. Its
-            `partial`, like a `KeyboardInterrupt`'s, is the study so far, or None.
+        SamplingError: An estimator raised or returned something unusable, or a worker died. Like
+            any exception that ends a study, it has the study so far, or None, as its `partial`.
 
     Example:
         >>> from fastopt import studies
@@ -84,121 +89,134 @@ def measure(
         >>> [name for name in result if result[name].bias_p_value < 0.01]
         ['reparam']
     """
-    space, x = Space.of("x", x)
-    plan = Plan(
-        estimators, space, reference=reference, baseline=baseline, batched=batched, label=label
+    layout, x = Layout.of("x", x)
+    plan = StudyPlan(
+        estimators, layout, reference=reference, baseline=baseline, batched=batched, label=label
     )
     n_samples = _checks.count("n_samples", n_samples, at_least=2)
-    workers = plan.usable_workers(workers)
-    if progress is not None:
-        _checks.flag("progress", progress)
-    file = Checkpoint(checkpoint, kind="studies.measure")
-    seed = file.seed(seed)
-    settings = plan.settings(seed, n_samples=n_samples)
-    saved = SavedStudy(file, plan, settings, x, free=("n_samples",))
-
-    with space.entered():
-        exact = plan.exact_gradient(x)
-        totals = _Totals.load(saved, plan, n_samples)
-        everything = Request(plan.names, seed, x, 0, (totals.drawn, n_samples))
-        tasks = -(-n_samples // _chunk_rows(plan)) if batched else n_samples
-        try:
-            with (
-                open_pool(workers, Drawer(plan), most=tasks) as pool,
-                progress_bar(progress, total=n_samples, label="Samples", done=totals.drawn) as bar,
-            ):
-                saved.require_same_functions(pool)
-                for request, batches in _chunks(plan, pool, everything):
-                    totals = totals.after(plan, request, batches, exact)
-                    if saved.due():
-                        totals.save(saved)
-                    bar(request.cuts[-1] - request.cuts[0])
-        except (SamplingError, KeyboardInterrupt) as error:
-            partial = totals.study(plan, settings) if totals.drawn else None
-            error.partial = partial  # type: ignore[union-attr]
-            raise
-        finally:
-            totals.save(saved)
-        return issue_warnings(totals.study(plan, settings))
+    batch_size = checked_batch_size(batch_size, batched)
+    workers = layout.usable_workers(workers)
+    with open_checkpoint(checkpoint, "studies.measure") as file, layout.entered():
+        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        if batched and batch_size is None:
+            resuming = file.saved("kind") is not None
+            default = min(1 << max(1, (n_samples // _FEWEST_CALLS).bit_length() - 1), _rows(plan))
+            batch_size = file.saved("settings", "batch_size") if resuming else default
+        job = _MeasureJob(plan, x, n_samples, batch_size, seed, file)
+        return issue_warnings(run_job(job, file, workers, progress))
 
 
-def _chunk_rows(plan: Plan) -> int:
+def _rows(plan: StudyPlan) -> int:
+    """How many samples a chunk should have."""
     most = _MOST_BATCHED_ROWS if plan.batched else _MOST_ROWS
-    return min(max(_CHUNK_ELEMENTS // plan.space.size, _FEWEST_ROWS), most)
-
-
-def _chunks(plan: Plan, pool: Pool, everything: Request) -> Iterator[tuple[Request, Batches]]:
-    """Draw a request chunk by chunk. Chunks are cut into pieces if workers would else be idle."""
-    (first, end), rows = everything.cuts, _chunk_rows(plan)
-    share = rows if plan.batched else -(-(end - first) // (_PIECES_PER_WORKER * pool.size))
-
-    def pieces_from(start: int) -> list[Request]:
-        stop = min(start + rows, end)
-        spans = [(low, min(low + share, stop)) for low in range(start, stop, share)]
-        return [everything._replace(cuts=span) for span in spans]
-
-    starts, watch = range(first, end, rows), RepeatWatch()
-    answers = pool.map(piece for start in starts for piece in pieces_from(start))
-    earlier: list[Batches] = []
-    for start in starts:
-        pieces = list(islice(answers, len(pieces_from(start))))
-        if pool.size > 1:
-            watch_for_repeats(watch, [*earlier, *pieces])
-            earlier = pieces[-1:]
-        yield everything._replace(cuts=(start, min(start + rows, end))), join(pieces)
+    return min(max(_CHUNK_ELEMENTS // plan.layout.size, _FEWEST_ROWS), most)
 
 
 class _Totals(NamedTuple):
     """All that was drawn. It is replaced, never changed, so Ctrl-C cannot leave half a chunk.
 
     Attributes:
-        at_whole_chunk: If the last chunk was short, the tallies before it. A study that is given
+        at_whole_chunk: If the last chunk was short, the sums before it. A study that is given
             more samples goes on from those, so that its chunks are those of an unbroken one.
     """
 
-    tallies: dict[str, PointSums]
-    witness: Witness | None = None
+    sums: dict[str, PointSums]
+    witnesses: Witnesses
     at_whole_chunk: dict[str, PointSums] | None = None
 
+
+class _MeasureJob(StudyJob):
+    label = "Samples"
+
+    def __init__(
+        self,
+        plan: StudyPlan,
+        x: Array,
+        n_samples: int,
+        batch_size: int | None,
+        seed: int,
+        checkpoint: Checkpoint,
+    ) -> None:
+        self.plan, self.total, self._x, self._seed = plan, n_samples, x, seed
+        self._settings = plan.settings(seed, n_samples=n_samples, batch_size=batch_size)
+        # A batched file without a `batch_size` was drawn with one call for each chunk.
+        self._call_rows = batch_size or (_rows(plan) if plan.batched else 1)
+        self._chunk_rows = self._call_rows * max(1, _rows(plan) // self._call_rows)
+        self.most_workers = -(-n_samples // self._call_rows)
+        self._exact = plan.exact_gradient(x)
+        self._totals = _Totals({}, Witnesses(seed))
+        drawer = Drawer(plan.estimators, plan.layout, plan.batched, ESTIMATOR_LABEL)
+        super().__init__(drawer, checkpoint, self._request(0), n_driving=None)
+        if saved := self.resume(self._settings, x, free=("n_samples",)):
+            progress, (witnesses,) = saved
+            self._load(progress, witnesses)
+
     @property
-    def drawn(self) -> int:
-        return next((tally.count for tally in self.tallies.values()), 0)
+    def done(self) -> int:
+        return next((sums.count for sums in self._totals.sums.values()), 0)
 
-    @classmethod
-    def load(cls, saved: SavedStudy, plan: Plan, n_samples: int) -> _Totals:
-        def read(states: SavedFields) -> _Totals:
-            names, size = plan.names if states.entries else (), plan.space.size
-            return cls({name: PointSums.from_state(states.section(name), size) for name in names})
+    def witnesses(self) -> list[Witnesses]:
+        return [self._totals.witnesses]
 
-        if saved.progress is None:
-            return cls({})
-        totals = read(saved.progress.section("tallies"))
-        if totals.drawn > n_samples:
-            raise saved.refusal(f"it holds {totals.drawn} samples, but n_samples is {n_samples}")
-        if totals.drawn < n_samples and saved.progress["at_whole_chunk"] is not None:
-            return read(saved.progress.section("at_whole_chunk"))
-        return totals
+    def work(self, pool: Pool) -> Iterator[None]:
+        starts = range(self.done, self.total, self._chunk_rows)
+        # Chunks are cut into pieces if workers would otherwise be idle.
+        pieces = -(-_PIECES_PER_WORKER * pool.size // max(1, len(starts)))
+        chunks = draw_on(pool, map(self._request, starts), pieces, self.plan.batched)
+        for start, draws in zip(starts, chunks, strict=True):
+            self._totals = self._totals_after(self._request(start), draws)
+            yield
 
-    def save(self, saved: SavedStudy) -> None:
-        def states(tallies: dict[str, PointSums]) -> dict[str, Any]:
-            return {name: tally.state_dict() for name, tally in tallies.items()}
+    def result(self, lean: bool = False) -> Study:
+        findings = {name: findings_at_point(self._totals.sums[name]) for name in self.plan.names}
+        return summarise(findings, {**self._settings, "n_samples": self.done}, self.plan.export)
 
-        if self.witness is not None:
-            earlier = None if self.at_whole_chunk is None else states(self.at_whole_chunk)
-            saved.save({"tallies": states(self.tallies), "at_whole_chunk": earlier}, [self.witness])
+    def progress(self) -> dict[str, Any]:
+        sums, _, earlier = self._totals
+        return {
+            "tallies": _states(sums),
+            "at_whole_chunk": None if earlier is None else _states(earlier),
+        }
+
+    def _load(self, saved: SavedFields, witnesses: Witnesses) -> None:
+        def totals(key: str) -> _Totals:
+            states, size = saved.section(key), self.plan.layout.size
+            names = self.plan.names if states.entries else ()
+            sums = {name: PointSums.from_state(states.section(name), size) for name in names}
+            return _Totals(sums, witnesses)
+
+        self._totals = totals("tallies")
+        if self.done > self.total:
+            raise self.checkpoint.refusal(
+                f"it holds {self.done} samples, but n_samples is {self.total}"
+            )
+        if self.done < self.total and saved["at_whole_chunk"] is not None:
+            self._totals = totals("at_whole_chunk")
+
+    def _request(self, start: int) -> Request:
+        """The chunk from this sample on. A batched one has only whole calls."""
+        stop, rows = min(start + self._chunk_rows, self.total), self._call_rows
+        cuts = tuple(range(start, stop + rows, rows)) if self.plan.batched else (start, stop)
+        return Request(self.plan.names, self._seed, self._x, 0, cuts)
 
     @ieee_silently
-    def after(self, plan: Plan, request: Request, batches: Batches, exact: Array | None) -> _Totals:
-        tallies = copy.deepcopy(self.tallies)
-        on_host = {name: batch.on_host() for name, batch in batches.items()}
-        reference = exact if plan.reference is None else on_host[plan.reference].samples.total
-        for name, batch in on_host.items():
-            if name not in tallies:
-                tallies[name] = PointSums(plan.space.size, list(batch.samples.parts))
-            tallies[name].add(batch, None if name == plan.reference else reference)
-        earlier = self.tallies if request.cuts[-1] % _chunk_rows(plan) else None
-        return _Totals(tallies, witness(plan, request, batches, exact), earlier)
+    def _totals_after(self, request: Request, draws: Draws) -> _Totals:
+        plan, rows, before = self.plan, self._call_rows, self._totals
+        count = min(self._chunk_rows, self.total - request.cuts[0])
+        starts = range(0, count - rows + 1, rows) if plan.batched else None
+        batches = {
+            name: Batch.of(draw, count, request.cuts, starts, rows) for name, draw in draws.items()
+        }
+        sums, witnesses = copy.deepcopy(before.sums), before.witnesses.copy()
+        for name, batch in batches.items():
+            if name not in sums:
+                sums[name] = PointSums(plan.layout.size, list(batch.samples.parts))
+            sums[name].add(batch, plan.reference_for(name, batches, self._exact))
+        if self.checkpoint.path:
+            drawn = {name: draw.samples for name, draw in draws.items()}
+            witnesses.add(request, drawn, plan.batched, self._exact)
+        return _Totals(sums, witnesses, before.sums if count < self._chunk_rows else None)
 
-    def study(self, plan: Plan, settings: Mapping[str, Any]) -> Study:
-        findings = {name: findings_at_point(sums) for name, sums in self.tallies.items()}
-        return summarise(findings, {**settings, "n_samples": self.drawn}, plan.export)
+
+def _states(sums: dict[str, PointSums]) -> dict[str, Any]:
+    return {name: each.state_dict() for name, each in sums.items()}

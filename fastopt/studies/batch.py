@@ -2,38 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from fastopt.stochastic.drawing import Cost, Draw
 from fastopt.stochastic.samples import Samples
 from fastopt_kernels.arrays import Array, to_host
-
-
-@dataclass(frozen=True)
-class Cost:
-    """The time spent in an estimator: in every draw, and without each process's first."""
-
-    seconds: float = 0.0
-    samples: float = 0
-    warm_seconds: float = 0.0
-    warm_samples: float = 0
-
-    def __add__(self, other: Cost) -> Cost:
-        return Cost(
-            self.seconds + other.seconds,
-            self.samples + other.samples,
-            self.warm_seconds + other.warm_seconds,
-            self.warm_samples + other.warm_samples,
-        )
-
-    @property
-    def seconds_per_sample(self) -> float:
-        """First draws may import or compile, so they count only if there are no others."""
-        if self.warm_samples:
-            return self.warm_seconds / self.warm_samples
-        return self.seconds / self.samples
 
 
 class Batch(NamedTuple):
@@ -50,11 +27,28 @@ class Batch(NamedTuple):
     calls: tuple[int, ...] = ()
     step_means: Array | None = None
 
-    def on_host(self, count: int | None = None) -> Batch:
-        """The first so many samples, as float64 NumPy arrays."""
+    @classmethod
+    def of(
+        cls, draw: Draw, count: int, cuts: Sequence[int], starts: Sequence[int] | None, width: int
+    ) -> Batch:
+        """A draw's first `count` samples, as float64 NumPy arrays.
 
-        def converted(rows: Array) -> Array:
-            return to_host(rows[:count]).astype(np.float64, copy=False)
+        Args:
+            cuts: Those of the request.
+            starts: If it is batched, the first row of each group of `width` that makes a step.
+        """
+        total = _on_host(draw.samples.total)
+        parts = {name: _on_host(rows[:count]) for name, rows in draw.samples.parts.items()}
+        samples = Samples(total[:count], parts)
+        if starts is None:
+            return cls(samples, draw.cost)
+        end = cuts[0] + count
+        calls = tuple(min(stop, end) - start for start, stop in pairwise(cuts) if start < end)
+        means = np.empty((len(starts), total.shape[1]))
+        for mean, start in zip(means, starts, strict=True):
+            np.add.reduce(total[start : start + width], out=mean)
+        return cls(samples, draw.cost, calls, means / width)
 
-        parts = {name: converted(rows) for name, rows in self.samples.parts.items()}
-        return self._replace(samples=Samples(converted(self.samples.total), parts))
+
+def _on_host(rows: Array) -> Array:
+    return to_host(rows).astype(np.float64, copy=False)

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from fastopt import __version__, _checks
-from fastopt._workers import check_workers
 from fastopt._workers.errors import SamplingError, describe
-from fastopt.stochastic.space import Space
+from fastopt.stochastic.layout import Layout
 from fastopt.studies.arrays import host_copy
+from fastopt.studies.batch import Batch
 from fastopt_kernels.arrays import Array
 
 Estimators = Mapping[str, Callable[..., Any]]
 Reference = Callable[[Any], Any] | str | None
 
+ESTIMATOR_LABEL = "estimator {!r}"
 
-class Plan:
+
+class StudyPlan:
     """What is to be compared, and with what. The arguments are those of `measure`.
 
     Attributes:
@@ -29,7 +31,7 @@ class Plan:
     def __init__(
         self,
         estimators: Estimators,
-        space: Space,
+        layout: Layout,
         *,
         reference: Reference,
         baseline: str | None,
@@ -38,7 +40,7 @@ class Plan:
     ) -> None:
         self.estimators = _checked_estimators(estimators)
         self.names = tuple(self.estimators)
-        self.space = space
+        self.layout = layout
         self.batched = _checks.flag("batched", batched)
         self.baseline = self.names[0] if baseline is None else self.name("baseline", baseline)
         self.exact = reference if callable(reference) else None
@@ -56,13 +58,6 @@ class Plan:
         """An argument that must name one of the estimators."""
         return _checks.choice(argument, value, self.names)
 
-    def usable_workers(self, workers: Any) -> Any:
-        """A count of workers or a Dask client."""
-        checked, device = check_workers(workers), self.space.device
-        if workers != 1 and device is not None:
-            raise ValueError(f"workers is {workers}, but x is on cuda:{device}; it must be 1")
-        return checked
-
     def settings(self, seed: int, **particular: Any) -> dict[str, Any]:
         """Flat, plain values for reports and checkpoints."""
         kind = "exact" if self.exact else None if self.reference is None else "estimator"
@@ -74,7 +69,7 @@ class Plan:
             "baseline": self.baseline,
             "reference_kind": kind,
             "reference": self.reference,
-            "dtype": str(self.space.dtype),
+            "dtype": str(self.layout.dtype),
             "fastopt": __version__,
         }
 
@@ -83,21 +78,29 @@ class Plan:
         if self.exact is None:
             return None
         value = self.evaluate("reference", self.exact, x)
-        gradient = host_copy("the result of reference", value, self.space.shape).reshape(-1)
+        gradient = host_copy("the result of reference", value, self.layout.shape).reshape(-1)
         if not np.isfinite(gradient).all():
             raise ValueError("the result of reference holds NaN or infinity; it must be finite")
         return gradient
 
+    def reference_for(
+        self, name: str, batches: Mapping[str, Batch], exact: Array | None
+    ) -> Array | None:
+        """What an estimator's bias is measured from: the exact gradient, or a row per sample."""
+        if self.reference is None:
+            return exact
+        return None if name == self.reference else batches[self.reference].samples.total
+
     def evaluate(self, name: str, function: Callable[[Any], Any], x: Array) -> Any:
         """Call one of the user's functions of x, on a copy."""
         try:
-            return function(self.space.export(x))
+            return function(self.layout.export(x))
         except Exception as error:
             raise SamplingError(f"{name}(x) raised {describe(error)}") from error
 
     def export(self, flat: Array) -> Any:
         """A host vector in the shape, and as the kind of array, of the caller's x."""
-        return self.space.export(self.space.xp.asarray(flat))
+        return self.layout.export(self.layout.xp.asarray(flat))
 
 
 def _checked_estimators(estimators: Estimators) -> dict[str, Callable[..., Any]]:

@@ -6,22 +6,29 @@ reported in part. The numbers do not depend on where the rounds end, which leave
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from operator import methodcaller
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
+from fastopt._state.checkpoint import Checkpoint
+from fastopt._state.fields import SavedFields
 from fastopt._workers import Pool
-from fastopt.stochastic.parallel import RepeatWatch
-from fastopt.studies.drawing import Batches, Request, join, watch_for_repeats
-from fastopt.studies.resuming import SavedStudy, Witness
-from fastopt.studies.trajectory import Course, Outcome, Route, State, Stretch, Trajectory, travel
+from fastopt.stochastic.drawing import Draws, Request, draw_on
+from fastopt.stochastic.streams import derive_seed
+from fastopt.stochastic.witnesses import Witnesses
+from fastopt.studies.inference.paths import findings_along_paths
+from fastopt.studies.inference.summary import summarise
+from fastopt.studies.job import StudyJob
+from fastopt.studies.measured_path import Advanced, MeasuredPath, PathDrawer, PathPlan
+from fastopt.studies.result import Study
 
-_STRETCH_SECONDS = 0.25
-# A path's state grows with its steps and travels with each stretch, so later ones last longer.
+_ROUND_SECONDS = 0.25  # For each path.
+# A path's records grow with its steps and travel in each round, so later rounds last longer.
 _SECONDS_PER_PAST_STEP = 2e-5
+_CALLBACK_BYTES = 1 << 26  # The most that a round's points take while they wait for the callback.
 
 
 @dataclass(frozen=True)
@@ -37,108 +44,127 @@ class StudyState:
 Callback = Callable[[StudyState], object]
 
 
-class _Position(NamedTuple):
-    step: int
-    states: Sequence[State | None]
-    witnesses: Sequence[Witness] = ()
+class CompareJob(StudyJob):
+    """The paths of a study, all at one step. They are replaced, never changed."""
 
+    label = "Study"
 
-class Rounds:
-    """The paths of a study, all at one step."""
+    def __init__(
+        self,
+        plan: PathPlan,
+        settings: dict[str, Any],
+        callback: Callback | None,
+        checkpoint: Checkpoint,
+    ) -> None:
+        self.plan, self._path_plan, self._settings = plan.study, plan, settings
+        self._callback, self._stopped, self._drawer = callback, False, PathDrawer(plan)
+        seed, adam = settings["seed"], plan.adam
+        self._paths = [
+            MeasuredPath(
+                plan, driver, replicate, derive_seed(seed, replicate) if replicate else seed
+            )
+            for replicate in range(settings["replicates"])
+            for driver in (plan.study.names if plan.drive is None else [plan.drive])
+        ]
+        # With only one path to give them, workers share each step's samples.
+        self._shares_samples = len(self._paths) == 1 and not adam.batched
+        self.total = plan.steps
+        self.most_workers = adam.n_draws if self._shares_samples else len(self._paths)
+        first = Request(plan.study.names, seed, plan.x0, 1, plan.cuts)
+        measures_more = len(self._paths) > 1 or plan.cuts[-1] > adam.n_samples
+        super().__init__(self._drawer, checkpoint, first, adam.n_samples if measures_more else None)
 
-    def __init__(self, course: Course, routes: Sequence[Route], saved: SavedStudy) -> None:
-        self._course, self._routes, self._saved = course, routes, saved
-        self._position = _Position(0, [None] * len(routes))
-        self._watch = RepeatWatch()
-        self.stopped = False
-        if saved.progress is not None:
-            saved.progress.sections("paths", len(routes))
-            self._position = _Position(saved.progress.count("step"), saved.progress["paths"])
-        if self.step > course.steps:
-            raise saved.refusal(f"it is at step {self.step}, but steps is {course.steps}")
-        # Making them checks the settings and a saved state, before any worker is started.
-        paths = self.trajectories()
-        if any(path.walk.step != self.step for path in paths):
-            raise ValueError("the checkpoint is damaged: its paths are at different steps")
-        for path in paths:
-            if path.route.replicate == 0 and path.objective_x is not None:
-                before = path.objectives[self.step // course.record_every - 1]
-                again = partial(course.objective_at, path.objective_x)
-                saved.require_same("objective", before, again)
+        vouching = [path for path in self._paths if path.replicate == 0 and checkpoint.path]
+        witnesses = [Witnesses(seed) for _ in vouching]
+        if saved := self.resume(settings, plan.x0, free=("steps", "record_every")):
+            progress, witnesses = saved
+            self._load(progress)
+        for path, group in zip(vouching, witnesses, strict=True):
+            path.witnesses = group
 
     @property
-    def step(self) -> int:
-        return self._position.step
+    def done(self) -> int:
+        return self._paths[0].adam.step
 
-    def trajectories(self) -> list[Trajectory]:
-        pairs = zip(self._routes, self._position.states, strict=True)
-        return [Trajectory(self._course, route, state) for route, state in pairs]
+    def witnesses(self) -> list[Witnesses]:
+        return [path.witnesses for path in self._paths if path.witnesses is not None]
 
-    def finish(self, pool: Pool, callback: Callback | None, bar: Callable[[int], object]) -> None:
-        """Go on to the last step, or to the one after which the callback stops the study."""
-        stride, steps = 1, self._course.steps
-        while self.step < steps and not self.stopped:
-            began, until = monotonic(), min(self.step + stride, steps)
-            outcomes = self._round(pool, until, callback is not None, bar)
-            seconds = (monotonic() - began) / -(-len(self._routes) // pool.size)
-            stop = None if callback is None else self._report(outcomes, callback)
-            self.stopped = stop is not None
+    def check_results(self, pool: Pool) -> None:
+        plan = self._path_plan
+        for path in self._paths:
+            if path.replicate == 0 and path.objective_x is not None:
+                saved = path.objectives[self.done // plan.record_every - 1]
+                self.check("objective", saved, partial(plan.objective_at, path.objective_x))
+        super().check_results(pool)
+
+    def work(self, pool: Pool) -> Iterator[None]:
+        stride, longest = 1, self._longest_stride()
+        while self.done < self.total and not self._stopped:
+            began, until = monotonic(), min(self.done + stride, self.total)
+            advanced = self._round(pool, until, keep_points=self._callback is not None)
+            seconds = (monotonic() - began) / -(-len(self._paths) // pool.size)
+            stop = None if self._callback is None else self._report(advanced, self._callback)
             if stop is not None and stop < until:
                 # The paths ran on past the stop. Their streams make it easy to go there again.
-                until, outcomes = stop, self._round(pool, stop, False, lambda steps: None)
-            pairs = zip(self._routes, outcomes, strict=True)
-            witnesses = [outcome.witness for route, outcome in pairs if route.replicate == 0]
-            self._position = _Position(until, [each.state for each in outcomes], witnesses)
-            if self._saved.due():
-                self.save()
-            wanted = _STRETCH_SECONDS + _SECONDS_PER_PAST_STEP * until
-            stride = max(1, round(stride * wanted / max(seconds, wanted / 2)))
+                advanced = self._round(pool, stop, keep_points=False)
+            self._paths, self._stopped = [each.path for each in advanced], stop is not None
+            yield
+            wanted = _ROUND_SECONDS + _SECONDS_PER_PAST_STEP * until
+            stride = max(1, min(round(stride * wanted / max(seconds, wanted / 2)), longest))
 
-    def save(self) -> None:
-        """Write the checkpoint, unless no step was taken since it was read."""
-        step, states, witnesses = self._position
-        if witnesses:
-            every = self._course.record_every
-            self._saved.save({"step": step, "record_every": every, "paths": states}, witnesses)
-
-    def _round(
-        self, pool: Pool, until: int, keep_points: bool, bar: Callable[[int], object]
-    ) -> list[Outcome]:
-        pairs = zip(self._routes, self._position.states, strict=True)
-        stretches = [Stretch(route, state, until, keep_points) for route, state in pairs]
-        if shares_samples(self._course, self._routes) and pool.size > 1:
-            answers: Any = [
-                travel(self._course, stretches[0], lambda each: self._share(pool, each))
+    def result(self, lean: bool = False) -> Study:
+        plan, findings = self._path_plan, {}
+        for name in self.plan.names:
+            replicates = [
+                path.findings(plan, name, stopped=self._stopped, lean=lean)
+                for path in self._paths
+                if name in path.measured
             ]
-        else:
-            answers = pool.map(stretches)
-        outcomes = []
-        for outcome in answers:
-            outcomes.append(outcome)
-            bar(until - self.step)
-        return outcomes
+            findings[name] = findings_along_paths(replicates, self.done, plan.record_every)
+        return summarise(findings, {**self._settings, "steps": self.done}, self.plan.export)
 
-    def _share(self, pool: Pool, request: Request) -> Batches:
-        count = request.cuts[-1]
-        shares = min(pool.size, count)
-        spans = pairwise(count * share // shares for share in range(shares + 1))
-        pieces = list(pool.map(request._replace(cuts=span) for span in spans))
-        watch_for_repeats(self._watch, pieces)
-        return join(pieces)
+    def progress(self) -> dict[str, Any]:
+        plan = self._path_plan
+        paths = [path.state_dict(plan) for path in self._paths]
+        return {"step": self.done, "record_every": plan.record_every, "paths": paths}
 
-    def _report(self, outcomes: Sequence[Outcome], callback: Callback) -> int | None:
+    def _load(self, saved: SavedFields) -> None:
+        step, every = saved.count("step"), saved.count("record_every")
+        if every != self._path_plan.record_every:
+            now = self._path_plan.record_every
+            raise self.checkpoint.refusal(f"record_every was {every} and is now {now}")
+        if step > self.total:
+            raise self.checkpoint.refusal(f"it is at step {step}, but steps is {self.total}")
+        for path, state in zip(self._paths, saved.sections("paths", len(self._paths)), strict=True):
+            path.load(self._path_plan, state)
+            if path.adam.step != step:
+                raise ValueError("the checkpoint is damaged: its paths are at different steps")
+
+    def _longest_stride(self) -> int:
+        if self._callback is None:
+            return self.total
+        if self.has_copies:  # A function's own state could not go back to an earlier stop.
+            return 1
+        return int(_CALLBACK_BYTES // (len(self._paths) * self._path_plan.x0.nbytes))
+
+    def _round(self, pool: Pool, until: int, keep_points: bool) -> list[Advanced]:
+        if self._shares_samples and pool.size > 1:
+
+            def draw(request: Request) -> Draws:
+                return next(draw_on(pool, [request], pool.size, batched=False))
+
+            return [self._drawer.advance(self._paths[0], until, keep_points, draw)]
+        orders = (methodcaller("advance", path, until, keep_points) for path in self._paths)
+        return list(pool.map(orders))
+
+    def _report(self, advanced: Sequence[Advanced], callback: Callback) -> int | None:
         """Tell the callback of each step of a round. Return the step at which it stops, if any."""
-        space = self._course.plan.space
-        by_step = zip(*(outcome.points for outcome in outcomes), strict=True)
-        for step, points in enumerate(by_step, start=self.step + 1):
-            for route, x in zip(self._routes, points, strict=True):
+        by_step = zip(*(each.points for each in advanced), strict=True)
+        for step, points in enumerate(by_step, start=self.done + 1):
+            for path, x in zip(self._paths, points, strict=True):
+                state = StudyState(step, self.plan.layout.export(x), path.driver, path.replicate)
                 try:
-                    callback(StudyState(step, space.export(x), route.driver, route.replicate))
+                    callback(state)
                 except StopIteration:
                     return step
         return None
-
-
-def shares_samples(course: Course, routes: Sequence[Route]) -> bool:
-    """Whether workers share each step's samples, as there is only one path to give them."""
-    return len(routes) == 1 and not course.plan.batched

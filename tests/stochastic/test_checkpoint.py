@@ -7,6 +7,7 @@ import pytest
 import fastopt
 from fastopt import SamplingError, stochastic_adam
 from tests.support.backends import only
+from tests.support.cluster import shared_client
 from tests.support.sampling import (
     ROOT,
     assert_same_bits,
@@ -30,7 +31,7 @@ def run(steps, grad=noisy_parts, x0=X0, **options):
     return stochastic_adam(grad, x0, steps, **{**OPTIONS, **options})
 
 
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path, path):
+def test_a_run_locks_its_file_and_once_killed_resumes_to_the_same_bits(tmp_path, path):
     source = f"""
         import sys, time, fastopt
         from tests.support.sampling import noisy_parts
@@ -47,6 +48,8 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, path):
     process = start_script(tmp_path, source, path)
     try:
         wait_until(lambda: saved_step() > 1 or process.poll() is not None)
+        with pytest.raises(ValueError, match="in use by another run"):
+            run(1, seed=None, checkpoint=path)
     finally:
         process.kill()
     _, errors = finish(process)
@@ -71,7 +74,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, path):
 def test_a_run_can_be_extended_and_a_finished_one_is_read_back(path, options):
     for steps in (3, 3, 4, 9):
         assert_same_bits(run(steps, checkpoint=path, **options), run(steps, **options))
-    assert [file.name for file in path.parent.iterdir()] == [path.name]
+    assert {file.name for file in path.parent.iterdir()} <= {path.name, f".{path.name}.lock"}
 
 
 @only("cuda-generic", "cuda-card")
@@ -135,7 +138,7 @@ def test_a_file_that_cannot_be_written_does_not_cost_the_finished_steps(tmp_path
         ({"x0": X0[:, None]}, "x0 differs"),
         ({"x0": X0.astype("float32")}, "dtype was"),
         ({"steps": 3}, "it is at step 4, but steps is 3"),
-        ({"grad": noisy}, "grad has changed"),
+        ({"grad": noisy}, "grad now gives other results"),
     ],
 )
 def test_other_settings_are_refused_and_the_file_is_kept(path, change, message):
@@ -155,7 +158,7 @@ def test_another_schedule_is_refused(path):
 def test_a_function_with_randomness_of_its_own_resumes_with_a_warning(path):
     captured = np.random.default_rng(0)
     run(3, lambda x, rng: noisy(x, captured), checkpoint=path)
-    with pytest.warns(RuntimeWarning, match="other than its rng argument"):
+    with pytest.warns(RuntimeWarning, match="grad does not repeat its own results"):
         assert run(5, lambda x, rng: noisy(x, captured), checkpoint=path).steps == 5
 
 
@@ -184,3 +187,57 @@ def test_a_format_1_file_still_resumes(path):
     assert seen == [4, 5, 6]
     np.testing.assert_allclose(resumed.trajectory, run(6).trajectory, rtol=1e-12)
     np.testing.assert_allclose(resumed.parts["jump"], run(6).parts["jump"], rtol=1e-12)
+
+
+def minibatches(targets):
+    return lambda x, rng: x - targets[rng.integers(len(targets))]
+
+
+@pytest.mark.parametrize("n_samples", [1, 32])
+def test_data_with_a_tenth_of_the_rows_changed_are_refused(tmp_path, n_samples):
+    targets = np.random.default_rng(0).normal(size=1000).tolist()  # No array gives them away.
+    corrected = [target + (row < 100) for row, target in enumerate(targets)]
+    for seed in range(10):
+        options = {"n_samples": n_samples, "seed": seed, "checkpoint": tmp_path / f"{seed}.npz"}
+        stochastic_adam(minibatches(targets), [0.0], 200, **options)
+        with pytest.raises(ValueError, match="grad now gives other results"):
+            stochastic_adam(minibatches(corrected), [0.0], 200, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_one_changed_row_of_an_array_is_refused_but_rounding_is_not(path, dtype):
+    targets = (10 * np.random.default_rng(0).normal(size=200_000)).astype(dtype)
+    run(3, minibatches(targets), checkpoint=path)
+    rounded = targets if dtype == "int8" else np.nextafter(targets, np.inf, dtype=dtype)
+    run(4, minibatches(rounded), checkpoint=path)
+    rounded[150_000] += 20
+    with pytest.raises(ValueError, match=r"grad holds an array of shape \(200000,\) whose data"):
+        run(5, minibatches(rounded), checkpoint=path)
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_buffer_that_a_function_writes_is_not_taken_for_data(path, on_cluster):
+    def with_buffer(buffer):
+        return lambda x, rng: x + rng.standard_normal(out=buffer)[:3]
+
+    workers = shared_client() if on_cluster else 1
+    run(3, with_buffer(np.zeros(50)), checkpoint=path, workers=workers)
+    resumed = run(5, with_buffer(np.ones(50)), checkpoint=path)
+    assert_same_bits(resumed, run(5, with_buffer(np.empty(50))))
+
+
+def test_a_change_in_a_small_component_is_refused(path):
+    def aiming_at(target):
+        return lambda x, rng: np.array([1e4 * (x[0] + rng.normal()), x[1] - target], "float32")
+
+    run(30, aiming_at(1.0), np.zeros(2, "float32"), checkpoint=path)
+    with pytest.raises(ValueError, match="grad now gives other results"):
+        run(30, aiming_at(2.0), np.zeros(2, "float32"), checkpoint=path)
+
+
+def test_a_second_run_in_this_process_cannot_share_the_file(path):
+    def callback(state):
+        with pytest.raises(ValueError, match="in use by another run"):
+            run(9, lr=0.2, checkpoint=path)
+
+    assert_same_bits(run(2, checkpoint=path, callback=callback), run(2, checkpoint=path))

@@ -8,17 +8,22 @@ import numpy as np
 import pytest
 
 from fastopt import SamplingError, stochastic_adam
-from fastopt.stochastic import walk
-from tests.support.sampling import assert_same_bits, noisy
+from fastopt.stochastic.path import AdamPath
+from tests.support.optional import need
+from tests.support.sampling import assert_same_bits, noisy, run_script
 
 X0 = np.array([1.0, -2.0, 0.5])
 OPTIONS = {"n_samples": 2, "n_variance_samples": 4, "seed": 0, "keep_samples": True}
 
 
 def spoiled(call, result):
-    """`noisy`, except that one call, counted from 0, gives `result()`."""
-    calls = itertools.count()
-    return lambda x, rng: result() if next(calls) == call else noisy(x, rng)
+    """`noisy`, except that one sample, counted from 0 over steps of four, is `result()`."""
+
+    def grad(x, rng):
+        _, index, _, step = rng.bit_generator.state["state"]["counter"]
+        return result() if 4 * (step - 1) + index == call else noisy(x, rng)
+
+    return grad
 
 
 def failure(grad, start=X0, **options):
@@ -105,7 +110,7 @@ def test_an_unusable_result_is_refused(call, result, kind, message):
 def test_parts_are_checked_one_by_one_and_must_not_change():
     def giving(*results):
         replay = iter(results)
-        return str(failure(lambda x, rng: next(replay)))
+        return str(failure(lambda x, rng: next(replay), n_samples=4))
 
     assert "part 'b' of the result of grad has shape (2,)" in giving({"a": X0, "b": X0[:2]})
     assert "names must be strings" in giving({0: X0})
@@ -136,7 +141,7 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_whole_steps():
         lines = itertools.count()
 
         def trace(frame, event, argument):
-            if frame.f_code is not walk.Walk.advance.__code__:
+            if frame.f_code is not AdamPath.advance.__code__:
                 return None
             if frame.f_locals["self"].step and next(lines) == line:
                 raise KeyboardInterrupt
@@ -201,3 +206,41 @@ def test_a_bad_argument_is_named_before_anything_is_drawn(name, value, kind):
 def test_a_batched_function_takes_no_workers():
     with pytest.raises(ValueError, match="workers is -1, but a batched grad"):
         stochastic_adam(pytest.fail, X0, 1, batched=True, workers=-1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+@pytest.mark.parametrize("kind", ["stochastic_adam", "compare"])
+def test_running_out_of_memory_still_gives_x(tmp_path, kind):
+    source = """
+        import resource, sys, warnings, numpy as np, psutil, fastopt
+
+        def final(size, steps, callback=None):
+            options = {"lr": 0.5, "trajectory_every": 1, "callback": callback}
+            grad, x0 = lambda x, rng: np.ones(size), np.zeros(size)
+            try:
+                if sys.argv[1] == "stochastic_adam":
+                    fastopt.stochastic_adam(grad, x0, steps, **options)
+                else:
+                    options |= {"replicates": 1, "n_variance_samples": 1}
+                    fastopt.studies.compare({"g": grad}, x0, steps, **options)
+            except MemoryError as error:
+                return error.partial["g"].runs[0] if sys.argv[1] == "compare" else error.partial
+
+        def squeeze(state):  # Leaves no room for a second copy of the 160 MB of points.
+            if state.step == 400:
+                limit = psutil.Process().memory_info().vms + (80 << 20)
+                resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+        with fastopt.use_backend("generic"), warnings.catch_warnings(action="ignore"):
+            final(2, 2)
+            run = final(50_000, 400, squeeze)
+        print(run.steps, run.trajectory_steps, run.x[0].round())
+    """
+    need("psutil")
+    assert run_script(tmp_path, source, kind) == "400 [  0 400] -200.0\n"
+
+
+def test_an_exception_from_the_callback_has_the_finished_steps_too():
+    with pytest.raises(ZeroDivisionError) as caught:
+        stochastic_adam(noisy, X0, 9, callback=lambda state: 1 / (3 - state.step), **OPTIONS)
+    assert_same_bits(caught.value.partial, stochastic_adam(noisy, X0, 3, **OPTIONS))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fastopt import SamplingError, stochastic_adam
+from fastopt.stochastic import settings
 from fastopt.stochastic.streams import Streams
 from tests.support.backends import only
 from tests.support.memory import peak_bytes
@@ -269,3 +270,43 @@ def test_a_run_pickles_and_prints_briefly():
     assert_same_bits(run, pickle.loads(pickle.dumps(run)))
     assert repr(run).startswith("Run(steps=500, seed=4, x=")
     assert len(repr(run)) < 150
+
+
+def test_the_default_trajectory_is_thinned_to_fit_and_resumes_alike(monkeypatch, tmp_path):
+    options = {"seed": 0, "checkpoint": tmp_path / "run.npz"}
+    monkeypatch.setattr(settings, "_TRAJECTORY_BYTES", 8 * X0.nbytes)
+    whole = stochastic_adam(noisy, X0, 50, seed=0, trajectory_every=1)
+    assert len(whole.trajectory) == 51
+    stochastic_adam(noisy, X0, 12, trajectory_every=1, **options)
+    for steps, every in [(15, 2), (16, 4), (50, 8)]:
+        run = stochastic_adam(noisy, X0, steps, **options)
+        assert run.trajectory_steps.tolist() == [*range(0, steps, every), steps]
+        np.testing.assert_array_equal(run.trajectory, whole.trajectory[run.trajectory_steps])
+        assert_same_bits(run, stochastic_adam(noisy, X0, steps, seed=0))
+
+
+def test_batch_size_fixes_the_rows_of_every_call():
+    rows = []
+
+    def grad(x, rng, k):
+        rows.append(k)
+        return x + rng.standard_normal((k, 3))
+
+    options = {"n_samples": 4, "n_variance_samples": 6, "batched": True}
+    stochastic_adam(grad, X0, 2, batch_size=2, **options)
+    assert rows == [2] * 6
+    with pytest.raises(ValueError, match="batch_size is 4; it must divide"):
+        stochastic_adam(grad, X0, 2, batch_size=4, **options)
+    with pytest.raises(ValueError, match="batch_size is 1, but batched is False"):
+        stochastic_adam(noisy, X0, 2, batch_size=1)
+
+
+def test_only_the_users_function_runs_under_the_users_errstate(tmp_path):
+    def tiny(x, rng):
+        assert np.geterr()["under"] == "raise"
+        return {"a": np.full(3, 1e-50), "b": np.full(3, rng.random() * 1e-44)}
+
+    options = {"n_variance_samples": 3, "seed": 0, "checkpoint": tmp_path / "run.npz"}
+    with np.errstate(all="raise"):
+        for steps in (2, 4):
+            assert stochastic_adam(tiny, X0.astype("float32"), steps, **options).steps == steps

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import fastopt
-from fastopt.stochastic import philox
 from fastopt.stochastic.streams import Streams, derive_seed, resolve_seed
 from tests.support.optional import need
 
@@ -30,19 +29,10 @@ def test_a_stream_does_not_depend_on_what_was_drawn_before():
     assert draws(pickle.loads(pickle.dumps(used)).at(2, 3)) == draws(Streams(1).at(2, 3))
 
 
-@pytest.mark.parametrize("layout_is_known", [True, False])
-def test_streams_taken_in_turn_are_the_same_streams(monkeypatch, layout_is_known):
-    def use(rng):
-        drawn = draws(rng), draws(rng.spawn(1)[0])
-        rng.bit_generator.state = np.random.Philox(0).state  # A function may do even this.
-        draws(rng)
-        return drawn
-
-    assert philox._layout() is not None, "this NumPy loses the fast path"
-    if not layout_is_known:
-        monkeypatch.setattr(philox, "_layout", lambda: None)
-    expected = [use(Streams(4).at(7, index)) for index in range(2, 6)]
-    assert list(map(use, Streams(4).each(7, 2, 6))) == expected
+def test_a_stream_does_not_depend_on_a_state_that_a_function_assigned():
+    used = Streams(4)
+    used.at(7, 1).bit_generator.state = np.random.Philox(0).state
+    assert draws(used.at(7, 2)) == draws(Streams(4).at(7, 2))
 
 
 def test_no_two_streams_overlap_nor_do_their_jumps_or_children():

@@ -99,7 +99,7 @@ def test_a_reference_estimator_is_drawn_on_each_ones_own_path():
 
 def test_the_length_of_the_rounds_changes_nothing(monkeypatch):
     usual = toy_study(reference=TOY.gradient)
-    monkeypatch.setattr(rounds, "_STRETCH_SECONDS", 1e-9)
+    monkeypatch.setattr(rounds, "_ROUND_SECONDS", 1e-9)
     monkeypatch.setattr(rounds, "_SECONDS_PER_PAST_STEP", 0)
     assert_same_bits(usual, toy_study(reference=TOY.gradient))
 
@@ -188,3 +188,28 @@ def test_the_text_message_study_matches_the_reference_runs():
     elbos = {"score": (-356.7, 5.3), "reparam": (-297.8, 0.3), "boundary": (-297.6, 0.3)}
     for name, (elbo, deviation) in elbos.items():
         assert study[name].objective.value == pytest.approx(elbo, abs=3 * deviation)
+
+
+@pytest.mark.parametrize(
+    ("driving", "measured", "batch_size", "calls"),
+    [
+        (4, 4, None, [4, 4]),
+        (4, 8, None, [4, 4]),
+        (4, 10, None, [4, 6, 4]),
+        (4, 2, 2, [2] * 4),
+        (4, 12, 4, [4] * 3),
+    ],
+)
+def test_a_batched_steps_calls_are_made_at_least_twice(driving, measured, batch_size, calls):
+    drawn = []
+
+    def grad(x, rng, k):
+        drawn.append(rng.standard_normal((k, 1)))
+        return drawn[-1]
+
+    options = {"n_samples": driving, "n_variance_samples": measured, "batch_size": batch_size}
+    study = studies.compare({"g": grad}, [0.0], 1, replicates=1, batched=True, **options)
+    assert list(map(len, drawn)) == calls
+    steps = np.concatenate([rows for rows in drawn if len(rows) <= driving]).reshape(-1, driving)
+    assert_allclose(study["g"].step_variance.value, steps.mean(axis=1).var(ddof=1))
+    assert_allclose(study["g"].mean_variance.value, np.concatenate(drawn)[:measured].var(ddof=1))

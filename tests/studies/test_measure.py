@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import fastopt
 from fastopt import studies
-from fastopt.studies import drawing
+from fastopt.stochastic import drawing
 from tests.support.backends import only
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
@@ -101,11 +101,12 @@ def test_cost_is_each_estimators_own_time_without_its_first_call(monkeypatch):
 
 def test_one_huge_sample_is_warned_of_at_the_callers_line():
     def spiky(x, rng, k):
-        return rng.standard_normal((k, 1)) + 1e3 * (np.arange(k) == 7)[:, None]
+        return rng.standard_normal((k, 1)) + 1e3 * (np.arange(k) == 7)[:, None] * (next(calls) == 3)
 
+    calls, options = itertools.count(), {"batched": True, "seed": 0}
     with pytest.warns(studies.ReliabilityWarning, match="'spiky': a few samples dominate") as seen:
         study = studies.measure(
-            {"calm": normal_rows, "spiky": spiky}, [0.0], n_samples=1000, batched=True, seed=0
+            {"calm": normal_rows, "spiky": spiky}, [0.0], n_samples=1000, **options
         )
     assert [(warning.filename, str(warning.message)) for warning in seen] == [
         (__file__, *study.warnings)
@@ -239,3 +240,22 @@ def test_a_fault_carries_the_finished_chunks(fault):
 def test_bad_arguments_are_refused(change, error, message):
     with pytest.raises(error, match=message):
         studies.measure(**{"estimators": {"g": normal}, "x": [0.0], "n_samples": 5, **change})
+
+
+@pytest.mark.parametrize(
+    ("n_samples", "batch_size", "rows", "calls"),
+    [(5, None, 2, 3), (1025, None, 32, 33), (40_000, None, 1024, 40), (100, 7, 7, 15)],
+)
+def test_every_batched_call_has_the_same_rows(n_samples, batch_size, rows, calls):
+    drawn = []
+
+    def grad(x, rng, k):
+        drawn.append(normal_rows(x, rng, k))
+        return drawn[-1]
+
+    options = {"n_samples": n_samples, "batched": True, "batch_size": batch_size}
+    study = studies.measure({"g": grad}, [0.0], **options)
+    assert (np.shape(drawn), study.settings["batch_size"]) == ((calls, rows, 1), rows)
+    assert_allclose(study["g"].mean_variance.value, np.ravel(drawn)[:n_samples].var(ddof=1))
+    means = np.mean(drawn[: n_samples // rows], axis=1)
+    assert_allclose(study["g"].step_variance.value, means.var(ddof=1))

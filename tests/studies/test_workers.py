@@ -3,7 +3,6 @@
 import os
 import signal
 
-import numpy as np
 import pytest
 
 import fastopt
@@ -70,9 +69,3 @@ def test_a_dead_process_is_an_error():
     with pytest.raises(fastopt.SamplingError) as caught:
         at_point({"g": normal, "deadly": lambda x, rng: os._exit(7)}, workers=2)
     assert (caught.value.exit_code, caught.value.partial) == (7, None)
-
-
-def test_a_captured_generator_is_warned_of():
-    captured = np.random.default_rng(0)
-    with pytest.warns(RuntimeWarning, match="identical samples"):
-        at_point({"g": lambda x, rng: captured.standard_normal(4)}, workers=2)

@@ -83,13 +83,6 @@ def test_one_sample_a_step_needs_no_process():
     assert 1 <= check_workers(-1) <= os.cpu_count()
 
 
-def test_a_captured_generator_is_warned_of_once():
-    captured = np.random.default_rng(0)
-    with pytest.warns(RuntimeWarning, match="identical samples") as caught:
-        stochastic_adam(lambda x, rng: noisy(x, captured), X0, 5, n_samples=5, workers=2)
-    assert len(caught) == 1
-
-
 def test_an_exception_that_cannot_be_pickled_arrives_as_text():
     class Awkward(Exception):
         def __init__(self, first, second):

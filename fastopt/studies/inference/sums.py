@@ -8,9 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from fastopt._state.fields import SavedFields
+from fastopt.stochastic.drawing import Cost
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.statistics import gradient_stats
-from fastopt.studies.batch import Batch, Cost
+from fastopt.studies.batch import Batch
 from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals

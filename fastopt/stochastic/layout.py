@@ -9,11 +9,12 @@ import numpy as np
 
 from fastopt._backend import backend_for
 from fastopt._intake import Call, is_tensor
+from fastopt._workers import check_workers
 from fastopt_kernels.arrays import Array, device_module, namespace
 from fastopt_kernels.interface import Backend
 
 
-class Space:
+class Layout:
     """Converts between the caller's arrays and the flat NumPy or CuPy vectors used inside.
 
     Attributes:
@@ -37,8 +38,8 @@ class Space:
         vars(self).update(state, dtype=np.dtype(state["dtype"].name))
 
     @classmethod
-    def of(cls, name: str, value: Any) -> tuple[Space, Array]:
-        """The space in which a point lies, and a flat copy of that point."""
+    def of(cls, name: str, value: Any) -> tuple[Layout, Array]:
+        """A point's layout, and a flat copy of it."""
         with Call(**{name: value}) as call:
             x = call.read(name, value)
             if x.size == 0:
@@ -61,6 +62,14 @@ class Space:
     def is_numpy(self) -> bool:
         """Whether the caller's arrays are NumPy's, and so need no conversion."""
         return self.device is None and not self._makes_tensors
+
+    def usable_workers(self, workers: Any) -> Any:
+        """A count of workers or a Dask client. Only host arrays can be sent to them."""
+        checked = check_workers(workers)
+        if workers != 1 and self.device is not None:
+            where = f"{self._name} is on cuda:{self.device}"
+            raise ValueError(f"workers is {workers}, but {where}; it must be 1")
+        return checked
 
     def entered(self) -> Call:
         """A context in which the parameters' device and stream are the current ones."""

@@ -1,0 +1,63 @@
+"""What the jobs of `measure` and `compare` share: the layout of their checkpoints."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from fastopt._state.fields import SavedFields
+from fastopt._workers import Pool
+from fastopt.stochastic.job import SamplingJob
+from fastopt.stochastic.witnesses import Witnesses
+from fastopt.studies.plan import StudyPlan
+from fastopt.studies.result import ReliabilityWarning
+from fastopt_kernels.arrays import Array
+
+# A later release may go on from the file, and the baseline only affects the report.
+_NEVER_BINDING = ("fastopt", "baseline")
+
+
+class StudyJob(SamplingJob):
+    plan: StudyPlan
+    warning = ReliabilityWarning
+
+    @abstractmethod
+    def progress(self) -> dict[str, Any]:
+        """The study's own part of the saved state."""
+
+    @abstractmethod
+    def witnesses(self) -> Sequence[Witnesses]:
+        """Those of each group of estimators that is drawn together."""
+
+    def resume(
+        self, settings: Mapping[str, Any], x: Array, *, free: Sequence[str]
+    ) -> tuple[SavedFields, list[Witnesses]] | None:
+        """Any saved `progress` and `witnesses`. The caller checks the `free` settings itself."""
+        plan = self.plan
+        binding = {key: settings[key] for key in settings if key not in (*_NEVER_BINDING, *free)}
+        start = {"estimators": plan.names, "x": x.reshape(plan.layout.shape)}
+        saved = self.checkpoint.resume(start | binding)
+        if saved is None:
+            return None
+        self.check_data(saved)
+        groups = saved.sections("witnesses", saved.count("n_witnesses"))
+        witnesses = [Witnesses.from_state(group, plan.layout) for group in groups]
+        return saved.section("progress"), witnesses
+
+    def state_dict(self) -> dict[str, Any]:
+        witnesses = [group.state_dict() for group in self.witnesses()]
+        return {
+            "progress": self.progress(),
+            "witnesses": witnesses,
+            "n_witnesses": len(witnesses),
+            "data": self.saved_data(),
+        }
+
+    def check_results(self, pool: Pool) -> None:
+        for group in self.witnesses():
+            self.check_samples(pool, group)
+            if group.exact is not None:
+                x = self.plan.layout.xp.asarray(group.latest[-1].x)
+                self.check("reference", group.exact, partial(self.plan.exact_gradient, x))

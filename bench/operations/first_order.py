@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,25 +20,26 @@ from bench.operations._optimizers import (
     torch_rival,
     with_optax,
 )
-from bench.registry import GENERIC, Case, Contest, Rival, Size, Sweep, Target, Trial, operation
-from bench.targets import AtMost, ShareOfLimit, Speedup
+from bench.operations._rules import (
+    LARGE,
+    LEVEL_WITH_TORCH,
+    LR,
+    MEDIUM,
+    NO_TEMPORARY,
+    RULES,
+    RuleRow,
+    Timing,
+    on_a_card,
+)
+from bench.registry import Case, Contest, Operation, Rival, Size, Sweep, Trial, operation
+from bench.targets import ShareOfLimit, Speedup
 
-SMALL, MEDIUM, LARGE = Size(1_000), Size(1_000_000), Size(30_000_000)
-LR, MOMENTUM, WEIGHT_DECAY, MAX_NORM, FIRST_SUM = 1e-3, 0.9, 1e-2, 1.0, 0.1
+WEIGHT_DECAY, MAX_NORM = 1e-2, 1.0
 BETA1, BETA2, EPS = 0.9, 0.999, 1e-8
 THROUGH_TORCH = "fastopt.interop.torch"
 
-LEVEL_WITH_TORCH = Speedup(0.95, over="torch")
-NO_TEMPORARY = AtMost("extra_bytes", 1e6)
 
-
-def _on_a_card(*targets: Target) -> Case:
-    return Case(
-        ShareOfLimit(0.9), Speedup(3, over=GENERIC), *targets, n=Size(100_000_000), device="cuda"
-    )
-
-
-@operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), _on_a_card())
+@operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), on_a_card())
 def adam_moments(n: int, device: str = "cpu") -> Contest:
     """Adam's two float32 moments, beside PyTorch's in-place operations and jitted optax."""
     weights = Weights([n], device)
@@ -80,113 +82,51 @@ def adam_moments(n: int, device: str = "cpu") -> Contest:
     )
 
 
-@operation(
-    Case(Speedup(5, over="torch"), n=SMALL),
-    Case(n=Size(30_000)),
-    Case(Speedup(1.3, over="torch"), n=MEDIUM),
-    Case(LEVEL_WITH_TORCH, ShareOfLimit(0.9), NO_TEMPORARY, n=LARGE),
-    Case(n=SMALL, device="cuda"),
-    _on_a_card(LEVEL_WITH_TORCH),
-)
-def adam_step(n: int, device: str = "cpu") -> Contest:
-    """A float32 Adam step, beside PyTorch's with `fused=True` and jitted optax."""
-    weights = Weights([n], device)
+def _step_function(rule: RuleRow, timing: Timing, n: int, device: str = "cpu") -> Contest:
+    weights, keywords = Weights([n], device), {"lr": LR, **timing.keywords}
+    starts = rule.slots(keywords)
+    step_function = getattr(fastopt, f"{rule.name.lower()}_step")
 
     def ours() -> Trial:
         x, grad = weights.copies(weights.params + weights.grads)
-        m, v, steps = weights.zeros(), weights.zeros(), itertools.count(1)
+        slots, steps = [weights.zeros() + start for start in starts.values()], itertools.count(1)
         return Trial(
-            lambda: fastopt.adam_step(x, grad, m, v, step=next(steps), lr=LR),
-            lambda: [weights.sample([x]), weights.sample([m])],
-        )
-
-    return Contest(
-        ours,
-        rivals=[
-            torch_rival(weights, lambda optim, x: optim.Adam(x, lr=LR, fused=True), "exp_avg"),
-            *optax_rivals(weights, lambda optax: optax.adam(LR), "mu"),
-        ],
-        generic=weights.suit_generic,
-        limit=weights.limit(updates=3),
-        exact=lambda: _first_adam_step(weights),
-    )
-
-
-@operation(
-    Case(n=MEDIUM),
-    Case(LEVEL_WITH_TORCH, ShareOfLimit(0.9), n=LARGE),
-    _on_a_card(LEVEL_WITH_TORCH),
-)
-def sgd_step(n: int, device: str = "cpu") -> Contest:
-    """A float32 SGD step with momentum, beside fused PyTorch and jitted optax."""
-    weights = Weights([n], device)
-
-    def ours() -> Trial:
-        (x, grad), z = weights.copies(weights.params + weights.grads), weights.zeros()
-        return Trial(
-            lambda: fastopt.sgd_step(x, grad, z, lr=LR, momentum=MOMENTUM),
-            lambda: [weights.sample([x]), weights.sample([z])],
+            lambda: step_function(x, grad, *slots, step=next(steps), **keywords),
+            lambda: [weights.sample([x]), weights.sample(slots[:1])],
         )
 
     def pytorch(optim: Any, params: list[Any]) -> Any:
-        return optim.SGD(params, lr=LR, momentum=MOMENTUM, fused=True)
+        fastest = "fused" if device in timing.fused_on else "foreach"
+        return getattr(optim, rule.name)(params, **keywords, **{fastest: True})
 
     def exact() -> list[Any]:
-        x, g = weights.sample(weights.params), weights.sample(weights.grads)
-        return [x - LR * g, g]
+        x, grad = weights.sample(weights.params), weights.sample(weights.grads)
+        slots = [np.full_like(x, start) for start in starts.values()]
+        with fastopt.use_backend("generic"):
+            step_function(x, grad, *slots, step=1, **keywords)
+        return [x, slots[0]]
 
     return Contest(
         ours,
         rivals=[
-            torch_rival(weights, pytorch, "momentum_buffer"),
-            *optax_rivals(weights, lambda optax: optax.sgd(LR, MOMENTUM), "trace"),
+            torch_rival(weights, pytorch, next(iter(starts))),
+            *optax_rivals(weights, timing.optax, timing.optax_slot),
         ],
         generic=weights.suit_generic,
-        limit=weights.limit(updates=2),
+        limit=weights.limit(updates=1 + len(starts)),
         exact=exact,
     )
 
 
-@operation(
-    Case(n=MEDIUM),
-    Case(LEVEL_WITH_TORCH, ShareOfLimit(0.9), n=LARGE),
-    _on_a_card(LEVEL_WITH_TORCH),
-)
-def adagrad_step(n: int, device: str = "cpu") -> Contest:
-    """A float32 Adagrad step, beside fused PyTorch and jitted optax."""
-    weights = Weights([n], device)
-
-    def ours() -> Trial:
-        x, grad = weights.copies(weights.params + weights.grads)
-        squares = weights.zeros() + FIRST_SUM
-        return Trial(
-            lambda: fastopt.adagrad_step(x, grad, squares, lr=LR),
-            lambda: [weights.sample([x]), weights.sample([squares])],
-        )
-
-    def pytorch(optim: Any, params: list[Any]) -> Any:
-        # Not every supported PyTorch has a fused Adagrad for cards.
-        fastest = {"fused" if device == "cpu" else "foreach": True}
-        return optim.Adagrad(params, lr=LR, initial_accumulator_value=FIRST_SUM, **fastest)
-
-    def exact() -> list[Any]:
-        x, g = weights.sample(weights.params), weights.sample(weights.grads)
-        squares = FIRST_SUM + g * g
-        return [x - LR * g / np.sqrt(squares), squares]
-
-    return Contest(
-        ours,
-        rivals=[
-            torch_rival(weights, pytorch, "sum"),
-            *optax_rivals(weights, lambda optax: optax.adagrad(LR, FIRST_SUM), "sum_of_squares"),
-        ],
-        generic=weights.suit_generic,
-        limit=weights.limit(updates=2),
-        exact=exact,
-    )
+for _rule in RULES:
+    if _rule.timing:
+        _name, _build = f"{_rule.name.lower()}_step", partial(_step_function, _rule, _rule.timing)
+        _options = "".join(f" with {key} {value}" for key, value in _rule.timing.keywords.items())
+        _caption = f"A float32 {_rule.name} step{_options}, beside PyTorch's fastest and optax."
+        globals()[_name] = Operation(_name, "first_order", _caption, _build, _rule.timing.cases)
 
 
-@operation(Case(n=MEDIUM), Case(n=LARGE), _on_a_card())
+@operation(Case(n=MEDIUM), Case(n=LARGE), on_a_card())
 def global_norm(n: int, device: str = "cpu") -> Contest:
     """A float32 gradient's norm. fastopt sums in float64, and the rivals in float32."""
     weights = Weights([n], device)
@@ -221,7 +161,7 @@ def global_norm(n: int, device: str = "cpu") -> Contest:
     )
 
 
-@operation(Case(Speedup(1.3, over="torch"), NO_TEMPORARY, n=LARGE), _on_a_card(LEVEL_WITH_TORCH))
+@operation(Case(Speedup(1.3, over="torch"), NO_TEMPORARY, n=LARGE), on_a_card(LEVEL_WITH_TORCH))
 def clipped_adamw(n: int, device: str = "cpu") -> Contest:
     """`AdamW` with `max_grad_norm` in float32, beside `clip_grad_norm_` and then the fused step."""
     weights = Weights([n], device)
@@ -284,7 +224,7 @@ def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "c
     )
 
 
-@operation(Case(n=MEDIUM), Case(ShareOfLimit(0.8), NO_TEMPORARY, n=LARGE), _on_a_card())
+@operation(Case(n=MEDIUM), Case(ShareOfLimit(0.8), NO_TEMPORARY, n=LARGE), on_a_card())
 def yellowfin(n: int, device: str = "cpu") -> Contest:
     """A float32 `YellowFin` step: a pass over the gradient and its average, then the update."""
     weights = Weights([n], device)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._intake import Call
 from fastopt.first_order.structure import Structure
 from fastopt_kernels.arrays import Array, is_dense, to_host
@@ -56,8 +57,9 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
         call.refuse_overlaps()
         norm = _norm(call, views)
         if max_norm < norm < math.inf:
-            for kernels, group in _groups(call, views):
-                kernels.scale(group, clip_factor(norm, max_norm))
+            with uninterrupted():
+                for kernels, group in _groups(call, views):
+                    kernels.scale(group, clip_factor(norm, max_norm))
         else:
             call.nothing_written()
         return norm

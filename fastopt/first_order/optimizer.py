@@ -75,12 +75,12 @@ class Optimizer:
             grads = self._params.match(grads)
             if all(grad is None for grad in grads):
                 return StepInfo(False, None)
-            with self._params.tensors().reading(grads) as batch:
-                info, grad_scale = self._guard.inspect(batch)
+            with self._params.tensors().reading(grads) as pending:
+                info, grad_scale = self._guard.inspect(pending)
                 if info.applied:
                     lr = value_at("lr", self._lr, self.steps + 1)
                     with uninterrupted():
-                        batch.step(
+                        pending.apply(
                             self._params.steps_of_each,
                             lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
                             grad_scale,

@@ -109,7 +109,7 @@ class Tensors:
             self._groups.append(_Group(fused, indices, params, columns, inputs))
 
     @contextmanager
-    def reading(self, grads: Sequence[Any], zeros: Sequence[int] = ()) -> Iterator[Batch]:
+    def reading(self, grads: Sequence[Any], zeros: Sequence[int] = ()) -> Iterator[PendingStep]:
         """Enter the parameters' device, and check a gradient, or None, for each.
 
         Those whose indices are in `zeros` get a gradient of zero instead.
@@ -120,7 +120,7 @@ class Tensors:
                 values[index] = call.xp.zeros_like(self.params[index])
             # Slots are the optimizer's own, and in no autograd graph.
             moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
-            yield Batch(call, self._groups, values, moving)
+            yield PendingStep(call, self._groups, values, moving)
 
 
 class _Work(NamedTuple):
@@ -133,7 +133,7 @@ class _Work(NamedTuple):
     slots: dict[str, Column]
 
 
-class Batch:
+class PendingStep:
     """One step's gradients, checked, beside the tensors that they will move."""
 
     def __init__(
@@ -167,7 +167,7 @@ class Batch:
         norms, products, squares, nonzeros = zip(*fetch(self._call, results), strict=True)
         return joint_norm(norms), sum(products), sum(squares), sum(nonzeros)
 
-    def step(
+    def apply(
         self,
         keys: Sequence[Key],
         coefficients_for: Callable[[Key, np.dtype[Any]], Coefficients],
@@ -199,11 +199,11 @@ class Guard(CheckedSettings):
         "skip_nonfinite": FLAG,
     }
 
-    def inspect(self, batch: Batch) -> tuple[StepInfo, float]:
+    def inspect(self, pending: PendingStep) -> tuple[StepInfo, float]:
         """Whether to step, and by what to scale the gradients."""
         if self.max_grad_norm is None and not self.skip_nonfinite:
             return StepInfo(True, None), 1.0
-        norm = batch.norm()
+        norm = pending.norm()
         if not self.admits(norm):
             return StepInfo(False, norm), 1.0
         return StepInfo(True, norm), clip_factor(norm, self.max_grad_norm or math.inf)

@@ -1,4 +1,4 @@
-"""One table of rules and settings, which drives the tests of functions, classes and plug-ins."""
+"""The rules' rows, which the benchmark shares, as the settings that the tests go through."""
 
 from typing import NamedTuple
 
@@ -6,42 +6,35 @@ import numpy as np
 import pytest
 
 import fastopt
+from bench.operations._rules import RULES, RuleRow
 
 
 class Setting(NamedTuple):
-    name: str  # The class, in fastopt and in PyTorch.
+    rule: RuleRow
     keywords: dict
 
     @property
+    def name(self):
+        return self.rule.name
+
+    @property
     def moment_count(self):
-        if self.name == "SGD":
-            return int("momentum" in self.keywords)
-        return 1 if self.name == "Adagrad" else 2 + self.keywords.get("amsgrad", False)
+        return len(self.rule.slots(self.keywords))
 
     def step(self, param, grad, moments, step):
-        """The step function that matches the class."""
-        keywords = dict(self.keywords, step=step)
-        if self.name == "SGD":
-            return fastopt.sgd_step(param, grad, *moments, **keywords)
-        if self.name == "Adagrad":
-            return fastopt.adagrad_step(param, grad, *moments, **keywords)
-        if keywords.pop("amsgrad", False):
-            keywords["max_exp_avg_sq"] = moments[2]
-        if self.name == "AdamW":
-            keywords["decoupled_weight_decay"] = True
-        return fastopt.adam_step(param, grad, *moments[:2], **keywords)
+        self.rule.step(param, grad, *moments, step=step, **self.keywords)
+
+    def optimizer(self, params, **keywords):
+        return getattr(fastopt, self.name)(params, **self.keywords | keywords)
 
 
 SETTINGS = {
-    "sgd": Setting("SGD", {"lr": 0.1, "weight_decay": 0.1, "maximize": True}),
-    "momentum": Setting("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3}),
-    "nesterov": Setting("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
-    "adam": Setting("Adam", {"lr": 0.1}),
-    "adam-coupled": Setting("Adam", {"lr": 0.1, "weight_decay": 0.2, "maximize": True, "eps": 0.1}),
-    "amsgrad": Setting("Adam", {"lr": 0.1, "betas": (0.5, 0.6), "amsgrad": True}),
-    "adamw": Setting("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
-    "adagrad": Setting("Adagrad", {"lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1}),
+    label: Setting(rule, {"lr": 0.1, **keywords})
+    for rule in RULES
+    for label, keywords in rule.tested.items()
 }
+RULE_NAMES = [rule.name for rule in RULES]
+CLASS_NAMES = [*RULE_NAMES, "YellowFin"]
 every_setting = pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 
 

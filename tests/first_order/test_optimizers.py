@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import fastopt
-from tests.first_order.rules import assert_close, every_setting, pytorch_result
+from fastopt.first_order.optimizer import Optimizer
+from tests.first_order.rules import (
+    CLASS_NAMES,
+    RULE_NAMES,
+    assert_close,
+    every_setting,
+    pytorch_result,
+)
 from tests.support.layouts import laid_out, untouched_around
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
@@ -18,8 +25,7 @@ KINDS = [
     ((2, 3, 4), "float32", "strided"),
     ((2, 3, 4), "float32", "permuted"),
 ]
-CLASSES = ["SGD", "Adam", "AdamW", "Adagrad", "YellowFin"]
-every_class = pytest.mark.parametrize("make", [getattr(fastopt, name) for name in CLASSES])
+every_class = pytest.mark.parametrize("make", [getattr(fastopt, name) for name in CLASS_NAMES])
 
 
 def draw(rng):
@@ -37,8 +43,7 @@ def test_mixed_tensors_with_missing_gradients_match_pytorch(backend, setting, ma
     start, *steps = (draw(rng) for _ in range(5))
     steps[0][0] = steps[1][3] = steps[2][4] = None
     placed = [laid_out(backend, value, kind[2]) for value, kind in zip(start, KINDS, strict=True)]
-    make = getattr(fastopt, setting.name)
-    optimizer = make([view for view, _ in placed], max_grad_norm=max_norm, **setting.keywords)
+    optimizer = setting.optimizer([view for view, _ in placed], max_grad_norm=max_norm)
     for grads in steps:
         given = [None if grad is None else backend.array(grad) for grad in grads]
         info = optimizer.step(given)
@@ -51,7 +56,7 @@ def test_mixed_tensors_with_missing_gradients_match_pytorch(backend, setting, ma
         assert untouched_around(backend, view, buffer)
 
 
-@pytest.mark.parametrize("name", CLASSES[:4])
+@pytest.mark.parametrize("name", RULE_NAMES)
 def test_the_defaults_are_pytorchs(name):
     torch = need("torch")
     state = getattr(fastopt, name)(np.ones(1)).state_dict()
@@ -61,6 +66,12 @@ def test_the_defaults_are_pytorchs(name):
     assert ours == {key: theirs[key] for key in ours}
 
 
+def test_every_public_rule_has_a_row():
+    classes = {name: getattr(fastopt, name) for name in fastopt.__all__}
+    rules = [name for name, value in classes.items() if Optimizer in getattr(value, "__mro__", ())]
+    assert sorted(rules) == sorted(RULE_NAMES)
+
+
 def test_tensors_of_a_dtype_take_one_launch_whatever_their_step_counts(backend):
     params = [backend.array(np.ones(size), "float32") for size in (3, 500, 40)]
     grads = [backend.xp.ones_like(param) for param in params]
@@ -68,9 +79,10 @@ def test_tensors_of_a_dtype_take_one_launch_whatever_their_step_counts(backend):
     optimizer.step([grads[0], None, None])
     with backend.expect(launches=1, waits=0):
         optimizer.step(grads)
+    assert [entry["step"] for entry in optimizer.state_dict()["params"].values()] == [2, 1, 1]
     guarded = fastopt.AdamW([*params, backend.array([1.0])], max_grad_norm=1, skip_nonfinite=True)
     with backend.expect(waits=1):
-        guarded.step([*grads, [1.0]])
+        assert guarded.step([*grads, [1.0]]).grad_norm == pytest.approx(544**0.5)
 
 
 def test_threads_share_many_tensors_without_gaps_or_temporaries():

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import fastopt
+from fastopt._state.format import ADDED_LATER
+from fastopt.first_order.adam import AdamRule
+from fastopt.first_order.settings import FLAG
+from tests.first_order.rules import every_setting
 
 SAVED = Path(__file__).parents[1] / "data/state"
 OPTIONS = {
@@ -102,3 +106,25 @@ def test_loading_never_couples_adamws_decay():
     state = fastopt.Adam(np.ones(1), weight_decay=0.1).state_dict()
     with pytest.raises(ValueError, match="coupled weight decay"):
         fastopt.AdamW(np.ones(1)).load_state_dict(state)
+
+
+@every_setting
+@pytest.mark.parametrize("direction", [1, -1], ids=["to defaults", "from defaults"])
+def test_saved_settings_bring_their_own_slots(setting, direction):
+    x, twin_x = np.ones(2), np.ones(2)
+    makers = (setting.optimizer, getattr(fastopt, setting.name))[::direction]
+    optimizer, twin = makers[0](x), makers[1](twin_x)
+    optimizer.step([3, -1])
+    twin_x[:] = x
+    twin.load_state_dict(optimizer.state_dict())
+    optimizer.step([0.5, 2])
+    twin.step([0.5, 2])
+    np.testing.assert_equal((twin_x, twin.state_dict()), (x, optimizer.state_dict()))
+
+
+def test_a_setting_added_later_takes_its_default_in_an_older_file(monkeypatch):
+    _, optimizer = start("Adam")
+    monkeypatch.setitem(AdamRule.SETTINGS, "cautious", FLAG)
+    monkeypatch.setitem(ADDED_LATER, "Adam", {"settings": {"cautious": False}})
+    optimizer.load_state_dict(fastopt.load_state(SAVED / "adam-format1.npz"))
+    assert optimizer.state_dict()["settings"]["cautious"] is False

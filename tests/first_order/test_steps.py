@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastopt
-from fastopt_kernels.cpu.first_order import _THREADED_FROM
 from tests.first_order.rules import SETTINGS, assert_close, every_setting, pytorch_result
 from tests.support.backends import only
 from tests.support.layouts import dtypes, laid_out, layouts, seeds, shapes, untouched_around
@@ -50,13 +49,27 @@ def test_any_layout_gives_generics_result_in_the_callers_memory(
 
 @every_setting
 def test_threads_give_generics_bits(setting):
-    shape = (2 + setting.moment_count, _THREADED_FROM + 1003)
+    shape = (2 + setting.moment_count, 601_003)
     arrays = np.random.default_rng(1).random(shape, "float32")
     expected = arrays.copy()
     setting.step(arrays[0], arrays[1], arrays[2:], 2)
     with fastopt.use_backend("generic"):
         setting.step(expected[0], expected[1], expected[2:], 2)
     np.testing.assert_array_equal(arrays, expected)
+
+
+@every_setting
+@both_dtypes
+def test_every_length_and_offset_gives_generics_bits(setting, dtype):
+    """The CPU steps a range as single elements up to a cache line, vectors, and single elements."""
+    buffer = np.random.default_rng(3).random((2 + setting.moment_count, 2200)).astype(dtype)
+    for offset, length in enumerate([*range(67), *range(2040, 2100)]):
+        arrays, expected = buffer.copy(), buffer.copy()
+        part = np.s_[:, offset % 17 : offset % 17 + length]
+        setting.step(*arrays[part][:2], arrays[part][2:], 2)
+        with fastopt.use_backend("generic"):
+            setting.step(*expected[part][:2], expected[part][2:], 2)
+        assert np.array_equal(arrays, expected), length
 
 
 @both_dtypes
@@ -153,6 +166,11 @@ def test_a_setting_held_in_a_tensor_is_read_afresh():
         ("adam", {"eps_mode": "hat"}, ValueError, "eps_mode must be one of"),
         ("adam", {"weight_decay": -0.1}, ValueError, "weight_decay"),
         ("adam", {"maximize": "no"}, TypeError, "maximize must be True or False"),
+        ("adam", {"eps": 1e-20}, ValueError, "whose square rounds to zero"),
+        ("adam", {"eps": 1e39}, ValueError, r"eps is 1e\+39, which overflows float32"),
+        ("adam", {"lr": 1e39}, ValueError, r"lr is 1e\+39, which overflows float32"),
+        ("adam", {"lr": 1e38}, ValueError, r"lr is 1e\+38, so .* overflows float32"),
+        ("sgd", {"momentum": 0.9, "weight_decay": 1e39}, ValueError, "weight_decay is 1e"),
         ("sgd", {}, ValueError, "momentum must be above 0"),
         ("sgd", {"momentum": 0.9, "dampening": 0.1, "step": None}, ValueError, "needs step"),
         ("sgd", {"momentum": 0.9, "dampening": 0.1, "nesterov": True}, ValueError, "nesterov"),

@@ -1,17 +1,20 @@
 import copy
 import io
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import fastopt
 from fastopt_kernels.generic import first_order as generic
-from tests.first_order.rules import SETTINGS, every_setting
+from tests.first_order.rules import CLASS_NAMES, RULE_NAMES, every_setting
+from tests.support.interrupts import interrupted
 from tests.support.optional import need
 
 torch = need("torch")
 ours = fastopt.interop.torch
-every_class = pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "YellowFin"])
+every_class = pytest.mark.parametrize("name", CLASS_NAMES)
 SAVED = Path(__file__).parents[1] / "data/state"
 
 
@@ -58,7 +61,7 @@ def test_groups_schedulers_and_closures_give_pytorchs_results(setting):
         assert isinstance(optimizer, torch.optim.Optimizer)
         train(model, optimizer, range(2))
         optimizer.add_param_group({"params": model[3].parameters()})
-        cycle = setting.moment_count > 0 and setting.name != "Adagrad"
+        cycle = "betas" in optimizer.defaults or "momentum" in setting.keywords
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9, cycle_momentum=cycle)
         train(model, optimizer, range(2, 7), scheduler)
     assert_same(*models)
@@ -92,8 +95,13 @@ def started(name):
     return model, optimizer
 
 
-@every_class
-@pytest.mark.parametrize("route", ["dict", "file", "format 1", "deepcopy"])
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        *itertools.product(CLASS_NAMES, ["dict", "file", "deepcopy"]),
+        *itertools.product(["SGD", "Adam", "AdamW", "Adagrad", "YellowFin"], ["format 1"]),
+    ],
+)
 def test_resuming_gives_the_same_bits(name, route, tmp_path):
     model, optimizer = started(name)
     twin, resumed = copy.deepcopy((model, optimizer))
@@ -229,7 +237,84 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     assert repr(optimizer.state_dict()) == repr(before)
 
 
-@pytest.mark.parametrize("name", sorted({setting.name for setting in SETTINGS.values()}))
+@pytest.mark.parametrize("name", RULE_NAMES)
 def test_the_defaults_are_pytorchs(name):
     defaults, theirs = (getattr(lib, name)([torch.ones(1)]).defaults for lib in (ours, torch.optim))
     assert all(theirs[key] == value for key, value in defaults.items() if key != "eps_mode")
+
+
+def stepped_once(name="Adam"):
+    param = torch.nn.Parameter(torch.ones(100))
+    param.grad = torch.ones(100)
+    optimizer = getattr(ours, name)([param])
+    optimizer.step()
+    return param, optimizer
+
+
+@every_class
+def test_storage_can_be_freed_and_restored_between_steps(name):
+    (param, optimizer), (twin, undisturbed) = stepped_once(name), stepped_once(name)
+    values = param.detach().clone()
+    param.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="parameter 0 of group 0 has had its storage freed"):
+        optimizer.step()
+    param.untyped_storage().resize_(400)
+    param.data.copy_(values)
+    optimizer.step()
+    undisturbed.step()
+    assert torch.equal(param, twin)
+
+
+@pytest.mark.parametrize("size", [0, 396])
+@pytest.mark.parametrize("what", ["gradient", "exp_avg"])
+def test_a_freed_or_shortened_storage_is_never_read(what, size):
+    param, optimizer = stepped_once()
+    before = param.detach().clone()
+    tensor = param.grad if what == "gradient" else optimizer.state[param][what]
+    tensor.untyped_storage().resize_(size)
+    with pytest.raises(ValueError, match=f"the {what} of parameter 0 .* freed or cut short"):
+        optimizer.step()
+    assert torch.equal(param, before)
+
+
+def test_a_moment_that_was_cut_short_is_refused():
+    param, optimizer = stepped_once()
+    moment = optimizer.state[param]["exp_avg"]
+    moment.data = moment.data[:10]
+    with pytest.raises(ValueError, match=r"the exp_avg of parameter 0 .* has shape \(10,\)"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["Adam", "YellowFin"])
+@pytest.mark.filterwarnings("ignore:Exception ignored.*generator")  # Hit while it was closing.
+def test_ctrl_c_leaves_a_step_whole_or_not_taken(name):
+    def seen(param, optimizer):
+        return repr((param.tolist(), optimizer.state_dict()))
+
+    pair = stepped_once(name)
+    whole = [seen(*pair)]
+    pair[1].step()
+    whole.append(seen(*pair))
+    outcomes = set()
+    for moment in itertools.count(0, 13):
+        pair = stepped_once(name)
+        if not interrupted(pair[1].step, moment):
+            break
+        outcomes.add(whole.index(seen(*pair)))
+    assert outcomes == {0, 1}
+
+
+def test_threads_that_share_an_optimizer_lose_no_step():
+    param = torch.zeros(50_000)
+    param.grad = torch.ones_like(param)
+    optimizer = ours.SGD([param], lr=1.0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: optimizer.step(), range(400)))
+    assert param.unique().tolist() == [-400]
+
+
+def test_a_start_beyond_float32_is_refused_by_name():
+    param = torch.ones(1)
+    param.grad = torch.ones(1)
+    with pytest.raises(ValueError, match=r"initial_accumulator_value is 1e\+39"):
+        ours.Adagrad([param], initial_accumulator_value=1e39).step()

@@ -90,8 +90,8 @@ class Tuned:
         keys: list[float | None] = list(factors)
         for index in resting:
             keys[index] = None
-        with tensors.reading(grads, zeros=resting) as batch:
-            norm, product, average_square, nonzeros = batch.measure("grad_avg")
+        with tensors.reading(grads, zeros=resting) as pending:
+            norm, product, average_square, nonzeros = pending.measure("grad_avg")
             if not self._guard.admits(norm):
                 return StepInfo(False, norm)
             size = sum(tensors.params[index].size for index in (*given, *resting))
@@ -104,7 +104,7 @@ class Tuned:
                 lr = _usable_lr(factor * tuning.lr, dtype)
                 return formulas.yellowfin(gain, step_scale, lr, tuning.momentum)
 
-            batch.step(keys, coefficients, grad_scale)
+            pending.apply(keys, coefficients, grad_scale)
         self._tuning = tuning
         return StepInfo(True, norm)
 

@@ -72,7 +72,7 @@ def measure(
         label: A name for the problem, for tables and exports.
 
     Warns:
-        ReliabilityWarning: A few samples dominate a variance or a finding of bias.
+        ReliabilityWarning: A few samples dominate a variance, or the bias test is inconclusive.
 
     Raises:
         SamplingError: An estimator raised or returned something unusable, or a worker died. Like
@@ -86,7 +86,7 @@ def measure(
         >>> variance = result["score"].mean_variance
         >>> variance.low < 76.747 < variance.high
         True
-        >>> [name for name in result if result[name].bias_p_value < 0.01]
+        >>> [name for name in result if result[name].bias_verdict == "biased"]
         ['reparam']
     """
     layout, x = Layout.of("x", x)
@@ -169,7 +169,8 @@ class _MeasureJob(StudyJob):
 
     def result(self, lean: bool = False) -> Study:
         findings = {name: findings_at_point(self._totals.sums[name]) for name in self.plan.names}
-        return summarise(findings, {**self._settings, "n_samples": self.done}, self.plan.export)
+        settings = {**self._settings, "n_samples": self.done}
+        return summarise(findings, settings, self.plan.export, lambda: self.plan.term_size(self._x))
 
     def progress(self) -> dict[str, Any]:
         sums, _, earlier = self._totals

@@ -18,6 +18,7 @@ Estimators = Mapping[str, Callable[..., Any]]
 Reference = Callable[[Any], Any] | str | None
 
 ESTIMATOR_LABEL = "estimator {!r}"
+_NUDGE = 1e-3
 
 
 class StudyPlan:
@@ -82,6 +83,19 @@ class StudyPlan:
         if not np.isfinite(gradient).all():
             raise ValueError("the result of reference holds NaN or infinity; it must be finite")
         return gradient
+
+    def term_size(self, x: Array) -> float:
+        """How large the terms are that cancel in the exact gradient at x, or 0 if it cannot say.
+
+        Changing each component of x by a small share changes the terms by about that share.
+        """
+        shares = _NUDGE * np.random.default_rng(0).random(x.size)
+        nearby = x * self.layout.xp.asarray((1 - shares).astype(x.dtype))
+        try:
+            here, there = self.exact_gradient(x), self.exact_gradient(nearby)
+        except (SamplingError, ValueError):  # It need not be defined off the study's own points.
+            return 0.0
+        return 0.0 if here is None or there is None else float(abs(there - here).max()) / _NUDGE
 
     def reference_for(
         self, name: str, batches: Mapping[str, Batch], exact: Array | None

@@ -121,7 +121,8 @@ class CompareJob(StudyJob):
                 if name in path.measured
             ]
             findings[name] = findings_along_paths(replicates, self.done, plan.record_every)
-        return summarise(findings, {**self._settings, "steps": self.done}, self.plan.export)
+        settings = {**self._settings, "steps": self.done}
+        return summarise(findings, settings, self.plan.export, lambda: self.plan.term_size(plan.x0))
 
     def progress(self) -> dict[str, Any]:
         plan = self._path_plan

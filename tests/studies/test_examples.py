@@ -1,10 +1,10 @@
 import runpy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fastopt import studies
 from tests.support.optional import need
 from tests.support.study_helpers import ROOT, small_samples
 
@@ -52,19 +52,30 @@ def test_interval_coverage_finds_about_the_nominal_rates(example, arguments):
 
 def test_interval_coverage_counts_misses_warnings_and_alarms(capsys):
     script = runpy.run_path(str(ROOT / "examples" / "interval_coverage.py"))
-    problem = studies.OneJump()
-    options = {"reference": problem.gradient, "batched": True, "seed": 0}
-    # Only the study of 16 samples has warnings, and it has one for each estimator.
+
+    class Result(dict):
+        warnings = ("'boundary': a few samples dominate.",)
+
+    def estimate(low, p_value):
+        """Its mean variance and ratio lie above `low`, and its norm variance near 1."""
+        interval = (low + 1, low, low + 2)
+        return SimpleNamespace(
+            mean_variance=interval,
+            mean_variance_ratio=interval,
+            norm_variance=(1, 0, 2),
+            bias_p_value=p_value,
+        )
+
     results = [
-        studies.measure(problem.batched_estimators, [0.0], n_samples=n, **options)
-        for n in (16, 1000)
+        Result(score=estimate(0, 0.5), reparam=estimate(5, 0.0), boundary=estimate(5, 0.04)),
+        Result(score=estimate(0, 0.5), reparam=estimate(0, 0.2), boundary=estimate(5, 0.06)),
     ]
-    # The true variances are 76.7, 1 and 1, so the last one, and its ratio, must be missed.
-    truth = script["truths"](results[1:], (76.74722, 1.0, 1e6))
+    truth = {(name, quantity): 1 for name in results[0] for quantity in script["QUANTITIES"]}
+    del truth["score", "mean_variance_ratio"]
     script["print_header"]("problem", "size", *script["COLUMNS"])
     script["print_row"]("one jump", "mixed", results, truth)
     (row,) = table(capsys.readouterr().out.splitlines())
-    expected = [4 / 6, 1, 2 / 4, 3 / 6, 2 / 16, 0, 1]
+    expected = [3 / 6, 1, 1 / 4, 2 / 6, 2 / 16, 1 / 4, 1 / 2]
     assert [share(row[title]) for title in script["COLUMNS"]] == pytest.approx(expected, abs=1e-3)
 
 

@@ -16,25 +16,11 @@ from fastopt.studies.estimate import BIASED_BELOW
 from fastopt.studies.inference.confidence import is_dominated
 from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, ieee_silently
 
-
-class _Rounding(NamedTuple):
-    """Differences from the reference that a precision accounts for.
-
-    Attributes:
-        of_component: This share of the reference's component is no difference at all.
-        of_largest: Nor is this share of its largest component.
-        cancelled: This much may be left when terms of ordinary size cancel, as at an optimum.
-    """
-
-    of_component: float
-    of_largest: float
-    cancelled: float
-
-
-_FLOAT64 = _Rounding(of_component=1e-6, of_largest=1e-12, cancelled=1e-10)
-_FLOAT32 = _Rounding(of_component=1e-6, of_largest=1e-6, cancelled=1e-4)
+# The share of a sum's terms that rounding may leave in it.
+_FLOAT32_ROUNDING, _FLOAT64_ROUNDING = 1e-6, 1e-12
+_TERMS_PER_RESULT = 100  # How much larger than the gradient, or than 1, its terms may well be.
 
 # These were set by simulation. docs/studies.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
@@ -57,34 +43,44 @@ class BiasTest(NamedTuple):
     doubt: str | None = None
 
 
-def bias_test(residuals: Residuals) -> BiasTest:
-    """Test that estimator − reference has mean zero in every component."""
+@ieee_silently
+def bias_test(residuals: Residuals, term_size: float = 0.0) -> BiasTest:
+    """Test that estimator − reference has mean zero in every component.
+
+    Args:
+        term_size: The size of the terms that cancel in the gradient, if that is known.
+    """
     moments, n = residuals.moments, residuals.moments.count
     if n < 2:
         return BiasTest(math.nan, "one sample cannot be tested for bias")
     if not np.isfinite(moments.kurtosis[moments.variance != 0]).all():
         return BiasTest(math.nan, "the samples' fourth powers do not fit in float64")
-    size, rounding = residuals.reference_size / n, _FLOAT32 if residuals.in_float32 else _FLOAT64
-    negligible = rounding.of_component * size + rounding.of_largest * size.max()
+
     # Where neither side varies at a point, no difference is noise, nor may it cancel along a path.
     steady = (residuals.changes == 0) & residuals.reference_is_exact
     offset = np.where(steady, np.hypot(moments.mean, np.sqrt(moments.variance)), abs(moments.mean))
-    gap = np.maximum(offset - negligible, 0)
+    size = residuals.reference_size / n
+    rounding = _FLOAT32_ROUNDING if residuals.in_float32 else _FLOAT64_ROUNDING
+    negligible = np.clip(rounding * size.max(), _FLOAT32_ROUNDING * size, 1e-3 * size)
+    gap = np.maximum(offset - negligible - _FLOAT64_ROUNDING * size.max(), 0)
+    term_size = max(term_size, _TERMS_PER_RESULT * max(size.max(), 1))
+
     units, worth = n, np.full(len(gap), float(n))
     if (groups := residuals.groups) is not None:
         # Dependent rows are worth fewer independent ones (Kish's design effect), but never more.
         units, worth = groups.count, n * np.fmin(moments.variance / groups.variance, 1)
         worth[moments.variance == 0] = n
     p_values = np.where(steady, gap == 0, _p_values(gap, moments, worth, units))
+    # A few groups can neither confirm nor clear what the rows suggest.
     unconfirmed = ~(p_values < BIASED_BELOW) & (units < min(n, _ENOUGH_GROUPS))
     if unconfirmed.any():
         p_values[unconfirmed] = _p_values(gap, moments, n, n)[unconfirmed]
 
     excuses = {
-        "that may be rounding": gap < rounding.cancelled * max(size.max(), 1),
+        "that may be rounding": gap < rounding * term_size,
         "it never or hardly varied, so a rare draw could make up for it": _hardly_varied(residuals),
         "a few draws from a long tail would make up for it": gap < _missed_tail(moments, worth),
-        f"a call's rows may depend on each other, and {units} batches cannot tell": unconfirmed,
+        "a call's rows may depend on each other, and there were too few calls": unconfirmed,
     }
     excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
     p_value = math.nan if excused.all() else float(p_values[~excused].min())

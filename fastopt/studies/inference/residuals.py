@@ -47,10 +47,11 @@ class Residuals:
         """
         differences = rows - reference
         self.moments.add(differences)
-        if grouping is not None and grouping[0]:
+        if grouping is not None:
             count, k = grouping
             self.groups = self.groups or Moments.empty(rows.shape[1])
-            self.groups.add(differences[: count * k].reshape(count, k, -1).sum(axis=1) / k**0.5)
+            if count:
+                self.groups.add(differences[: count * k].reshape(count, k, -1).sum(axis=1) / k**0.5)
         self.changes += _changes(rows)
         if reference.ndim == 1:
             self.reference_size += np.abs(reference) * len(rows)

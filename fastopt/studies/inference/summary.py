@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastopt.stochastic.run import Run
-from fastopt.studies.estimate import Estimate
+from fastopt.studies.estimate import BIASED_BELOW, Estimate
 from fastopt.studies.inference.bias import BiasTest, bias_test
 from fastopt.studies.inference.confidence import Evidence, ratio_interval, variance_interval
 from fastopt.studies.inference.sums import PointSums, RunningSums, signal
@@ -65,24 +66,36 @@ def findings_at_point(sums: PointSums) -> Findings:
 
 
 def summarise(
-    findings: Mapping[str, Findings], settings: Mapping[str, Any], export: Callable[[Array], Any]
+    findings: Mapping[str, Findings],
+    settings: Mapping[str, Any],
+    export: Callable[[Array], Any],
+    term_size: Callable[[], float],
 ) -> Study:
-    """Make the study's result. `export` turns a flat host vector into one like the caller's x."""
-    estimates, messages = {}, []
+    """Make the study's result.
+
+    Args:
+        export: Turns a flat host vector into one like the caller's x.
+        term_size: For `bias_test`. It calls the reference, so it is asked only before a conviction.
+    """
+    estimates, messages, term_size = {}, [], functools.cache(term_size)
     for name, found in findings.items():
-        estimates[name] = _estimate(found, findings[settings["baseline"]], export)
-        doubts = (found.doubt, _tail_doubt(found), estimates[name].bias_doubt)
+        residuals = found.sums.residuals
+        test = bias_test(residuals) if residuals.moments.count else BiasTest(math.nan)
+        if test.p_value < BIASED_BELOW:
+            test = bias_test(residuals, term_size())
+        estimates[name] = _estimate(found, findings[settings["baseline"]], test, export)
+        doubts = (found.doubt, _tail_doubt(found), test.doubt)
         messages += [f"{name!r}: {doubt}." for doubt in doubts if doubt]
     return Study(estimates, settings, messages)
 
 
 @ieee_silently
-def _estimate(found: Findings, baseline: Findings, export: Callable[[Array], Any]) -> Estimate:
-    sums, residuals = found.sums, found.sums.residuals
+def _estimate(
+    found: Findings, baseline: Findings, test: BiasTest, export: Callable[[Array], Any]
+) -> Estimate:
+    sums, residuals = found.sums, found.sums.residuals.moments
     variances = [variance_interval(evidence) for evidence in found.evidence]
     step, baseline_step = found.step_evidence, baseline.step_evidence
-    tested = residuals.moments.count > 0
-    test = bias_test(residuals) if tested else BiasTest(math.nan)
     return Estimate(
         mean_variance=variances[0],
         norm_variance=variances[1],
@@ -99,7 +112,7 @@ def _estimate(found: Findings, baseline: Findings, export: Callable[[Array], Any
         effective_samples=found.evidence[0].effective_samples,
         seconds_per_sample=sums.cost.seconds_per_sample,
         variance_times_seconds=variances[0].value * sums.cost.seconds_per_sample,
-        bias=export(residuals.moments.mean) if tested else None,
+        bias=export(residuals.mean) if residuals.count else None,
         bias_p_value=test.p_value,
         bias_doubt=test.doubt,
         mean=None if found.mean is None else export(found.mean),

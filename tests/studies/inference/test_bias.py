@@ -120,15 +120,17 @@ def test_rounding_where_the_gradient_is_zero_is_no_bias(dtype):
         assert "biased" not in verdicts(path, x, np.zeros_like, 2000, repeats=1)
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 1), ("float32", 1e3), ("float64", 1e5)])
 @pytest.mark.parametrize("distance", [0, 1e-3, 1])
-def test_float32_inside_an_estimator_is_no_bias(distance):
+def test_rounding_in_large_terms_that_cancel_is_no_bias(distance, dtype, scale):
     rng = np.random.default_rng(0)
-    A, b = rng.standard_normal((500, 8)), rng.standard_normal(500)
+    A = scale * rng.standard_normal((500, 8))
+    b = A.sum(axis=1) + scale * rng.standard_normal(500)
 
     def shuffled(x, rng):
         order = rng.permutation(500)
-        rows, targets = A[order].astype("float32"), b[order].astype("float32")
-        return rows.T @ (rows @ x.astype("float32") - targets)
+        rows, targets = A[order].astype(dtype), b[order].astype(dtype)
+        return rows.T @ (rows @ x.astype(dtype) - targets)
 
     x = np.linalg.lstsq(A, b)[0] + distance
     options = {"n_samples": 200, "reference": lambda x: A.T @ (A @ x - b), "seed": 0}
@@ -176,6 +178,21 @@ def test_what_is_plainly_wrong_is_never_cleared(kind, reference):
     assert study["detached"].bias_verdict == "inconclusive"
     assert re.search(r"component 1 is off by 2.*never", study["detached"].bias_doubt)
     assert f"'detached': {study['detached'].bias_doubt}." in study.warnings
+
+
+def test_a_small_component_is_not_lost_in_the_rounding_of_a_large_one():
+    def detached(x, rng, k):
+        return np.tile(x * [1, 0], (k, 1))
+
+    x = np.array([1e4, 1e-3], "float32")
+    assert verdicts(detached, x, np.copy, 100, repeats=1) == {"inconclusive": 1}
+
+
+def test_the_reference_need_only_be_defined_at_the_point():
+    def reference(x):
+        return {1.0: [0.0]}[x[0]]
+
+    assert verdicts(normal_rows, [1.0], reference, 200, repeats=1) == {"biased": 1}
 
 
 def test_a_deterministic_error_cannot_cancel_along_a_path():

@@ -15,8 +15,11 @@ from fastopt._intake import views
 from fastopt._intake.overlap import Footprint, overlaps_itself
 from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
 from fastopt_kernels.interface import Backend, Family, Kernels
+from fastopt_kernels.interface.layouts import LAYOUTS
 
 FLOATS = (np.dtype("float32"), np.dtype("float64"))
+
+_TILED_FROM = 1 << 13
 
 
 class Call:
@@ -118,7 +121,8 @@ class Call:
             like: Gives the shape needed, the dtype, and the layout if it is dense.
             dtype: The dtype wanted. By default float32 stays, and all else becomes float64.
             shape: The shape needed.
-            any_layout: Keep the strides. Otherwise the result is in C order, or that of `like`.
+            any_layout: Keep the strides and, beside `like`, either float type. Otherwise the
+                result is in C order, or that of `like`.
         """
         if type(value) is np.ndarray and self.device is None:
             array = value
@@ -135,24 +139,36 @@ class Call:
             raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers")
         if shape is not None and array.shape != shape:
             raise self._mismatch(name, "shape", array.shape, shape, like)
-        follows_like = like is not None and not like.flags.c_contiguous and is_dense(like)
-        if array.dtype == dtype and is_aligned(array):
-            suits = same_layout(array, like) if follows_like else array.flags.c_contiguous
-            if suits or any_layout:
-                return array
-        with np.errstate(all="ignore"):
-            if not follows_like:
-                return array.astype(dtype, order="K" if any_layout else "C")
-            converted = self.xp.empty_like(like)
-            converted[...] = array
-            return converted
+        if like is not None:
+            as_it_is = any_layout and array.dtype in FLOATS
+            return array if as_it_is else self.conformed(array, like)
+        if array.dtype == dtype and (any_layout or array.flags.c_contiguous) and is_aligned(array):
+            return array
+        return self.copy(array, self.xp.empty_like(array, dtype, "K" if any_layout else "C"))
+
+    def conformed(self, array: Array, like: Array) -> Array:
+        """The array, or else a copy, that `conforms` to `like`."""
+        if conforms(array, like):
+            return array
+        return self.copy(array, self.xp.empty_like(like, order="K" if is_dense(like) else "C"))
+
+    def copy(self, source: Array, target: Array) -> Array:
+        """Fill an array from another of any layout and dtype, and return it."""
+        fused = self.would_tile(source) and source.dtype in FLOATS and target.dtype in FLOATS
+        LAYOUTS.on(self.backend if fused else "generic").copy(source, target)
+        return target
+
+    def would_tile(self, array: Array) -> bool:
+        """Whether our tiled kernels beat the array library's copy by enough to compile them."""
+        return self.device is None and array.size >= _TILED_FROM
 
     def kernels(self, family: Family[Kernels], *arrays: Array) -> Kernels:
-        """Refuse overlaps, then pick the back end: `generic` unless `arrays` are all in C order."""
+        """Refuse overlaps, then pick the back end. `cuda` needs `arrays` to be in C order."""
         self.refuse_overlaps()
-        for array in arrays:
-            if not (array.flags.c_contiguous and is_aligned(array)):
-                return family.on("generic")
+        if self.device is not None and not all(
+            a.flags.c_contiguous and is_aligned(a) for a in arrays
+        ):
+            return family.on("generic")
         return family.on(self.backend)
 
     @property
@@ -220,6 +236,14 @@ class Call:
         source = f", as {models[0]} has" if models else ""
         error = TypeError if what == "dtype" else ValueError
         return error(f"{name} has {what} {found}; it must have {what} {needed}{source}")
+
+
+def conforms(array: Array, like: Array) -> bool:
+    """Whether an array has the dtype of `like`, and its layout if dense, or else C order."""
+    if array.dtype != like.dtype or not is_aligned(array):
+        return False
+    follows_like = not like.flags.c_contiguous and is_dense(like)
+    return same_layout(array, like) if follows_like else bool(array.flags.c_contiguous)
 
 
 def _from_numbers(name: str, value: object) -> Array:

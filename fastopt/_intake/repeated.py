@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._intake.call import FLOATS, Call
+from fastopt._intake.call import FLOATS, Call, conforms
 from fastopt._intake.overlap import Footprint
 from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
 from fastopt_kernels.table import Column
@@ -61,16 +61,23 @@ class RepeatedInputs:
         self._footprint = footprint
         self._fit_layouts: list[object] = [None] * len(likes)
 
-    def read(self, call: Call, values: Sequence[Any], subset: list[int] | None = None) -> Column:
-        """Take in a value for each written array, or for a subset. Overlaps are refused here."""
+    def read(
+        self, call: Call, values: Sequence[Any], subset: list[int] | None = None
+    ) -> tuple[Column, list[int]]:
+        """Take in a value for each written array, or for a subset. Overlaps are refused here.
+
+        Returns:
+            The arrays, and which of them are large and were left in another layout or dtype.
+        """
         positions = range(len(values)) if subset is None else subset
         likes = self._likes if subset is None else self._likes.take(subset)
         arrays: dict[int, Array] = {}
+        strided = []
 
         def array_at(i: int) -> Array:
             if i not in arrays:
-                position = positions[i]
-                arrays[i] = call.read(self._names[position], values[i], self._likes[position])
+                name, like = self._names[positions[i]], self._likes[positions[i]]
+                arrays[i] = call.read(name, values[i], like, any_layout=call.would_tile(like))
             return arrays[i]
 
         layouts, starts = _locate(call, values)
@@ -79,17 +86,23 @@ class RepeatedInputs:
             for i, position in enumerate(positions):
                 if layouts[i] != fit[i] or not starts[i]:
                     checked = address(array_at(i))
-                    self._fit_layouts[position] = layouts[i] if checked == starts[i] else None
+                    fits = conforms(arrays[i], self._likes[position])
+                    self._fit_layouts[position] = (
+                        layouts[i] if fits and checked == starts[i] else None
+                    )
                     starts[i] = checked
+                    strided += [] if fits else [i]
 
         addresses, sizes = np.array(starts, np.int64), likes.sizes
         doubtful = self._footprint.may_overlap(addresses, addresses + sizes * self._itemsize)
         if call.device is not None:  # Only there must elements be aligned.
             doubtful |= addresses % self._itemsize != 0
         for i in doubtful.nonzero()[0].tolist():
-            addresses[i] = address(array_at(i))
+            if i not in arrays:  # It was fit, but may be misaligned.
+                arrays[i] = call.conformed(array_at(i), likes[i])
+                addresses[i] = address(arrays[i])
         call.refuse_overlaps(self._footprint)
-        return Column(array_at, sizes, addresses)
+        return Column(array_at, sizes, addresses), strided
 
 
 def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:

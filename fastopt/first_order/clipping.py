@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fastopt import _checks
@@ -11,7 +11,7 @@ from fastopt._atomic import uninterrupted
 from fastopt._intake import Call
 from fastopt.first_order.structure import Structure
 from fastopt_kernels.arrays import Array, is_dense, to_host
-from fastopt_kernels.interface.norms import NORMS, Norms
+from fastopt_kernels.interface.norms import NORMS
 
 
 def global_norm(arrays: Any) -> float:
@@ -31,7 +31,7 @@ def global_norm(arrays: Any) -> float:
     named = _named(arrays)
     with Call(**named) as call:
         views = [call.read(name, value, any_layout=True) for name, value in named.items()]
-        return _norm(call, views)
+        return _norm(call, _densified(call, views))
 
 
 def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
@@ -55,11 +55,15 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
     with Call(**named) as call:
         views = [call.written(name, value) for name, value in named.items()]
         call.refuse_overlaps()
-        norm = _norm(call, views)
+        dense = _densified(call, views)
+        norm = _norm(call, dense)
         if max_norm < norm < math.inf:
             with uninterrupted():
-                for kernels, group in _groups(call, views):
-                    kernels.scale(group, clip_factor(norm, max_norm))
+                for group in _by_dtype(dense):
+                    NORMS.on(call.backend).scale(group, clip_factor(norm, max_norm))
+                for view, scaled in zip(views, dense, strict=True):
+                    if scaled is not view:
+                        call.copy(scaled, view)
         else:
             call.nothing_written()
         return norm
@@ -87,15 +91,18 @@ def _named(arrays: Any) -> dict[str, Any]:
     return {name: value for name, value in entries if value is not None}
 
 
+def _densified(call: Call, arrays: list[Array]) -> list[Array]:
+    return [a if is_dense(a) else call.copy(a, call.xp.empty_like(a)) for a in arrays]
+
+
 def _norm(call: Call, arrays: list[Array]) -> float:
-    norms = [kernels.global_norm(group) for kernels, group in _groups(call, arrays)]
+    norms = [NORMS.on(call.backend).global_norm(group) for group in _by_dtype(arrays)]
     return joint_norm(fetch(call, norms))
 
 
-def _groups(call: Call, arrays: list[Array]) -> Iterator[tuple[Norms, list[Array]]]:
-    """The arrays that one kernel call can take together, and that kernel's back end."""
-    groups: dict[tuple[object, bool], list[Array]] = {}
+def _by_dtype(arrays: list[Array]) -> Iterable[list[Array]]:
+    """The arrays that one kernel call can take together."""
+    groups: dict[object, list[Array]] = {}
     for array in arrays:
-        groups.setdefault((array.dtype, is_dense(array)), []).append(array)
-    for (_, dense), group in groups.items():
-        yield NORMS.on(call.backend if dense else "generic"), group
+        groups.setdefault(array.dtype, []).append(array)
+    return groups.values()

@@ -104,12 +104,16 @@ def step_array(
         arrays: list[Array] = []
         for name, value in zip(names, written, strict=False):
             arrays.append(call.written(name, value, arrays[0] if arrays else None))
-        grad = call.read("grad", grad, arrays[0])
-        coefficients = rule.coefficients(lr, step, grad.dtype)
+        grad = call.read("grad", grad, arrays[0], any_layout=call.would_tile(arrays[0]))
+        coefficients = rule.coefficients(lr, step, arrays[0].dtype)
         # Views of tensors may be plain too. A converted gradient hides where the original lies.
         if not (plain := are_plain([grad, *arrays]) and not grad.flags.owndata):
             call.refuse_overlaps()
-        backend = call.backend if plain or suits_fused_kernels(arrays) else "generic"
-        # A fused kernel cannot be interrupted, but `generic` writes one array after another.
-        with uninterrupted() if backend == "generic" else nullcontext():
-            FIRST_ORDER.on(backend).step(coefficients, grad, arrays)
+        kernels = FIRST_ORDER.on(backend := call.backend)
+        dense = plain or (grad.dtype == arrays[0].dtype and suits_fused_kernels([*arrays, grad]))
+        # One kernel cannot be interrupted, but the others write one array after another.
+        with nullcontext() if dense and backend != "generic" else uninterrupted():
+            if dense:
+                kernels.step(coefficients, grad, arrays)
+            else:
+                kernels.step_strided(coefficients, grad, arrays, 1.0)

@@ -17,7 +17,6 @@ from fastopt._intake import Call, RepeatedInputs, is_tensor, mark_changed
 from fastopt.first_order.clipping import clip_factor, fetch, joint_norm
 from fastopt.first_order.settings import FLAG, POSITIVE, CheckedSettings, optional
 from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
-from fastopt_kernels.interface import Backend
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.interface.norms import NORMS
 from fastopt_kernels.table import Column
@@ -49,7 +48,7 @@ class Entry(NamedTuple):
 class _Group(NamedTuple):
     """Tensors that one kernel call can step."""
 
-    fused: bool
+    dense: bool
     indices: list[int]
     params: Column
     slots: dict[str, Column]
@@ -96,17 +95,17 @@ class Tensors:
                 }
                 self.params.append(param)
                 slots.append(views)
-                fused = suits_fused_kernels([param, *views.values()])
-                alike.setdefault((param.dtype, fused, tuple(views)), []).append(index)
+                dense = suits_fused_kernels([param, *views.values()])
+                alike.setdefault((param.dtype, dense, tuple(views)), []).append(index)
             footprint = call.footprint()
             call.nothing_written()
 
         self._groups = []
-        for (_, fused, keys), indices in alike.items():
+        for (_, dense, keys), indices in alike.items():
             params = Column.of([self.params[i] for i in indices])
             columns = {key: Column.of([slots[i][key] for i in indices]) for key in keys}
             inputs = RepeatedInputs([entries[i].grad_label for i in indices], params, footprint)
-            self._groups.append(_Group(fused, indices, params, columns, inputs))
+            self._groups.append(_Group(dense, indices, params, columns, inputs))
 
     @contextmanager
     def reading(self, grads: Sequence[Any], zeros: Sequence[int] = ()) -> Iterator[PendingStep]:
@@ -124,13 +123,18 @@ class Tensors:
 
 
 class _Work(NamedTuple):
-    """The tensors of a group that have a gradient."""
+    """Tensors of a group that have a gradient. Unless `dense`, each takes a call of its own."""
 
-    backend: Backend
+    dense: bool
     indices: list[int]
     grads: Column
     params: Column
     slots: dict[str, Column]
+
+    def take(self, positions: list[int], dense: bool) -> _Work:
+        slots = {key: column.take(positions) for key, column in self.slots.items()}
+        grads, params = self.grads.take(positions), self.params.take(positions)
+        return _Work(dense, [self.indices[i] for i in positions], grads, params, slots)
 
 
 class PendingStep:
@@ -142,7 +146,7 @@ class PendingStep:
         self._call = call
         self._torch_params = torch_params
         self._work: list[_Work] = []
-        for fused, indices, params, slots, inputs in groups:
+        for dense, indices, params, slots, inputs in groups:
             own = grads if len(groups) == 1 else [grads[index] for index in indices]
             positions = None
             if any(map(operator.is_, own, repeat(None))):
@@ -151,19 +155,28 @@ class PendingStep:
                 params = params.take(positions)
                 slots = {key: column.take(positions) for key, column in slots.items()}
             if own:
-                backend = call.backend if fused else "generic"
-                checked = inputs.read(call, own, positions)
-                self._work.append(_Work(backend, indices, checked, params, slots))
+                checked, strided = inputs.read(call, own, positions)
+                work = _Work(dense, indices, checked, params, slots)
+                if dense and strided:
+                    self._work.append(work.take(strided, dense=False))
+                    work = work.take(sorted({*range(len(own))} - {*strided}), dense=True)
+                if work.indices:
+                    self._work.append(work)
 
     def norm(self) -> float:
-        norms = [NORMS.on(work.backend).global_norm(work.grads) for work in self._work]
-        return joint_norm(fetch(self._call, norms))
+        self._conform_grads()
+        kernels = NORMS.on(self._call.backend)
+        return joint_norm(fetch(self._call, [kernels.global_norm(w.grads) for w in self._work]))
 
     def measure(self, average: str) -> tuple[float, float, float, float]:
         """`Norms.measure` over all groups, where `average` is the key of b's slot."""
-        results = [
-            NORMS.on(work.backend).measure(work.grads, work.slots[average]) for work in self._work
-        ]
+        self._conform_grads()
+        kernels, results = NORMS.on(self._call.backend), []
+        for dense, _, grads, params, slots in self._work:
+            averages: Sequence[Array] = slots[average]
+            if not dense:
+                averages = list(map(self._call.conformed, averages, params))
+            results.append(kernels.measure(grads, averages))
         norms, products, squares, nonzeros = zip(*fetch(self._call, results), strict=True)
         return joint_norm(norms), sum(products), sum(squares), sum(nonzeros)
 
@@ -175,20 +188,31 @@ class PendingStep:
     ) -> None:
         """Step each tensor that has a gradient. Tensors with equal `keys` share coefficients."""
         launches = []
-        for backend, indices, grads, params, slots in self._work:
+        for dense, indices, grads, params, slots in self._work:
             own_keys = keys if len(indices) == len(keys) else [keys[index] for index in indices]
             alike = own_keys.count(own_keys[0]) == len(own_keys)  # Quicker than hashing them.
             distinct = own_keys[:1] if alike else dict.fromkeys(own_keys)
             rows = {key: row for row, key in enumerate(distinct)}
             coefficients = [coefficients_for(key, params[0].dtype) for key in rows]
             choices = [0] * len(indices) if alike else [rows[key] for key in own_keys]
-            arguments = (coefficients, choices, grads, [params, *slots.values()])
-            launches.append((FIRST_ORDER.on(backend), arguments))
+            launches.append((dense, coefficients, choices, grads, [params, *slots.values()]))
         # Coefficients can be refused, so nothing is written until all of them are made.
         if self._torch_params:
             mark_changed(self._torch_params)
-        for kernels, arguments in launches:
-            kernels.step_many(*arguments, grad_scale)
+        kernels = FIRST_ORDER.on(self._call.backend)
+        for dense, coefficients, choices, grads, written in launches:
+            if dense:
+                kernels.step_many(coefficients, choices, grads, written, grad_scale)
+            else:
+                for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
+                    kernels.step_strided(coefficients[choice], grad, arrays, grad_scale)
+
+    def _conform_grads(self) -> None:
+        """A gradient that is read twice is worth bringing into its parameter's layout and dtype."""
+        for position, work in enumerate(self._work):
+            if not work.dense:
+                grads = Column.of(list(map(self._call.conformed, work.grads, work.params)))
+                self._work[position] = work._replace(grads=grads)
 
 
 class Guard(CheckedSettings):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +44,9 @@ class Column(Sequence[Array]):
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self._array_at, range(len(self.sizes)))
 
     def __getitem__(self, position: Any) -> Array:
         return self._array_at(position)

@@ -16,6 +16,7 @@ from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at
 from fastopt_kernels.cpu.runtime import Compiled, kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
+from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
 from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, narrowed, store_each
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
@@ -53,6 +54,32 @@ def step_many(
         table,
         thread_count(int(table[0, -1]), _THREADED_FROM),
     )
+
+
+def step_strided(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+) -> None:
+    step_tiles = _strided_entry_point(
+        type(coefficients), written[0].dtype, grad.dtype, len(written)
+    )
+    tiling, threads = tiling_of((*written, grad)), thread_count(grad.size, _THREADED_FROM)
+    step_tiles(
+        coefficients,
+        split_scale(grad_scale),
+        0.0,
+        id(grad),
+        tuple(map(id, written)),
+        tiling,
+        threads,
+    )
+
+
+@functools.cache
+def _strided_entry_point(formula: Any, dtype: Any, grad_dtype: Any, roles: int) -> Compiled:
+    c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
+    scales, ids = types.UniTuple(numba.from_dtype(dtype), 2), types.UniTuple(types.int64, roles)
+    rest = (numba.from_dtype(grad_dtype), types.int64, ids, types.int64[:, ::1], types.int64)
+    return cast(Compiled, cast(Any, _step_tiles).compile((c, scales, *rest)))
 
 
 @functools.cache
@@ -140,3 +167,63 @@ def _sweep_table(
         c = as_tuple(coefficients[choices[tensor]], rule)
         written = as_tuple(table[2:, tensor], roles)
         _sweep(c, scales[0], scales[1], table[1, tensor], written, first, end)
+
+
+@kernel
+def _step_tiles(
+    c: Coefficients,
+    scales: tuple[float, float],
+    like_grad: float,
+    grad: int,
+    written: Ids,
+    tiling: Array,
+    threads: int,
+) -> None:
+    arguments = (c, scales, like_grad, data_addresses((grad,))[0], data_addresses(written), tiling)
+    parallel_for(threads, count_tiles(tiling), _sweep_tiles, arguments)
+
+
+@kernel
+def _sweep_tiles(
+    c: Coefficients,
+    scales: tuple[float, float],
+    like_grad: float,
+    grad: int,
+    written: Addresses,
+    tiling: Array,
+    first: int,
+    end: int,
+) -> None:
+    """Sweep each row of a tile, in place for the arrays that have it contiguous and in dtype."""
+    like, roles = scales[0], len(written)
+    width = np.finfo(like).bits // 8
+    converts = np.finfo(like_grad).bits != np.finfo(like).bits
+    # The extra line keeps the elements of a column from competing for one set of the cache.
+    pitch = tiling[TILE_LENGTHS, -1] * width + _CACHE_LINE
+    scratch = np.empty((roles + 1, tiling[TILE_LENGTHS, -2] * pitch), np.uint8)
+    row_starts, row_strides = np.empty(roles + 1, np.int64), np.empty(roles + 1, np.int64)
+    for index in range(first, end):
+        for role in range(roles + 1):
+            tile = locate(tiling, index, role, written[role] if role < roles else grad)
+            dense = _in_scratch(scratch[role], pitch, width, tile)
+            if role < roles and tile.column_stride != width:
+                copy_tile(tile, like, dense, like)
+            elif role == roles and (tile.column_stride != width or converts):
+                copy_tile(tile, like_grad, dense, like)
+            else:
+                dense = tile
+            row_starts[role], row_strides[role] = dense.address, dense.row_stride
+        for _ in range(tile.rows):
+            row = as_tuple(row_starts, written)
+            _sweep(c, like, scales[1], row_starts[roles], row, np.int64(0), tile.columns)
+            for role in range(roles + 1):
+                row_starts[role] += row_strides[role]
+        for role in range(roles):
+            tile = locate(tiling, index, role, written[role])
+            if tile.column_stride != width:
+                copy_tile(_in_scratch(scratch[role], pitch, width, tile), like, tile, like)
+
+
+@kernel
+def _in_scratch(scratch: Array, pitch: int, width: int, tile: Tile) -> Tile:
+    return Tile(np.int64(scratch.ctypes.data), pitch, width, tile.rows, tile.columns)

@@ -24,6 +24,16 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
     return result(address, like), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def cast_like(_: Any, value: Any, like: Any) -> Any:
+    """A number in the type of `like`."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], value, like)
+
+    return like(value, like), generate
+
+
 @kernel
 def data_addresses(ids: tuple[int, ...]) -> Any:
     """`arrays.address` for the NumPy arrays with these ids, which the caller must keep alive."""

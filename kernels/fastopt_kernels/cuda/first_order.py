@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, address, device_module
+from fastopt_kernels.arrays import Array, address, device_module, is_aligned
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     cuda,
@@ -52,6 +52,21 @@ def step_many(
     rule, roles = narrowed(coefficients[0], dtype), (0,) * len(written)
     scales = narrowed(split_scale(grad_scale), dtype)
     launch(_step_tiles, int(table[-1, TILES]), rule, roles, scales, *_uploaded(table, per_tensor))
+
+
+def step_strided(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+) -> None:
+    """CuPy copies whatever is not in C order, there and back."""
+    dtype = written[0].dtype
+    grad, *dense = (
+        a if a.dtype == dtype and a.flags.c_contiguous and is_aligned(a) else a.astype(dtype, "C")
+        for a in (grad, *written)
+    )
+    step(coefficients, grad, dense, grad_scale)
+    for array, stepped in zip(written, dense, strict=True):
+        if stepped is not array:
+            array[...] = stepped
 
 
 def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:

@@ -19,8 +19,7 @@ Coefficients: TypeAlias = tuple[float, ...]
 
 
 class FirstOrder(Protocol):
-    """The arrays of a call have one dtype. Those of a tensor have one shape and one dense layout,
-    except on `generic`, which takes any strides."""
+    """The arrays of a call have one dtype, and those of a tensor one shape and one dense layout."""
 
     def step(self, coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
         """Apply a rule to one tensor."""
@@ -38,6 +37,11 @@ class FirstOrder(Protocol):
         Tensor i has the gradient `grad_scale * grads[i]`, the arrays `written[role][i]`, and
         the coefficients `coefficients[choices[i]]`.
         """
+
+    def step_strided(
+        self, coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+    ) -> None:
+        """`step` for arrays of any strides, and a gradient of either float type."""
 
 
 FIRST_ORDER = Family[FirstOrder]("first_order")

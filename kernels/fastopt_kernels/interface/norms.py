@@ -12,8 +12,8 @@ from fastopt_kernels.interface import Family
 class Norms(Protocol):
     """Each takes one or more arrays of one dtype, in one kernel call or launch.
 
-    The arrays are dense, and paired ones share a layout, except on `generic`, which takes any
-    strides. Results are float64 arrays that stay on the device.
+    The arrays are dense, and paired ones share a layout. Results are float64 arrays that stay on
+    the device.
     """
 
     def global_norm(self, arrays: Sequence[Array]) -> Array:

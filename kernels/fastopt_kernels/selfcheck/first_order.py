@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fastopt_kernels.formulas.first_order import FORMULAS
+from fastopt_kernels.formulas.first_order import FORMULAS, adam
 from fastopt_kernels.interface.first_order import Coefficients, FirstOrder
-from fastopt_kernels.selfcheck import Case, Inputs
+from fastopt_kernels.selfcheck import Case, Inputs, case
 
 _SHAPES = [(3, 1400), (0,), (), (300,)]
 
@@ -36,6 +36,14 @@ def _cases_for(formula: Any) -> Iterator[Case]:
     moves = f"{1 + 2 * roles}n"
     yield Case("first_order", name, one, moves)
     yield Case("first_order", f"{name}_many", many, moves)
+
+
+@case(moves="13n")
+def step_strided(kernels: FirstOrder, make: Inputs) -> object:
+    buffer, slots = make.normal(40, 1200), [make.positive(40, 600) for _ in range(2)]
+    grad = make.array(make.rng.random((600, 40)), "float64").T
+    kernels.step_strided(_coefficients(adam, make), grad, [buffer[:, ::2], *slots], 0.3)
+    return buffer, slots
 
 
 CASES = [case for formula in FORMULAS for case in _cases_for(formula)]

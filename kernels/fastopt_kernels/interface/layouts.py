@@ -1,0 +1,23 @@
+"""Bringing an input into the layout and dtype that the other kernels need."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface import Family
+
+
+class Layouts(Protocol):
+    def copy(self, source: Array, target: Array) -> None:
+        """Copy between disjoint arrays of one shape, any strides, and float32 or float64."""
+
+
+LAYOUTS = Family[Layouts]("layouts")
+
+if TYPE_CHECKING:
+    from fastopt_kernels.cpu import layouts as cpu
+    from fastopt_kernels.cuda import layouts as cuda
+    from fastopt_kernels.generic import layouts as generic
+
+    _BACK_ENDS: tuple[Layouts, ...] = (generic, cpu, cuda)

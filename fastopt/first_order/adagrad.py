@@ -68,9 +68,10 @@ def adagrad_step(
     Args:
         param: x, written.
         grad: g, only read.
-        grad_sq_sum: G, written. PyTorch starts it at zero, and optax at 0.1.
+        grad_sq_sum: G, written. PyTorch starts it at zero, and optax at 0.1. Beyond the
+            dtype's range it is stored as `adam_moments` stores v.
         lr: The learning rate.
-        eps: ε, above zero.
+        eps: ε. In float32 at least 1.1e-19 outside the root, since tiny squares vanish.
         eps_mode: Which of the two formulas.
         lr_decay: Divides lr by 1 + (step − 1) · lr_decay. It needs `step`.
         weight_decay: Adds weight_decay · x to the gradient.

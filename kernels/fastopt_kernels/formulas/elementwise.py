@@ -1,4 +1,4 @@
-"""What a first-order formula may call, beside arithmetic, comparisons and `abs`.
+"""What a first-order formula may use, beside + - * / < > & and `abs`.
 
 These are the forms for whole arrays. `compiled.py` has those for one element, and `cpu/lanes.py`
 those for a SIMD vector.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,8 +13,6 @@ from fastopt import _checks
 from fastopt._intake import is_array, on_host
 from fastopt._state.format import ADDED_LATER
 from fastopt_kernels.arrays import Array
-
-Record = TypeVar("Record")
 
 
 class SavedFields:
@@ -54,11 +52,6 @@ class SavedFields:
     def section(self, key: object, kind: str | None = None) -> SavedFields:
         """An entry that is itself a dict."""
         return SavedFields(self[key], kind, self._label(key))
-
-    def record(self, key: str, like: Record) -> Record:
-        """An entry that came from a NamedTuple's `_asdict()`, as such a tuple again, unchecked."""
-        section, record_type = self.section(key), cast(Any, type(like))
-        return cast(Record, record_type(*(section[field] for field in record_type._fields)))
 
     def sections(self, key: str, length: int) -> list[SavedFields]:
         """An entry that is a list of so many dicts."""

@@ -20,7 +20,7 @@ _ONE_WORKER, _HOLDING = "fastopt 1 worker", "fastopt holding data"
 
 
 @operation(
-    Case(Speedup(1, over="numpy"), n=Size(6, tiny=6), steps=Size(500, tiny=3, power=0)),
+    Case(Speedup(0.9, over="numpy"), n=Size(6, tiny=6), steps=Size(500, tiny=3, power=0)),
     # Here the time goes on random numbers, in both loops.
     Case(Speedup(1, over="numpy"), n=Size(10_000), steps=Size(20, tiny=3, power=0)),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
@@ -19,7 +19,7 @@ from fastopt._workers import Pool
 from fastopt._workers.serial import SerialPool
 from fastopt.stochastic.drawing import Drawer, Request, draw_on
 from fastopt.stochastic.samples import alike
-from fastopt.stochastic.statefulness import refuse_in_step
+from fastopt.stochastic.statefulness import in_step, unfit_for_workers
 from fastopt.stochastic.witnesses import Digest, Witness, Witnesses, data_digests
 from fastopt_kernels.arrays import Array, to_host
 
@@ -134,9 +134,10 @@ class SamplingJob(ABC):
 
     def _refuse_state(self, pool: Pool) -> None:
         workers = min(pool.size, self.most_workers)
-        probes: Sequence[Any] = list(pool.map([methodcaller("probe", self._first)] * workers))
+        probes = list(pool.map([methodcaller("probe", self._first)] * workers))
         for name, label in self.task.labels.items():
-            refuse_in_step(label, [probe[name] for probe in probes])
+            if in_step([probe[name] for probe in probes]):
+                raise unfit_for_workers(label)
 
     def _keep_unchanged(self, now: dict[str, list[Digest]]) -> None:
         self._data = {

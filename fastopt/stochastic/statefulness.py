@@ -58,21 +58,19 @@ class StateDetector:
         self._first_on_worker: Array | None = None
 
     def on_worker(self) -> list[int]:
-        """Refuse a function that keeps state. Returns its checksums, for `refuse_in_step`.
+        """Refuse a function that keeps state. Returns its checksums, to compare between workers.
 
         A later call also finds state that changes too seldom to show at once.
         """
         draws = self._alternate(self._function, pinned=False)
         first, _ = next(draws)
         if checksums := _checksums_if_varying(draws):
-            snapshot, twins = FunctionSnapshot(self._function, self._largest), []
-            with suppress(Exception):  # Then the comparison between workers must do.
-                twins = [_checksums_if_varying(self._alternate(snapshot.copy())) for _ in range(2)]
-            refuse_in_step(self._label, twins)
+            if self._copies_vary_in_step(FunctionSnapshot(self._function, self._largest)):
+                raise unfit_for_workers(self._label)
         elif self._first_on_worker is None:
             self._first_on_worker = first
         elif not alike(first, self._first_on_worker):
-            raise _unfit_for_workers(self._label)
+            raise unfit_for_workers(self._label)
         return checksums
 
     def snapshot_if_stateful(self) -> FunctionSnapshot | None:
@@ -83,11 +81,13 @@ class StateDetector:
             return None
         snapshot = FunctionSnapshot(self._function, self._largest)
         try:
-            copy = snapshot.copy()
-            if not self._varies(copy):
+            if not self._varies(snapshot.copy()):
                 return None
+            if self._copies_vary_in_step(snapshot):
+                return snapshot
+            # Either it draws fresh entropy, or its copies share state with it.
             before = zlib.crc32(pickled_with_modules(self._function)[0])
-            self._varies(copy)
+            self._varies(snapshot.copy())
             if zlib.crc32(pickled_with_modules(self._function)[0]) == before:
                 return snapshot
             obstacle = "it lies in a module, a class or a large array"
@@ -100,6 +100,13 @@ class StateDetector:
             f"That state cannot be copied ({obstacle}). Draw from the rng argument alone, and keep "
             "a baseline in an attribute or a closure"
         )
+
+    def _copies_vary_in_step(self, snapshot: FunctionSnapshot) -> bool:
+        with suppress(Exception):  # What cannot be copied, or run so often, shows nothing.
+            return in_step(
+                [_checksums_if_varying(self._alternate(snapshot.copy())) for _ in (1, 2)]
+            )
+        return False
 
     def _varies(self, function: Gradient) -> bool:
         return any(varies for _, varies in self._alternate(function))
@@ -129,14 +136,13 @@ def _checksums_if_varying(draws: Iterator[tuple[Array, bool]]) -> list[int]:
     return list(checksums) if varies[-1] else []
 
 
-def refuse_in_step(label: str, probes: Sequence[list[int]]) -> None:
-    """Refuse a function if two copies of it varied in the same way, for as long as both ran."""
-    for one, other in combinations(filter(None, probes), 2):
-        if one[: len(other)] == other[: len(one)]:
-            raise _unfit_for_workers(label)
+def in_step(checksums: Sequence[list[int]]) -> bool:
+    """Whether two copies of a function varied in the same way, for as long as both ran."""
+    pairs = combinations(filter(None, checksums), 2)
+    return any(one[: len(other)] == other[: len(one)] for one, other in pairs)
 
 
-def _unfit_for_workers(label: str) -> StatefulFunctionError:
+def unfit_for_workers(label: str) -> StatefulFunctionError:
     return StatefulFunctionError(
         f"{label} {_CAUSE}. Each worker would advance its own copy of that, and the result would "
         "be wrong. Draw from the rng argument alone, or use workers=1"

@@ -206,13 +206,14 @@ def test_data_with_a_tenth_of_the_rows_changed_are_refused(tmp_path, n_samples):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
 def test_one_changed_row_of_an_array_is_refused_but_rounding_is_not(path, dtype):
+    x0 = X0.astype("float32")
     targets = (10 * np.random.default_rng(0).normal(size=200_000)).astype(dtype)
-    run(3, minibatches(targets), checkpoint=path)
+    run(3, minibatches(targets), x0, checkpoint=path)
     rounded = targets if dtype == "int8" else np.nextafter(targets, np.inf, dtype=dtype)
-    run(4, minibatches(rounded), checkpoint=path)
+    run(4, minibatches(rounded), x0, checkpoint=path)
     rounded[150_000] += 20
     with pytest.raises(ValueError, match=r"grad holds an array of shape \(200000,\) whose data"):
-        run(5, minibatches(rounded), checkpoint=path)
+        run(5, minibatches(rounded), x0, checkpoint=path)
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])

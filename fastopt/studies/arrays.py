@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import pickle
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from fastopt._intake import Call
 from fastopt_kernels.arrays import Array, to_host
+
+Tree = TypeVar("Tree")
 
 
 def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
@@ -16,3 +19,8 @@ def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Ar
         return value.copy()
     with Call(**{name: value}) as call:
         return np.array(to_host(call.read(name, value, dtype=np.float64, shape=shape)))
+
+
+def deep_copy(tree: Tree) -> Tree:
+    """`copy.deepcopy`, which takes several times as long over many small arrays."""
+    return cast(Tree, pickle.loads(pickle.dumps(tree, pickle.HIGHEST_PROTOCOL)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +16,8 @@ from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.settings import checked_batch_size
 from fastopt.stochastic.streams import resolve_seed
 from fastopt.stochastic.witnesses import Witnesses
-from fastopt.studies.batch import Batch
+from fastopt.studies.arrays import deep_copy
+from fastopt.studies.batch import Batch, Calls
 from fastopt.studies.inference.summary import findings_at_point, issue_warnings, summarise
 from fastopt.studies.inference.sums import PointSums
 from fastopt.studies.job import StudyJob
@@ -205,10 +205,9 @@ class _MeasureJob(StudyJob):
         plan, rows, before = self.plan, self._call_rows, self._totals
         count = min(self._chunk_rows, self.total - request.cuts[0])
         starts = range(0, count - rows + 1, rows) if plan.batched else None
-        batches = {
-            name: Batch.of(draw, count, request.cuts, starts, rows) for name, draw in draws.items()
-        }
-        sums, witnesses = copy.deepcopy(before.sums), before.witnesses.copy()
+        calls = Calls(request.cuts, starts, rows)
+        batches = {name: Batch.of(draw, calls, count) for name, draw in draws.items()}
+        sums, witnesses = deep_copy(before.sums), before.witnesses.copy()
         for name, batch in batches.items():
             if name not in sums:
                 sums[name] = PointSums(plan.layout.size, list(batch.samples.parts))

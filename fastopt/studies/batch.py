@@ -13,6 +13,20 @@ from fastopt.stochastic.samples import Samples
 from fastopt_kernels.arrays import Array, to_host
 
 
+class Calls(NamedTuple):
+    """How the samples of a request are drawn.
+
+    Attributes:
+        cuts: Those of the request.
+        step_starts: If batched, the first row of each independent group that is drawn as a step is.
+        step_rows: The rows in such a group.
+    """
+
+    cuts: tuple[int, ...]
+    step_starts: Sequence[int] | None = None
+    step_rows: int = 1
+
+
 class Batch(NamedTuple):
     """One estimator's samples at one point, which are all finite, and what they cost.
 
@@ -28,26 +42,20 @@ class Batch(NamedTuple):
     step_means: Array | None = None
 
     @classmethod
-    def of(
-        cls, draw: Draw, count: int, cuts: Sequence[int], starts: Sequence[int] | None, width: int
-    ) -> Batch:
-        """A draw's first `count` samples, as float64 NumPy arrays.
-
-        Args:
-            cuts: Those of the request.
-            starts: If it is batched, the first row of each group of `width` that makes a step.
-        """
+    def of(cls, draw: Draw, calls: Calls, count: int) -> Batch:
+        """A draw's first `count` samples, as float64 NumPy arrays."""
+        cuts, starts, width = calls
         total = _on_host(draw.samples.total)
-        parts = {name: _on_host(rows[:count]) for name, rows in draw.samples.parts.items()}
+        parts = {name: _on_host(part[:count]) for name, part in draw.samples.parts.items()}
         samples = Samples(total[:count], parts)
         if starts is None:
             return cls(samples, draw.cost)
         end = cuts[0] + count
-        calls = tuple(min(stop, end) - start for start, stop in pairwise(cuts) if start < end)
+        rows = tuple(min(stop, end) - start for start, stop in pairwise(cuts) if start < end)
         means = np.empty((len(starts), total.shape[1]))
         for mean, start in zip(means, starts, strict=True):
             np.add.reduce(total[start : start + width], out=mean)
-        return cls(samples, draw.cost, calls, means / width)
+        return cls(samples, draw.cost, rows, means / width)
 
 
 def _on_host(rows: Array) -> Array:

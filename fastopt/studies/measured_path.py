@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +16,16 @@ from fastopt.stochastic.drawing import Drawer, Draws, Request
 from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.settings import AdamSettings
 from fastopt.stochastic.witnesses import Witnesses
-from fastopt.studies.batch import Batch
+from fastopt.studies.arrays import deep_copy
+from fastopt.studies.batch import Batch, Calls
 from fastopt.studies.inference.paths import Replicate
 from fastopt.studies.inference.sums import PathSums
 from fastopt.studies.plan import ESTIMATOR_LABEL, StudyPlan
 from fastopt_kernels.arrays import Array, ieee_silently
+
+# A step of one row has none that depend on each other, so repeating it is only a cross-check on
+# the measured rows. At every step it would cost a third more time.
+_STEPS_PER_SINGLE_REPEAT = 4
 
 
 @dataclass(frozen=True)
@@ -36,27 +40,18 @@ class PathPlan:
     objective: Callable[[Any], Any] | None
     record_every: int
 
-    @cached_property
-    def cuts(self) -> tuple[int, ...]:
-        """Those of a step. If batched, its driving calls are made at least twice.
-
-        Rows of one call may depend on each other, so only a second such step can show how much
-        their mean varies.
-        """
+    def calls_at(self, step: int) -> Calls:
+        """Rows of one call may depend on each other, so only repeats show how a step varies."""
         adam = self.adam
-        if not adam.batched or self.step_starts[-1] < adam.n_draws:
-            return adam.cuts
-        return adam.cuts + tuple(
-            adam.n_draws + cut for cut in adam.cuts if 0 < cut <= adam.n_samples
-        )
-
-    @cached_property
-    def step_starts(self) -> tuple[int, ...]:
-        """The first row of each group that is drawn just as the driving rows are."""
-        driving, count = self.adam.n_samples, self.adam.n_draws
-        if count == 2 * driving or (self.adam.batch_size and count > 2 * driving):
-            return tuple(range(0, count - driving + 1, driving))
-        return (0, count)
+        driving, count = adam.n_samples, adam.n_draws
+        if not adam.batched:
+            return Calls(adam.cuts)
+        if count == 2 * driving or (adam.batch_size and count > 2 * driving):
+            return Calls(adam.cuts, range(0, count - driving + 1, driving), driving)
+        if driving == 1 and step % _STEPS_PER_SINGLE_REPEAT != 1:
+            return Calls(adam.cuts)
+        repeat = tuple(count + cut for cut in adam.cuts if 0 < cut <= driving)
+        return Calls(adam.cuts + repeat, (0, count), driving)
 
     def objective_at(self, x: Array) -> float:
         if self.objective is None:
@@ -96,17 +91,17 @@ class MeasuredPath:
         """A path that can go on without changing this one."""
         other = copy.copy(self)
         other.adam, other.objectives = self.adam.copy(), self.objectives.copy()
-        other.sums, other.window_sums = copy.deepcopy((self.sums, self.window_sums))
+        other.sums, other.window_sums = deep_copy((self.sums, self.window_sums))
         other.witnesses = self.witnesses and self.witnesses.copy()
         return other
 
     def advance(self, plan: PathPlan, draw: Callable[[Request], Draws]) -> None:
         """Take a step. If this raises, the path is spoilt."""
         x, step, settings = self.adam.x, self.adam.step + 1, plan.adam
-        identity = (self.driver, self.replicate)
-        request = Request(self.drawn, self.adam.seed, x, step, plan.cuts, identity)
+        calls, identity = plan.calls_at(step), (self.driver, self.replicate)
+        request = Request(self.drawn, self.adam.seed, x, step, calls.cuts, identity)
         draws, exact = draw(request), plan.study.exact_gradient(x)
-        self._measure(plan, draws, exact, step)
+        self._measure(plan, draws, calls, exact)
         self.adam.advance(settings, draws[self.driver].samples.first(settings.n_draws))
         if plan.objective is not None and step % plan.record_every == 0:
             self.objectives[step // plan.record_every - 1] = plan.objective_at(self.adam.x)
@@ -154,13 +149,9 @@ class MeasuredPath:
         return -(-self.adam.step // plan.record_every)
 
     @ieee_silently
-    def _measure(self, plan: PathPlan, draws: Draws, exact: Array | None, step: int) -> None:
-        study, settings = plan.study, plan.adam
-        starts = plan.step_starts if settings.batched else None
-        batches = {
-            name: Batch.of(draw, settings.n_variance_samples, plan.cuts, starts, settings.n_samples)
-            for name, draw in draws.items()
-        }
+    def _measure(self, plan: PathPlan, draws: Draws, calls: Calls, exact: Array | None) -> None:
+        study, step, count = plan.study, self.adam.step + 1, plan.adam.n_variance_samples
+        batches = {name: Batch.of(draw, calls, count) for name, draw in draws.items()}
         for name in self.measured:
             if name not in self.sums:
                 self.sums[name] = PathSums(study.layout.size, list(batches[name].samples.parts))

@@ -70,8 +70,8 @@ class CompareJob(StudyJob):
         self._shares_samples = len(self._paths) == 1 and not adam.batched
         self.total = plan.steps
         self.most_workers = adam.n_draws if self._shares_samples else len(self._paths)
-        first = Request(plan.study.names, seed, plan.x0, 1, plan.cuts)
-        measures_more = len(self._paths) > 1 or plan.cuts[-1] > adam.n_samples
+        first = Request(plan.study.names, seed, plan.x0, 1, plan.calls_at(1).cuts)
+        measures_more = len(self._paths) > 1 or first.cuts[-1] > adam.n_samples
         super().__init__(self._drawer, checkpoint, first, adam.n_samples if measures_more else None)
 
         vouching = [path for path in self._paths if path.replicate == 0 and checkpoint.path]

@@ -213,3 +213,12 @@ def test_a_batched_steps_calls_are_made_at_least_twice(driving, measured, batch_
     steps = np.concatenate([rows for rows in drawn if len(rows) <= driving]).reshape(-1, driving)
     assert_allclose(study["g"].step_variance.value, steps.mean(axis=1).var(ddof=1))
     assert_allclose(study["g"].mean_variance.value, np.concatenate(drawn)[:measured].var(ddof=1))
+
+
+def test_a_step_of_one_row_is_repeated_now_and_then_and_shows_what_rows_share():
+    def shared_noise(x, rng, k):
+        return np.full((k, 50), rng.standard_normal(50))
+
+    study = studies.compare({"g": shared_noise}, np.zeros(50), 40, batched=True, seed=0)
+    assert study["g"].mean_variance.high < 0.2
+    assert study["g"].step_variance.low < 1 < study["g"].step_variance.high < 1.2

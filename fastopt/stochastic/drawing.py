@@ -94,7 +94,10 @@ class Drawer:
 
     def samples(self, name: str, request: Request) -> Samples:
         """One function's samples, which are neither timed nor searched for NaN."""
-        draw, x, step = self._sampler(name, request.seed).draw, request.x, request.step
+        _, seed, x, step, cuts, _ = request
+        draw = self._sampler(name, seed).draw
+        if len(cuts) == 2 and not self._copies:  # The usual step, where every microsecond shows.
+            return draw(x, step, cuts[0], cuts[1], self.functions[name])
         return Samples.join([draw(x, step, *call) for call in self._calls(name, request)])
 
     def probe(self, request: Request) -> dict[str, list[int]]:

@@ -144,7 +144,7 @@ class _AdamJob(SamplingJob):
         self._path, self._witnesses = AdamPath(settings, x, seed), Witnesses(seed)
         drawer = Drawer({"grad": grad}, layout, settings.batched, label="{}")
         n_driving = settings.n_samples if settings.n_draws > settings.n_samples else None
-        super().__init__(drawer, checkpoint, self._next_request(), n_driving)
+        super().__init__(drawer, checkpoint, self._request(1), n_driving)
 
         start = {"x0": x.reshape(layout.shape), "dtype": str(layout.dtype), "seed": seed}
         saved = checkpoint.resume({**settings.as_dict(), **start, "batched": settings.batched})
@@ -159,11 +159,11 @@ class _AdamJob(SamplingJob):
         self.check_samples(pool, self._witnesses)
 
     def work(self, pool: Pool) -> Iterator[None]:
-        while self.done < self.total and not self._stopped:
+        for step in range(self.done + 1, self.total + 1):
             try:
-                self._step(pool)
+                self._step(pool, self._request(step))
             except SamplingError as error:
-                error.step = self.done + 1
+                error.step = step
                 raise
             yield
             if self._callback is not None:
@@ -171,6 +171,7 @@ class _AdamJob(SamplingJob):
                     self._callback(self._path.latest(self._settings))
                 except StopIteration:
                     self._stopped = True
+                    return
 
     def result(self, lean: bool = False) -> Run:
         return self._path.run(self._settings, stopped=self._stopped, lean=lean)
@@ -194,12 +195,11 @@ class _AdamJob(SamplingJob):
             witness = SavedFields({**witness.entries, **entries}, name=witness.name)
         self._witnesses = Witnesses.from_state(witness, settings.layout)
 
-    def _next_request(self) -> Request:
-        path = self._path
-        return Request(("grad",), path.seed, path.x, path.step + 1, self._settings.cuts)
+    def _request(self, step: int) -> Request:
+        return Request(("grad",), self._path.seed, self._path.x, step, self._settings.cuts)
 
-    def _step(self, pool: Pool) -> None:
-        request, settings = self._next_request(), self._settings
+    def _step(self, pool: Pool, request: Request) -> None:
+        settings = self._settings
         if isinstance(pool, SerialPool):  # The pool and the timing would slow a cheap step.
             samples = self.task.samples("grad", request)
         else:

@@ -62,7 +62,7 @@ class AdamPath:
         return other
 
     def advance(self, settings: AdamSettings, samples: Samples) -> None:
-        """Take the next step, on samples drawn at `x`. If this raises, nothing has changed."""
+        """Take a step, on samples drawn at `x`. If this raises, the path can only be read."""
         finished, adam = self._position
         step, lr, layout = finished + 1, settings.lr_at(finished + 1), settings.layout
         if step == 1:
@@ -87,13 +87,13 @@ class AdamPath:
                 step=step,
             )
 
-        self._lrs[finished:] = array("d", [lr])
-        self._variances[finished * len(variances) :] = array("d", variances)
+        self._lrs.append(lr)
+        self._variances.fromlist(variances)
         kept = settings.kept_steps(step)
         if step in kept:
             self._points[step] = x.copy()
         if settings.keep_samples:
-            self._samples[finished:] = [samples.total]
+            self._samples.append(samples.total)
         self._position = (step, adam)
         if len(self._points) > len(kept):
             self._points = {past: self._points[past] for past in kept}

@@ -35,8 +35,9 @@ class Bins:
 
     def deal(self, units: Array, spreads: Array) -> None:
         """Take in (k, series) squared deviations, given the number of each row's unit."""
-        np.add.at(self.sums, units % _BINS, spreads)
-        np.add.at(self.counts, units % _BINS, 1)
+        bins = units % _BINS
+        self.sums += np.transpose([np.bincount(bins, series, _BINS) for series in spreads.T])
+        self.counts += np.bincount(bins, minlength=_BINS)
         self.squares += (spreads * spreads).sum(axis=0)
 
     def add_unit(self, unit: int, variances: Array, spreads: Array) -> None:

@@ -91,6 +91,14 @@ def test_the_defaults_run_a_function_that_workers_cannot(tmp_path, monkeypatch):
         compat.adam(lambda _: next(gains), workers=2, **options)
 
 
+def test_the_defaults_give_every_sample_to_a_function_that_keeps_state():
+    need("pathos")
+    rows = [[float(number)] for number in range(12)]
+    remaining = iter(rows)
+    history = compat.adam(lambda _: next(remaining), [0.0], 3, sample_n_var=4)
+    assert np.concatenate([samples for *_, samples in history]).tolist() == rows
+
+
 def test_works_in_float64_and_leaves_the_start_alone():
     start = np.ones(2, "float32")
     assert compat.adam(np.negative, start, 1)[0][1].dtype == np.float64

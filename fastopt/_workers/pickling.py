@@ -14,8 +14,7 @@ import marshal
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
@@ -46,35 +45,25 @@ _CACHED_FUNCTION = type(functools.cache(print))
 _registry_lock = threading.RLock()
 
 
-def pickled(task: object) -> bytes:
-    """The task with all that it refers to: by name what workers can import, and the rest by value.
+def pickled_with_modules(task: object) -> tuple[bytes, set[str]]:
+    """A `Parcel`'s pickles and packages. What workers can import goes by name, the rest by value.
 
     Raises:
-        UnsendableError: It holds something that cannot leave this process.
+        UnsendableError: The task holds something that cannot leave this process.
     """
     file = io.BytesIO()
-    with _reaching() as reach:
-        _Pickler(file, reach).dump(task)
-    return file.getvalue()
-
-
-def pickled_with_modules(task: object) -> tuple[bytes, set[str]]:
-    """A `Parcel`'s pickles and packages.
-
-    They share one memo, so an object that both the task and a module hold arrives as one object.
-    """
-    file = io.BytesIO()
-    with _reaching() as reach, open(os.devnull, "wb") as nowhere:
-
-        def sendable(value: object) -> bool:
-            try:
-                _Pickler(nowhere, reach).dump(value)
-            except Exception:
-                return False
-            return not isinstance(value, np.memmap)  # It may be larger than the memory.
-
+    with _registry_lock, ExitStack() as undo:
+        reach = _Reach(undo)
+        sendable = functools.partial(_is_sendable, reach)
+        # With one pickler, an object that both the task and a module hold arrives as one object.
         pickler = _Pickler(file, reach)
-        pickler.dump(task)
+        try:
+            pickler.dump(task)
+        except Exception as error:
+            raise UnsendableError(
+                f"the gradient function cannot be sent to workers ({describe(error)}). Let it "
+                "make or open that object itself, or use workers=1"
+            ) from error
         while name := reach.next_module():
             module = sys.modules[name]
             if reach.is_imported(name):
@@ -85,16 +74,15 @@ def pickled_with_modules(task: object) -> tuple[bytes, set[str]]:
     return file.getvalue(), {name.partition(".")[0] for name in reach.modules}
 
 
-@contextmanager
-def _reaching() -> Iterator[_Reach]:
-    with _registry_lock, ExitStack() as undo:
+def _is_sendable(reach: _Reach, value: object) -> bool:
+    if isinstance(value, np.memmap):  # It may be larger than the memory.
+        return False
+    with open(os.devnull, "wb") as nowhere:
         try:
-            yield _Reach(undo)
-        except Exception as error:
-            raise UnsendableError(
-                f"the gradient function cannot be sent to workers ({describe(error)}). Let it "
-                "make or open that object itself, or use workers=1"
-            ) from error
+            _Pickler(nowhere, reach).dump(value)
+        except Exception:
+            return False
+    return True
 
 
 class _Reach:

@@ -194,9 +194,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _reduce_tensor(tensor: Any) -> Any:
     """Keep a view tied to its tensor. PyTorch would send a copy of the whole with each view."""
     base = getattr(tensor, "_base", None)
-    if base is None or (base.dtype, base.requires_grad) != (tensor.dtype, tensor.requires_grad):
+    if base is None or base.layout != tensor.layout or tensor.is_conj() or tensor.is_neg():
         return NotImplemented
-    if tensor.is_conj() or tensor.is_neg():
+    # Assigning to `.data` parts the two.
+    traits = {(t.untyped_storage().data_ptr(), t.dtype, t.requires_grad) for t in (base, tensor)}
+    if len(traits) > 1:
         return NotImplemented
     return _tensor_view, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 

@@ -228,6 +228,8 @@ def test_pytorch_and_jax_compute_as_they_do_here_and_their_settings_are_put_back
         SIGMA = 1.0
         FLAT = torch.zeros(4)
         TAIL = FLAT[2:]
+        PARTED = FLAT[:1]
+        PARTED.data = torch.ones(1)
 
         @jax.tree_util.register_dataclass
         @dataclasses.dataclass
@@ -261,7 +263,7 @@ def test_pytorch_and_jax_compute_as_they_do_here_and_their_settings_are_put_back
         def report(x):
             FLAT.fill_(SIGMA * x)
             results = jitted(Registered(x)), compiled(x), Scaled.apply(torch.tensor(x))
-            return {float(each) for each in (*results, dispatched(x), TAIL[0])}, settings()
+            return set(map(float, (*results, dispatched(x), TAIL[0], 6 * PARTED))), settings()
     """
     model, x64 = write("lab.model", source), jax.config.jax_enable_x64
     model.SIGMA = 3.0

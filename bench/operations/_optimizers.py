@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -179,3 +181,26 @@ def jitted(
         carried = jax.block_until_ready(compiled(carried, placed))
 
     return Trial(run, lambda: result(carried))
+
+
+def in_place_adam(params: list[Any]) -> Callable[[list[Any]], None]:
+    """Adam with its usual settings as a careful user writes it in NumPy, with no temporaries."""
+    lr, beta1, beta2, eps = 1e-3, 0.9, 0.999, 1e-8
+    states = [[np.zeros_like(param) for _ in range(3)] for param in params]
+    steps = itertools.count(1)
+
+    def step(grads: list[Any]) -> None:
+        t = next(steps)
+        root = math.sqrt(1 - beta2**t)
+        for x, g, (m, v, scratch) in zip(params, grads, states, strict=True):
+            m *= beta1
+            m += np.multiply(g, 1 - beta1, out=scratch)
+            v *= beta2
+            np.square(g, out=scratch)
+            v += np.multiply(scratch, 1 - beta2, out=scratch)
+            np.sqrt(v, out=scratch)
+            scratch += eps * root
+            np.divide(m, scratch, out=scratch)
+            x -= np.multiply(scratch, lr * root / (1 - beta1**t), out=scratch)
+
+    return step

@@ -15,12 +15,12 @@ import numpy as np
 import fastopt
 from bench.clocks import wait_for_idle_threads
 from bench.data import normal
+from bench.operations._optimizers import in_place_adam
 from bench.operations._threaded_calls import CALLS, Action
 from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from bench.targets import AtMost, Speedup
 
 _TURN_SECONDS = 0.015
-_LR, _BETA1, _BETA2, _EPS = 1e-3, 0.9, 0.999, 1e-8
 _NETWORK = {"width": Size(1024, tiny=8, power=2), "batch": Size(128, tiny=4, power=0)}
 
 
@@ -112,8 +112,8 @@ def numpy_network(width: int, batch: int) -> Contest:
         return _training_trial(lambda: step(_gradients(params, *next(batches))))
 
     return Contest(
-        lambda: training(lambda params: fastopt.Adam(params, lr=_LR).step),
-        rivals=[Rival("numpy", lambda: training(_in_place_adam))],
+        lambda: training(lambda params: fastopt.Adam(params).step),
+        rivals=[Rival("numpy", lambda: training(in_place_adam))],
         needs=["sklearn"],
     )
 
@@ -129,7 +129,7 @@ def torch_network(width: int, batch: int) -> Contest:
         from fastopt.interop.torch import AdamW
 
         params = [torch.tensor(array, requires_grad=True) for array in _initial_parameters(width)]
-        optimizer = torch.optim.AdamW(params, _LR, fused=True) if fused else AdamW(params, _LR)
+        optimizer = torch.optim.AdamW(params, fused=True) if fused else AdamW(params)
         batches = itertools.cycle([tuple(map(torch.tensor, pair)) for pair in _batches(batch)])
         W1, b1, W2, b2, W3, b3 = params
 
@@ -187,25 +187,3 @@ def _gradients(params: list[Any], images: Any, labels: Any) -> list[Any]:
         if h is not images:
             delta = (delta @ W.T) * (h > 0)
     return grads
-
-
-def _in_place_adam(params: list[Any]) -> Callable[[list[Any]], None]:
-    """Adam as a careful user writes it, with no temporaries."""
-    states = [[np.zeros_like(param) for _ in range(3)] for param in params]
-    steps = itertools.count(1)
-
-    def step(grads: list[Any]) -> None:
-        t = next(steps)
-        root = math.sqrt(1 - _BETA2**t)
-        for x, g, (m, v, scratch) in zip(params, grads, states, strict=True):
-            m *= _BETA1
-            m += np.multiply(g, 1 - _BETA1, out=scratch)
-            v *= _BETA2
-            np.square(g, out=scratch)
-            v += np.multiply(scratch, 1 - _BETA2, out=scratch)
-            np.sqrt(v, out=scratch)
-            scratch += _EPS * root
-            np.divide(m, scratch, out=scratch)
-            x -= np.multiply(scratch, _LR * root / (1 - _BETA1**t), out=scratch)
-
-    return step

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import time
 from collections.abc import Callable
 from statistics import median
@@ -21,7 +22,10 @@ from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from bench.targets import AtMost, Speedup
 
 _TURN_SECONDS = 0.015
-_NETWORK = {"width": Size(1024, tiny=8, power=2), "batch": Size(128, tiny=4, power=0)}
+_NETWORK: dict[str, Any] = {
+    "width": Size(1024, tiny=8, power=2),
+    "batch": Size(128, tiny=4, power=0),
+}
 
 
 @operation(
@@ -89,7 +93,7 @@ def _race(kernel: Action, product: Action, rounds: int) -> tuple[float, float]:
                 turns[serial].append(_mean_seconds(lambda: (kernel(), product())))
     finally:
         numba.set_num_threads(usual)
-    return median(turns[0]), median(np.divide(*turns))
+    return median(turns[0]), median(map(operator.truediv, *turns))
 
 
 def _mean_seconds(action: Action, seconds: float = _TURN_SECONDS) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from operator import itemgetter
 from types import SimpleNamespace
@@ -122,9 +122,15 @@ def _byte_range(array: Array) -> tuple[int, int]:
     start = address(array)
     if array.flags.c_contiguous:
         return start, start + array.nbytes
-    reaches = [stride * (n - 1) for stride, n in zip(array.strides, array.shape, strict=True)]
-    backwards = sum(reach for reach in reaches if reach < 0)
-    return start + backwards, start + sum(reaches) - backwards + array.itemsize
+    backwards, forwards = _reach(array.shape, array.strides)
+    return start + backwards, start + forwards + array.itemsize
+
+
+@lru_cache(maxsize=256)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """The lowest and the highest element's offset from the first."""
+    reaches = [stride * (n - 1) for stride, n in zip(strides, shape, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
 
 
 def _outline(array: Array) -> Array:

@@ -104,6 +104,16 @@ class RepeatedInputs:
         call.refuse_overlaps(self._footprint)
         return Column(array_at, sizes, addresses), strided
 
+    def read_strided(self, call: Call, values: Sequence[Any], subset: list[int] | None) -> Column:
+        """The same for written arrays that are not dense, whose inputs may have any layout."""
+        positions = range(len(values)) if subset is None else subset
+        arrays = [
+            call.read(self._names[i], value, self._likes[i], any_layout=True)
+            for i, value in zip(positions, values, strict=True)
+        ]
+        call.refuse_overlaps(self._footprint)
+        return Column.of(arrays)
+
 
 def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:
     """Each value's layout and address, or None and 0 unless all are of one familiar kind."""

@@ -116,4 +116,4 @@ def step_array(
             if dense:
                 kernels.step(coefficients, grad, arrays)
             else:
-                kernels.step_strided(coefficients, grad, arrays, 1.0)
+                kernels.step_strided([coefficients], [0], [grad], [[a] for a in arrays], 1.0)

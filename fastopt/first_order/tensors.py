@@ -123,7 +123,7 @@ class Tensors:
 
 
 class _Work(NamedTuple):
-    """Tensors of a group that have a gradient. Unless `dense`, each takes a call of its own."""
+    """Tensors of a group that have a gradient. `dense` ones suit `step_many`."""
 
     dense: bool
     indices: list[int]
@@ -154,14 +154,19 @@ class PendingStep:
                 indices, own = [indices[i] for i in positions], [own[i] for i in positions]
                 params = params.take(positions)
                 slots = {key: column.take(positions) for key, column in slots.items()}
-            if own:
-                checked, strided = inputs.read(call, own, positions)
-                work = _Work(dense, indices, checked, params, slots)
-                if dense and strided:
-                    self._work.append(work.take(strided, dense=False))
-                    work = work.take(sorted({*range(len(own))} - {*strided}), dense=True)
-                if work.indices:
-                    self._work.append(work)
+            if not own:
+                continue
+            if not dense:
+                checked = inputs.read_strided(call, own, positions)
+                self._work.append(_Work(False, indices, checked, params, slots))
+                continue
+            checked, strided = inputs.read(call, own, positions)
+            work = _Work(True, indices, checked, params, slots)
+            if strided:
+                self._work.append(work.take(strided, dense=False))
+                work = work.take(sorted({*range(len(own))} - {*strided}), dense=True)
+            if work.indices:
+                self._work.append(work)
 
     def norm(self) -> float:
         self._conform_grads()
@@ -187,7 +192,7 @@ class PendingStep:
         grad_scale: float = 1.0,
     ) -> None:
         """Step each tensor that has a gradient. Tensors with equal `keys` share coefficients."""
-        launches = []
+        kernels, launches = FIRST_ORDER.on(self._call.backend), []
         for dense, indices, grads, params, slots in self._work:
             own_keys = keys if len(indices) == len(keys) else [keys[index] for index in indices]
             alike = own_keys.count(own_keys[0]) == len(own_keys)  # Quicker than hashing them.
@@ -195,17 +200,13 @@ class PendingStep:
             rows = {key: row for row, key in enumerate(distinct)}
             coefficients = [coefficients_for(key, params[0].dtype) for key in rows]
             choices = [0] * len(indices) if alike else [rows[key] for key in own_keys]
-            launches.append((dense, coefficients, choices, grads, [params, *slots.values()]))
+            arguments = (coefficients, choices, grads, [params, *slots.values()])
+            launches.append((kernels.step_many if dense else kernels.step_strided, arguments))
         # Coefficients can be refused, so nothing is written until all of them are made.
         if self._torch_params:
             mark_changed(self._torch_params)
-        kernels = FIRST_ORDER.on(self._call.backend)
-        for dense, coefficients, choices, grads, written in launches:
-            if dense:
-                kernels.step_many(coefficients, choices, grads, written, grad_scale)
-            else:
-                for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
-                    kernels.step_strided(coefficients[choice], grad, arrays, grad_scale)
+        for step, arguments in launches:
+            step(*arguments, grad_scale)
 
     def _conform_grads(self) -> None:
         """A gradient that is read twice is worth bringing into its parameter's layout and dtype."""

@@ -57,25 +57,24 @@ def step_many(
 
 
 def step_strided(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+    coefficients: Sequence[Coefficients],
+    choices: Sequence[int],
+    grads: Sequence[Array],
+    written: Sequence[Sequence[Array]],
+    grad_scale: float,
 ) -> None:
-    step_tiles = _strided_entry_point(
-        type(coefficients), written[0].dtype, grad.dtype, len(written)
-    )
-    tiling, threads = tiling_of((*written, grad)), thread_count(grad.size, _THREADED_FROM)
-    step_tiles(
-        coefficients,
+    kind, scales = (
+        (type(coefficients[0]), written[0][0].dtype, len(written)),
         split_scale(grad_scale),
-        0.0,
-        id(grad),
-        tuple(map(id, written)),
-        tiling,
-        threads,
     )
+    for choice, grad, arrays in zip(choices, grads, zip(*written, strict=True), strict=True):
+        tiling, threads = tiling_of((*arrays, grad)), thread_count(grad.size, _THREADED_FROM)
+        step_tiles, ids = _strided_entry_point(*kind, grad.dtype), tuple(map(id, arrays))
+        step_tiles(coefficients[choice], scales, 0.0, id(grad), ids, tiling, threads)
 
 
 @functools.cache
-def _strided_entry_point(formula: Any, dtype: Any, grad_dtype: Any, roles: int) -> Compiled:
+def _strided_entry_point(formula: Any, dtype: Any, roles: int, grad_dtype: Any) -> Compiled:
     c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
     scales, ids = types.UniTuple(numba.from_dtype(dtype), 2), types.UniTuple(types.int64, roles)
     rest = (numba.from_dtype(grad_dtype), types.int64, ids, types.int64[:, ::1], types.int64)
@@ -226,4 +225,5 @@ def _sweep_tiles(
 
 @kernel
 def _in_scratch(scratch: Array, pitch: int, width: int, tile: Tile) -> Tile:
-    return Tile(np.int64(scratch.ctypes.data), pitch, width, tile.rows, tile.columns)
+    start: Any = np.int64(scratch.ctypes.data)
+    return Tile(start, pitch, width, tile.rows, tile.columns)

@@ -55,18 +55,25 @@ def step_many(
 
 
 def step_strided(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+    coefficients: Sequence[Coefficients],
+    choices: Sequence[int],
+    grads: Sequence[Array],
+    written: Sequence[Sequence[Array]],
+    grad_scale: float,
 ) -> None:
     """CuPy copies whatever is not in C order, there and back."""
-    dtype = written[0].dtype
-    grad, *dense = (
-        a if a.dtype == dtype and a.flags.c_contiguous and is_aligned(a) else a.astype(dtype, "C")
-        for a in (grad, *written)
-    )
-    step(coefficients, grad, dense, grad_scale)
-    for array, stepped in zip(written, dense, strict=True):
-        if stepped is not array:
-            array[...] = stepped
+    dtype = written[0][0].dtype
+
+    def dense(array: Array) -> Array:
+        fits = array.dtype == dtype and array.flags.c_contiguous and is_aligned(array)
+        return array if fits else array.astype(dtype, "C")
+
+    for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
+        copies = list(map(dense, arrays))
+        step(coefficients[choice], dense(grad), copies, grad_scale)
+        for array, copy in zip(arrays, copies, strict=True):
+            if copy is not array:
+                array[...] = copy
 
 
 def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:

@@ -22,6 +22,7 @@ def step(coefficients: Any, grad: Array, written: Sequence[Array]) -> None:
         array[...] = value
 
 
+@ieee_silently
 def step_many(
     coefficients: Sequence[Coefficients],
     choices: Sequence[int],
@@ -29,13 +30,10 @@ def step_many(
     written: Sequence[Sequence[Array]],
     grad_scale: float,
 ) -> None:
+    first, second = split_scale(grad_scale)
     for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
-        step_strided(coefficients[choice], grad, arrays, grad_scale)
+        grad = grad.astype(arrays[0].dtype, copy=False)
+        step(coefficients[choice], grad if grad_scale == 1 else grad * first * second, arrays)
 
 
-@ieee_silently
-def step_strided(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
-) -> None:
-    grad, (first, second) = grad.astype(written[0].dtype, copy=False), split_scale(grad_scale)
-    step(coefficients, grad if grad_scale == 1 else grad * first * second, written)
+step_strided = step_many

@@ -39,9 +39,14 @@ class FirstOrder(Protocol):
         """
 
     def step_strided(
-        self, coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float
+        self,
+        coefficients: Sequence[Coefficients],
+        choices: Sequence[int],
+        grads: Sequence[Array],
+        written: Sequence[Sequence[Array]],
+        grad_scale: float,
     ) -> None:
-        """`step` for arrays of any strides, and a gradient of either float type."""
+        """`step_many` for arrays of any strides, and gradients of either float type."""
 
 
 FIRST_ORDER = Family[FirstOrder]("first_order")

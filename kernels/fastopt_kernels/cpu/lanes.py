@@ -38,7 +38,16 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 @intrinsic  # type: ignore[untyped-decorator]
 def lanes_of(_: Any, like: Any) -> Any:
     """A value whose type makes `load_each` and `store_each` move vectors of such scalars."""
-    return Lanes(like)(like), lambda context, builder, _, values: _broadcast(builder, values[0])
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        # An aligned variable makes LLVM align the stack. Otherwise a spilled register may straddle
+        # two pages, which can double the time. The empty assembly keeps the variable alive.
+        aligned = cgutils.alloca_once(builder, cgutils.int32_t)
+        aligned.align = 64
+        builder.asm(ir.FunctionType(ir.VoidType(), [aligned.type]), "", "r", [aligned], True)
+        return _broadcast(builder, values[0])
+
+    return Lanes(like)(like), generate
 
 
 def _broadcast(builder: Any, value: Any) -> Any:

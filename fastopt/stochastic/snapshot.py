@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._intake import is_array
+from fastopt._intake import is_array, is_tensor
 from fastopt.stochastic.sampler import Gradient
+
+Span = tuple[int, int]  # Addresses, from the first to beyond the last.
 
 # Classes are among these since cloudpickle would write a copy's attributes over the original's.
 _SHARED = (type, ModuleType, random.SystemRandom, type(threading.Lock()), type(threading.RLock()))
@@ -33,30 +35,15 @@ class FunctionSnapshot:
     """
 
     def __init__(self, function: Gradient, largest: int) -> None:
-        import cloudpickle
-
         self.function, self.largest = function, largest
         self.shared: dict[int, Any] = {}
         self.error: Exception | None = None
-        generators: dict[int, Any] = {}
-        generator_types, global_generators = _generators()
-
-        def persistent_id(_: object, value: Any) -> int | None:
-            if id(value) in global_generators or _is_shared(value, largest):
-                self.shared[id(value)] = value
-                return id(value)
-            if isinstance(value, generator_types):
-                generators[id(value)] = value
-            return None
-
-        file = io.BytesIO()
-        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": persistent_id})(file)
         try:
-            pickler.dump(function)
-            pickler.dump(list(generators.values()))
+            # Pickling would untie a view from its array, so memory with two names is shared too.
+            if aliased := _overlapping(self._pickle(aliased=set())):
+                self._pickle(aliased)
         except Exception as error:
             self.error = error
-        self._pickled = file.getvalue()
 
     def copy(self, seed: Sequence[int] | None = None) -> Gradient:
         """A new copy. With a seed, the generators that it holds draw numbers of their own."""
@@ -71,6 +58,40 @@ class FunctionSnapshot:
                 _reseed(generator, word)
         return function
 
+    def _pickle(self, aliased: set[Span]) -> list[Span]:
+        """Pickle the function and then its generators. Returns where its arrays lie."""
+        import cloudpickle
+
+        generator_types, global_generators = _generators()
+        generators: dict[int, Any] = {}
+        arrays: dict[int, Any] = {}
+
+        def persistent_id(_: object, value: Any) -> int | None:
+            if type(value) in (float, int, str):  # There may be millions.
+                return None
+            if is_array(type(value)):
+                arrays[id(value)] = value
+                shared = math.prod(value.shape) > self.largest or _span(value) in aliased
+            else:
+                shared = id(value) in global_generators or _is_code_or_lock(value)
+            if shared:
+                self.shared[id(value)] = value
+            elif isinstance(value, generator_types):
+                generators[id(value)] = value
+            return id(value) if shared else None
+
+        file = io.BytesIO()
+        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": persistent_id})(file)
+        pickler.dump(self.function)
+        pickler.dump(list(generators.values()))
+        self._pickled = file.getvalue()
+        # A PyTorch parameter that is copied comes a second time, as its plain tensor.
+        return [
+            _span(array)
+            for key, array in arrays.items()
+            if key in self.shared or not _is_parameter(array)
+        ]
+
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, shared: dict[int, Any]) -> None:
@@ -81,11 +102,33 @@ class _Unpickler(pickle.Unpickler):
         return self._shared[key]
 
 
-def _is_shared(value: Any, largest: int) -> bool:
+def _is_parameter(array: Any) -> bool:
+    return is_tensor(array) and isinstance(array, sys.modules["torch"].nn.Parameter)
+
+
+def _span(array: Any) -> Span:
+    if isinstance(array, np.ndarray):
+        return np.lib.array_utils.byte_bounds(array)
+    if is_tensor(array) and not array.is_sparse:
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    start = getattr(getattr(array, "data", None), "ptr", 0)  # CuPy's. JAX's are never written.
+    return start, start + (array.nbytes if start else 0)
+
+
+def _overlapping(spans: list[Span]) -> set[Span]:
+    found: set[Span] = set()
+    furthest = (0, 0)
+    for span in sorted(span for span in spans if span[0] < span[1]):
+        if span[0] < furthest[1]:
+            found |= {span, furthest}
+        furthest = span if span[1] > furthest[1] else furthest
+    return found
+
+
+def _is_code_or_lock(value: Any) -> bool:
     if isinstance(value, _SHARED):
         return True
-    if is_array(type(value)):
-        return bool(math.prod(value.shape) > largest)
     # A function under `jit` or `cache`, whose copy would compile or compute it all again.
     wraps = callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
     return wraps and not isinstance(value, FunctionType)

@@ -90,7 +90,7 @@ class StateDetector:
             self._varies(snapshot.copy())
             if zlib.crc32(pickled_with_modules(self._function)[0]) == before:
                 return snapshot
-            obstacle = "it lies in a module, a class or a large array"
+            obstacle = "it lies in a module, a class, a large array or a view"
         except Exception as error:
             obstacle = str(error)
         if not self._varies(self._function):

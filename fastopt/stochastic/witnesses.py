@@ -119,7 +119,7 @@ def data_digests(function: Gradient, size: int) -> list[Digest]:
     """One for each array of numbers that a function holds and that is larger than x."""
     digests = []
     for value in FunctionSnapshot(function, size).shared.values():
-        if is_array(type(value)) and math.prod(value.shape) <= _MOST_ELEMENTS:
+        if is_array(type(value)) and size < math.prod(value.shape) <= _MOST_ELEMENTS:
             try:
                 digests.append(_digest(on_host("data", value)))
             except (TypeError, ValueError):  # It is sparse, masked or complex, or holds text.
@@ -131,8 +131,9 @@ def data_digests(function: Gradient, size: int) -> list[Digest]:
 def _digest(array: Array) -> Digest:
     rng = np.random.default_rng(0)  # Weights of both signs let rounding errors cancel.
     weights, projection, squares = rng.standard_normal(min(array.size, _BLOCK)), 0.0, 0.0
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _BLOCK):
-        block = array.flat[start : start + _BLOCK].astype(np.float64, casting="same_kind")
+        block = flat[start : start + _BLOCK].astype(np.float64, casting="same_kind")
         block = np.nan_to_num(block, nan=0.5, posinf=1.5, neginf=-1.5)
         projection += rng.uniform(1, 2) * float((weights[: len(block)] * block).sum())
         squares += float((block * block).sum())

@@ -1,5 +1,6 @@
 """Functions that keep state: refused on workers, and measured on copies in one process."""
 
+import importlib
 import itertools
 import random
 
@@ -204,3 +205,54 @@ def test_a_function_that_cannot_be_copied_needs_no_copy_if_it_keeps_no_state():
     options = {**OPTIONS, "n_variance_samples": 4}
     run = stochastic_adam(lambda x, rng, held=(c for c in "ab"): noisy(x, rng), X0, 3, **options)
     assert_same_bits(run, stochastic_adam(noisy, X0, 3, **options))
+
+
+class ThroughAView(Reinforce):
+    """Reads x from a view of the buffer to which it writes x."""
+
+    def __init__(self, view=lambda buffer: buffer[1:]):
+        super().__init__()
+        self.buffer = np.zeros(4)
+        self.view = view(self.buffer)
+
+    def __call__(self, x, rng):
+        self.buffer[1:] = x
+        return super().__call__(np.asarray(self.view), rng)
+
+
+def through_a_tensor():
+    torch = need("torch")
+    return ThroughAView(lambda buffer: torch.from_numpy(buffer)[1:])
+
+
+def learned_baseline():
+    torch = need("torch")
+    baseline = torch.nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([baseline], lr=0.1, momentum=0.5)
+
+    def grad(x, rng):
+        noise = rng.standard_normal(3)
+        excess = ((x + noise) ** 2).sum() - baseline
+        optimizer.zero_grad()
+        excess.square().backward()
+        optimizer.step()
+        return excess.item() * noise
+
+    return grad
+
+
+@pytest.mark.parametrize("make", [ThroughAView, through_a_tensor, learned_baseline])
+def test_a_copy_computes_what_the_function_would(make):
+    (run,) = studies.compare({"g": make()}, X0, 4, replicates=1, **OPTIONS)["g"].runs
+    assert_array_equal(run.x, stochastic_adam(make(), X0, 4, **OPTIONS).x)
+
+
+def test_a_generator_in_an_imported_module_is_refused(tmp_path, monkeypatch):
+    source = "import numpy\nheld = numpy.random.default_rng(0)\n"
+    source += "def grad(x, rng):\n    return x + held.random(3)\n"
+    (tmp_path / "holds_a_generator.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    grad = importlib.import_module("holds_a_generator").grad
+    for options in ({"workers": 2}, {"n_variance_samples": 4}):
+        with pytest.raises(SamplingError, match="keeps state between calls"):
+            CALLS["adam"](grad, **options)

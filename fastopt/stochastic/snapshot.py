@@ -37,6 +37,7 @@ class FunctionSnapshot:
     def __init__(self, function: Gradient, largest: int) -> None:
         self.function, self.largest = function, largest
         self.shared: dict[int, Any] = {}
+        self.pickled = b""
         self.error: Exception | None = None
         try:
             # Pickling would untie a view from its array, so memory with two names is shared too.
@@ -49,7 +50,7 @@ class FunctionSnapshot:
         """A new copy. With a seed, the generators that it holds draw numbers of their own."""
         if self.error is not None:
             raise self.error
-        unpickler = _Unpickler(self._pickled, self.shared)
+        unpickler = _Unpickler(self.pickled, self.shared)
         function: Gradient = unpickler.load()
         generators = [] if seed is None else unpickler.load()
         if generators:
@@ -84,7 +85,7 @@ class FunctionSnapshot:
         pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": persistent_id})(file)
         pickler.dump(self.function)
         pickler.dump(list(generators.values()))
-        self._pickled = file.getvalue()
+        self.pickled = file.getvalue()
         # A PyTorch parameter that is copied comes a second time, as its plain tensor.
         return [
             _span(array)

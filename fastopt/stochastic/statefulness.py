@@ -81,7 +81,7 @@ class StateDetector:
             return None
         snapshot = FunctionSnapshot(self._function, self._largest)
         try:
-            if not self._varies(snapshot.copy()):
+            if not self._copy_varies(snapshot):
                 return None
             if self._copies_vary_in_step(snapshot):
                 return snapshot
@@ -108,10 +108,21 @@ class StateDetector:
             )
         return False
 
-    def _varies(self, function: Gradient) -> bool:
-        return any(varies for _, varies in self._alternate(function))
+    def _copy_varies(self, snapshot: FunctionSnapshot) -> bool:
+        copy = snapshot.copy()
+        before = FunctionSnapshot(copy, self._largest).pickled
+        if self._varies(copy):
+            return True
+        # What it has written may be a buffer or a log, or a count that takes effect later.
+        written = FunctionSnapshot(copy, self._largest).pickled != before
+        return written and self._varies(copy, steady_draws=_DRAWS_IF_VARYING)
 
-    def _alternate(self, function: Gradient, pinned: bool = True) -> Iterator[tuple[Array, bool]]:
+    def _varies(self, function: Gradient, steady_draws: int = _DRAWS_IF_STEADY) -> bool:
+        return any(varies for _, varies in self._alternate(function, steady_draws=steady_draws))
+
+    def _alternate(
+        self, function: Gradient, *, pinned: bool = True, steady_draws: int = _DRAWS_IF_STEADY
+    ) -> Iterator[tuple[Array, bool]]:
         """Yield samples from two streams in turn, and whether either has varied so far.
 
         If `pinned`, the global generators follow the stream too, and are left as they were.
@@ -127,7 +138,7 @@ class StateDetector:
                 deadline = monotonic() + _PROBE_SECONDS
             varies = varies or not alike(rows, firsts[stream])
             yield rows, varies
-            if monotonic() > deadline or (turn == _DRAWS_IF_STEADY and not varies):
+            if monotonic() > deadline or (turn == steady_draws and not varies):
                 return
 
 

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fastopt import SamplingError, seed_globals, stochastic_adam, studies
+from fastopt.stochastic import statefulness
 from tests.support.cluster import shared_client
 from tests.support.optional import need
 from tests.support.sampling import assert_same_bits, noisy
@@ -256,3 +257,9 @@ def test_a_generator_in_an_imported_module_is_refused(tmp_path, monkeypatch):
     for options in ({"workers": 2}, {"n_variance_samples": 4}):
         with pytest.raises(SamplingError, match="keeps state between calls"):
             CALLS["adam"](grad, **options)
+
+
+def test_a_baseline_that_seldom_moves_is_not_moved_by_measuring(monkeypatch):
+    monkeypatch.setattr(statefulness, "_PROBE_SECONDS", 60)  # A busy machine draws few in time.
+    run = stochastic_adam(Reinforce(every=50), X0, 60, n_variance_samples=3, **OPTIONS)
+    assert_array_equal(run.x, stochastic_adam(Reinforce(every=50), X0, 60, **OPTIONS).x)

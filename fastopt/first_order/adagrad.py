@@ -34,7 +34,7 @@ class AdagradRule(Rule):
 
     def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
         inside = self.eps_mode == "inside"
-        eps = usable_eps(self.eps, dtype, inside=inside)
+        eps = usable_eps(self.eps, dtype)
         return formulas.adagrad(
             sign=-1.0 if self.maximize else 1.0,
             weight_decay=self.weight_decay,
@@ -71,7 +71,7 @@ def adagrad_step(
         grad_sq_sum: G, written. PyTorch starts it at zero, and optax at 0.1. Beyond the
             dtype's range it is stored as `adam_moments` stores v.
         lr: The learning rate.
-        eps: ε. In float32 at least 1.1e-19 outside the root, since tiny squares vanish.
+        eps: ε, above zero.
         eps_mode: Which of the two formulas.
         lr_decay: Divides lr by 1 + (step − 1) · lr_decay. It needs `step`.
         weight_decay: Adds weight_decay · x to the gradient.

@@ -54,7 +54,7 @@ class AdamRule(Rule):
             1 - beta2,
             step_size if corrected else step_size * root_correction,
             1 / root_correction if corrected else 1.0,
-            usable_eps(self.eps, dtype, 1 - beta2),
+            usable_eps(self.eps, dtype),
         )
         # The class's own constructor, with keywords, would add a tenth to a small step's time.
         return tuple.__new__(formulas.amsgrad if self.amsgrad else formulas.adam, values)
@@ -127,7 +127,7 @@ def adam_step(
         step: t, counting from 1.
         lr: The learning rate.
         betas: β₁ and β₂, each in [0, 1).
-        eps: ε. In float32 at least 3.4e-18 with the default β₂, since tiny squares vanish.
+        eps: ε, above zero.
         eps_mode: Which of the two formulas.
         weight_decay: Adds weight_decay · x to the gradient.
         decoupled_weight_decay: Instead shrink x by lr · weight_decay · x, as AdamW does.

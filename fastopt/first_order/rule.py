@@ -22,7 +22,7 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 
 _LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
-_LEAST_NORMAL = {dtype: float(np.finfo(dtype).smallest_normal) for dtype in FLOATS}
+_ROUNDS_TO_ZERO = {dtype: float(np.finfo(dtype).smallest_subnormal) / 2 for dtype in FLOATS}
 
 
 class Slot(NamedTuple):
@@ -80,14 +80,10 @@ def _remembered(rule_type: Any, *values: Any) -> Any:
     return rule_type(dict(zip(rule_type.SETTINGS, values, strict=True))) if constant else None
 
 
-def usable_eps(eps: float, dtype: np.dtype[Any], gain: float = 1.0, inside: bool = False) -> float:
-    """Refuse an epsilon too small to stand in for a square, times `gain`, that has vanished."""
-    least = _LEAST_NORMAL[dtype] if inside else math.sqrt(_LEAST_NORMAL[dtype] / gain)
-    if eps < least:
-        raise ValueError(
-            f"eps is {eps:g}; in {dtype} it must be at least {least:.2g}, "
-            "or a gradient whose square rounds to zero would take a huge step"
-        )
+def usable_eps(eps: float, dtype: np.dtype[Any]) -> float:
+    """Refuse an epsilon that the dtype cannot hold."""
+    if eps <= _ROUNDS_TO_ZERO[dtype]:
+        raise ValueError(f"eps is {eps:g}, which rounds to zero in {dtype}; it must be larger")
     return eps
 
 

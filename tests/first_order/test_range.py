@@ -124,3 +124,15 @@ def test_numpys_error_settings_change_nothing(backend, name):
     expected = run()
     with np.errstate(all="raise"):
         np.testing.assert_equal(run(), expected)
+
+
+@pytest.mark.parametrize("make", [fastopt.Adam, fastopt.Adagrad])
+def test_a_negligible_eps_is_taken_and_no_step_explodes(backend, make):
+    grads = np.tile(np.r_[0, np.geomspace(1e-37, 1, 74)].astype("float32"), (5, 1))
+    narrow, wide = (
+        1 - after(backend, lambda x: make(x, lr=0.1, eps=1e-30), each)[0]
+        for each in (grads, grads.astype("float64"))
+    )
+    has_square = grads[0] > 1e-17
+    np.testing.assert_allclose(narrow[has_square], wide[has_square], rtol=1e-5)
+    assert (narrow >= 0).all() and (narrow <= wide + 1e-6).all()

@@ -20,17 +20,20 @@ class Constants(NamedTuple):
     zero: Any
     one: Any
     largest: Any
-    shrink: (
-        Any  # 2⁻⁸⁰ in float32: shrunk by this, four billion of the largest squares can be added.
-    )
+    shrink: Any  # 2⁻⁸⁰ in float32, which leaves room to add four billion of the largest squares.
     grow: Any
+    least_normal: Any
+    vanished: Any  # The most that a sum can have lost to underflow, for a gain of 0.001.
+    negligible_eps: Any  # An eps below this would not outweigh the root of that.
 
 
 @cache
 def constants_of(dtype: np.dtype[Any]) -> Constants:
     limits = np.finfo(dtype)
     grow = 2.0 ** (limits.maxexp * 5 // 8)
-    return Constants(*np.array([0, 1, limits.max, 1 / grow, grow], dtype))
+    least = float(limits.smallest_normal)
+    numbers = [0, 1, limits.max, 1 / grow, grow, least, 1024 * least, 32 * least**0.5]
+    return Constants(*np.array(numbers, dtype))
 
 
 def constants(like: Array) -> Constants:

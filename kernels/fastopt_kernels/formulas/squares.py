@@ -25,6 +25,8 @@ def add_square(total: Array, gain: Array, g: Array) -> Array:
 def over_root(numerator: Array, total: Array, factor: Array, eps: Array) -> Array:
     """numerator / (√total · factor + eps)."""
     k = constants(total)
+    if eps < k.negligible_eps:  # Nothing else would bound the step of a gradient with no square.
+        total = where(abs(total) < k.least_normal, k.vanished, total)
     if none_negative(total):
         return numerator / (sqrt(total) * factor + eps)
     scale = where(total < k.zero, k.shrink, k.one)

@@ -128,18 +128,18 @@ def _hardly_varied(residuals: Residuals) -> Array:
     return changes < enough
 
 
-def _missed_tail(moments: Moments, n: Array) -> Array:
+def _missed_tail(moments: Moments, worth: Array) -> Array:
     """How far each component's mean may be off for want of large draws, like those that were seen.
 
     A component may have missed some if it is skewed towards the reference. Any may have, if many
     others hold a few draws that stand out.
     """
-    kurtosis = moments.kurtosis
-    effective_samples, large_draw = n / kurtosis, np.sqrt(moments.variance * kurtosis)
+    n, kurtosis = moments.count, moments.kurtosis
+    large_draw = np.sqrt(moments.variance * kurtosis)
     skew = np.minimum(-np.sign(moments.mean) * moments.skewness, 2)
     skewed = _is_dominated(moments) & (skew > 1)
-    missed = np.where(skewed, _MISSED_PER_SKEW * skew * large_draw, 0)
-    spiky = (effective_samples < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
+    missed = np.where(skewed, _MISSED_PER_SKEW * skew * large_draw / n, 0)
+    spiky = (worth / kurtosis < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
     if spiky.sum() >= _MANY_COMPONENTS:
-        missed = np.maximum(missed, _MISSED_IF_OTHERS_SPIKY * np.median(large_draw[spiky]))
-    return missed / n
+        missed = np.maximum(missed, _MISSED_IF_OTHERS_SPIKY * np.median(large_draw[spiky]) / worth)
+    return missed

@@ -38,7 +38,7 @@ class Bins:
         bins = units % _BINS
         self.sums += np.transpose([np.bincount(bins, series, _BINS) for series in spreads.T])
         self.counts += np.bincount(bins, minlength=_BINS)
-        self.squares += (spreads * spreads).sum(axis=0)
+        self.squares += np.einsum("ij,ij->j", spreads, spreads)
 
     def add_unit(self, unit: int, variances: Array, spreads: Array) -> None:
         """Take in one unit's variances, and its (series, k) squared deviations from its mean."""

@@ -69,7 +69,7 @@ class Moments:
         np.multiply(first, first, out=second)
         np.multiply(powers[:2], second, out=powers[2:])
         self.power_sums[0] += len(rows)
-        self.power_sums[1:] += powers.sum(axis=1)
+        self.power_sums[1:] += np.einsum("pij->pj", powers)  # Faster than `sum` for short rows.
 
     def merge(self, other: Moments) -> None:
         """Take in all that another has seen."""
@@ -83,9 +83,8 @@ class Moments:
         return self._sum_about(self.power_sums[1] / self.count, power)
 
     def _sum_about(self, offset: Array, power: int) -> Array:
-        """Σ(value − origin − offset)^power, by the binomial theorem."""
-        terms = [
-            math.comb(power, lower) * self.power_sums[lower] * (-offset) ** (power - lower)
-            for lower in range(power + 1)
-        ]
-        return np.sum(terms, axis=0)
+        """Σ(value − origin − offset)^power, by the binomial theorem and Horner's rule."""
+        total = self.power_sums[0]
+        for lower in range(1, power + 1):
+            total = math.comb(power, lower) * self.power_sums[lower] - offset * total
+        return total

@@ -51,7 +51,8 @@ class Residuals:
             count, k = grouping
             self.groups = self.groups or Moments.empty(rows.shape[1])
             if count:
-                self.groups.add(differences[: count * k].reshape(count, k, -1).sum(axis=1) / k**0.5)
+                grouped = differences[: count * k].reshape(count, k, -1)
+                self.groups.add(np.einsum("gij->gj", grouped) / k**0.5)
         self.changes += _changes(rows)
         if reference.ndim == 1:
             self.reference_size += np.abs(reference) * len(rows)
@@ -101,7 +102,7 @@ def _changes(rows: Array) -> Array:
     """Count the rows that differ from the one before. A lone row can only differ from zero."""
     if len(rows) == 1:
         return rows[0] != 0
-    return (rows[1:] != rows[:-1]).sum(axis=0)
+    return np.einsum("ij->j", rows[1:] != rows[:-1], dtype=np.int32)
 
 
 def _fits_float32(array: Array) -> bool:

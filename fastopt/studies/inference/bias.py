@@ -83,14 +83,14 @@ def bias_test(residuals: Residuals, term_size: float = 0.0) -> BiasTest:
         "a call's rows may depend on each other, and there were too few calls": unconfirmed,
     }
     excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
-    p_value = math.nan if excused.all() else float(p_values[~excused].min())
+    p_value = float(p_values[~excused].min(initial=1))
     doubtful = excused & (p_values < BIASED_BELOW)
     if p_value < BIASED_BELOW or not doubtful.any():
         return BiasTest(p_value)
     worst = int(np.argmax(gap * doubtful))
     excuse = next(text for text, holds in excuses.items() if holds[worst])
     return BiasTest(
-        p_value,
+        math.nan if excused.all() else p_value,
         f"the bias test is inconclusive: component {worst} is off by {offset[worst]:.2g}, "
         f"but {excuse}",
     )

@@ -195,6 +195,16 @@ def test_the_reference_need_only_be_defined_at_the_point():
     assert verdicts(normal_rows, [1.0], reference, 200, repeats=1) == {"biased": 1}
 
 
+def test_only_an_inconclusive_test_lacks_a_p_value():
+    estimators = {"steady": lambda x, rng: x + 0.2, "noisy": normal}
+    found = [
+        studies.measure(estimators, [0.0], n_samples=100, reference="noisy", seed=seed)["steady"]
+        for seed in range(20)
+    ]
+    outcomes = {(each.bias_verdict, math.isnan(each.bias_p_value)) for each in found}
+    assert outcomes == {("none found", False), ("inconclusive", True)}
+
+
 def test_a_deterministic_error_cannot_cancel_along_a_path():
     options = {"lr": 0.5, "replicates": 1, "n_variance_samples": 2, "reference": np.copy}
     found = studies.compare({"doubled": lambda x, rng: 2 * x}, [0.1], 40, **options)["doubled"]

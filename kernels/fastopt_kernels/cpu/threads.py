@@ -42,16 +42,17 @@ from fastopt_kernels.cpu.atomics import (
     pause,
     release,
 )
+from fastopt_kernels.cpu.placement import MASKS, current_core, sleep_away_from
 from fastopt_kernels.cpu.runtime import kernel, share
 from fastopt_kernels.cpu.tasks import build_task, run_task
 
 _CHUNKS_PER_THREAD = 16
-_SPINS = 3000  # Some 50 µs: enough to bridge two kernels of one call, and then the thread sleeps.
+_SPINS = 1500  # Some 50 µs: enough to bridge two kernels of one call, and then the thread sleeps.
 
 # The shared memory is the job, and then a seat for each thread, the caller's first. These are byte
 # offsets in each. A block is two cache lines, since cores fetch lines in pairs.
 _BLOCK = 128
-_TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _FLOAT_MODES = range(0, 56, 8)
+_TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _CORE, _FLOAT_MODES = range(0, 64, 8)
 _STATE, _WAKE_UP, _CHUNKS_TAKEN = range(0, 24, 8)
 _IDLE, _INVITED, _WORKING, _AWAITED, _ASLEEP = np.arange(5)  # Numba compiles anew for an `int`.
 
@@ -125,6 +126,7 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
     # One caller at a time has the helpers. Any other works alone.
     if threads > 1 and compare_and_swap(caller + _STATE, _IDLE, _WORKING):
         exchange(job + _TASK, task)
+        exchange(job + _CORE, current_core())
         exchange(job + _ARGUMENTS, arguments)
         exchange(job + _TOTAL, total)
         exchange(job + _THREADS, threads)
@@ -154,6 +156,7 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
 @kernel
 def _help(job: int, seat: int) -> None:
     """A helper's life."""
+    masks = np.empty(MASKS, np.uint8)
     while True:
         if compare_and_swap(seat + _STATE, _INVITED, _WORKING):
             _set_float_modes(job + _FLOAT_MODES)
@@ -161,7 +164,7 @@ def _help(job: int, seat: int) -> None:
             if exchange(seat + _STATE, _IDLE) == _AWAITED:
                 release(load(job + _BLOCK + _WAKE_UP))
         elif _stays(seat, _IDLE) and compare_and_swap(seat + _STATE, _IDLE, _ASLEEP):
-            acquire(load(seat + _WAKE_UP), 1)
+            sleep_away_from(load(job + _CORE), load(seat + _WAKE_UP), masks)
 
 
 @kernel

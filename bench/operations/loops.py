@@ -22,10 +22,8 @@ from bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from bench.targets import AtMost, Speedup
 
 _TURN_SECONDS = 0.015
-_NETWORK: dict[str, Any] = {
-    "width": Size(1024, tiny=8, power=2),
-    "batch": Size(128, tiny=4, power=0),
-}
+_WIDTH = Size(1024, tiny=8, power=2)
+_SMALL_BATCH, _LARGE_BATCH = Size(32, tiny=4, power=0), Size(128, tiny=4, power=0)
 
 
 @operation(
@@ -106,7 +104,10 @@ def _mean_seconds(action: Action, seconds: float = _TURN_SECONDS) -> float:
     return elapsed / calls
 
 
-@operation(Case(Speedup(1.7, over="numpy"), **_NETWORK))
+@operation(
+    Case(Speedup(1.7, over="numpy"), width=_WIDTH, batch=_SMALL_BATCH),
+    Case(width=_WIDTH, batch=_LARGE_BATCH),  # The gradient alone is two thirds of NumPy's step.
+)
 def numpy_network(width: int, batch: int) -> Contest:
     """A training step of a 64-n-n-10 NumPy network on the digits: `Adam`, or NumPy in place."""
 
@@ -122,7 +123,10 @@ def numpy_network(width: int, batch: int) -> Contest:
     )
 
 
-@operation(Case(Speedup(0.95, over="torch"), **_NETWORK))
+@operation(
+    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_SMALL_BATCH),
+    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_LARGE_BATCH),
+)
 def torch_network(width: int, batch: int) -> Contest:
     """The same network in PyTorch, with `interop.torch.AdamW` or with `fused=True`."""
 

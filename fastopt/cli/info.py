@@ -133,7 +133,7 @@ def _check(backend: Backend) -> bool:
     return not failed
 
 
-def _fault(case: selfcheck.Case, backend: Backend, dtype: str) -> str | None:
+def _fault(case: selfcheck.SelfCheck, backend: Backend, dtype: str) -> str | None:
     try:
         fault = disagreement(case, backend, dtype)
     except Exception as error:  # One kernel that will not compile must not hide the others.

@@ -4,7 +4,7 @@ import numpy as np
 
 from fastopt_kernels.cuda.runtime import BLOCK, cuda, kernel, launch, thread_index
 from fastopt_kernels.formulas.storage import load_each
-from fastopt_kernels.selfcheck import Case
+from fastopt_kernels.selfcheck import SelfCheck
 
 SIZE = BLOCK - 56  # Some threads have no element.
 
@@ -122,7 +122,7 @@ def _case(function):
         launch(function, 1, source, results)
         return results
 
-    return Case("norms", function.name.partition(".")[2], shift, "2n")  # Any family would do.
+    return SelfCheck("norms", function.name.partition(".")[2], shift, "2n")  # Any family would do.
 
 
 CASES = [_case(value) for value in list(globals().values()) if isinstance(value, type(sound))]

@@ -149,7 +149,9 @@ def test_results_are_compared_in_full(found, fault):
     def results(kernels, _):
         return [np.array([1.0, np.nan]), 2] if kernels is NORMS.on("generic") else found
 
-    assert disagreement(selfcheck.Case("norms", "fake", results, ""), "cpu", "float64") == fault
+    assert (
+        disagreement(selfcheck.SelfCheck("norms", "fake", results, ""), "cpu", "float64") == fault
+    )
 
 
 @pytest.mark.parametrize("case", selfcheck.all_cases(), ids=lambda case: case.name)

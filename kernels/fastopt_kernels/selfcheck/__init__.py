@@ -58,7 +58,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Case:
+class SelfCheck:
     family: str
     operation: str
     function: Callable[[Any, Inputs], object]
@@ -73,7 +73,7 @@ class Case:
         return self.function(Family[Any](self.family).on(backend), Inputs(xp, dtype))
 
 
-def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], Case]:
+def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], SelfCheck]:
     """Declare a case. Name it for the operation, which is a row of the table in docs/gpu.md.
 
     Args:
@@ -81,8 +81,8 @@ def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], Case]:
             in the operation's sizes. Partial sums and other small terms are left out.
     """
 
-    def declare(function: Callable[[Any, Inputs], object]) -> Case:
-        return Case(function.__module__.rpartition(".")[2], function.__name__, function, moves)
+    def declare(function: Callable[[Any, Inputs], object]) -> SelfCheck:
+        return SelfCheck(function.__module__.rpartition(".")[2], function.__name__, function, moves)
 
     return declare
 
@@ -92,15 +92,15 @@ def families() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(interface.__path__)]
 
 
-def cases_in(module: ModuleType) -> list[Case]:
+def cases_in(module: ModuleType) -> list[SelfCheck]:
     """The cases that a module declares, and any that it builds in a list named CASES."""
-    declared = [value for value in vars(module).values() if isinstance(value, Case)]
+    declared = [value for value in vars(module).values() if isinstance(value, SelfCheck)]
     return [*declared, *getattr(module, "CASES", ())]
 
 
-def cases_of(family: str) -> list[Case]:
+def cases_of(family: str) -> list[SelfCheck]:
     return cases_in(importlib.import_module(f"{__name__}.{family}"))
 
 
-def all_cases() -> list[Case]:
+def all_cases() -> list[SelfCheck]:
     return [found for family in families() for found in cases_of(family)]

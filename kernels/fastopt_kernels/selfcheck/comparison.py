@@ -6,13 +6,13 @@ import numpy as np
 
 from fastopt_kernels.arrays import Array, is_device_array, to_host
 from fastopt_kernels.interface import Backend
-from fastopt_kernels.selfcheck import Case
+from fastopt_kernels.selfcheck import SelfCheck
 
 TOLERANCE = 256
 """In units of the dtype's epsilon, times the largest entry of the expected array."""
 
 
-def disagreement(case: Case, backend: Backend, dtype: str) -> str | None:
+def disagreement(case: SelfCheck, backend: Backend, dtype: str) -> str | None:
     """How a back end's result differs from that of `generic` on the host, or None if it agrees."""
     found, expected = _leaves(case.run(backend, dtype)), _leaves(case.run("generic", dtype))
     if len(found) != len(expected) or not found:

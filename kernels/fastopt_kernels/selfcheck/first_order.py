@@ -7,7 +7,7 @@ from typing import Any
 
 from fastopt_kernels.formulas.first_order import FORMULAS, adam
 from fastopt_kernels.interface.first_order import Coefficients, FirstOrder
-from fastopt_kernels.selfcheck import Case, Inputs, case
+from fastopt_kernels.selfcheck import Inputs, SelfCheck, case
 
 _SHAPES = [(3, 1400), (0,), (), (300,)]
 
@@ -18,7 +18,7 @@ def _coefficients(formula: Any, make: Inputs) -> Coefficients:
     return coefficients
 
 
-def _cases_for(formula: Any) -> Iterator[Case]:
+def _cases_for(formula: Any) -> Iterator[SelfCheck]:
     name, roles = formula.__name__, formula.function.__code__.co_argcount - 2
 
     def one(kernels: FirstOrder, make: Inputs) -> object:
@@ -34,8 +34,8 @@ def _cases_for(formula: Any) -> Iterator[Case]:
         return written
 
     moves = f"{1 + 2 * roles}n"
-    yield Case("first_order", name, one, moves)
-    yield Case("first_order", f"{name}_many", many, moves)
+    yield SelfCheck("first_order", name, one, moves)
+    yield SelfCheck("first_order", f"{name}_many", many, moves)
 
 
 @case(moves="13n")

@@ -48,11 +48,7 @@ def imports():
 
 
 def imported(path, modules):
-    source = path.read_text(encoding="utf-8")
-    if path.parent.name == "interface":
-        # Its last lines never run. They name the back ends so that mypy holds them to the Protocol.
-        source = source.partition("\nif TYPE_CHECKING:")[0]
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

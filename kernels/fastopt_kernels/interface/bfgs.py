@@ -14,7 +14,7 @@ and the first half guards against each in O(n):
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -94,10 +94,3 @@ class Bfgs(Protocol):
 
 
 BFGS = Family[Bfgs]("bfgs")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import bfgs as cpu
-    from fastopt_kernels.cuda import bfgs as cuda
-    from fastopt_kernels.generic import bfgs as generic
-
-    _BACK_ENDS: tuple[Bfgs, ...] = (generic, cpu, cuda)

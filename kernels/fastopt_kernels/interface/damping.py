@@ -6,7 +6,7 @@ until y·s is. Both move a `vector` towards a `target`, as measured along a `pro
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -28,10 +28,3 @@ class Damping(Protocol):
 
 
 DAMPING = Family[Damping]("damping")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import damping as cpu
-    from fastopt_kernels.cuda import damping as cuda
-    from fastopt_kernels.generic import damping as generic
-
-    _BACK_ENDS: tuple[Damping, ...] = (generic, cpu, cuda)

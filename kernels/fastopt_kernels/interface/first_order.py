@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -57,10 +57,3 @@ def split_scale(scale: float) -> tuple[float, float]:
     power_of_two = math.ldexp(1.0, math.frexp(scale)[1] // 2)
     return power_of_two, scale / power_of_two
 
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import first_order as cpu
-    from fastopt_kernels.cuda import first_order as cuda
-    from fastopt_kernels.generic import first_order as generic
-
-    _BACK_ENDS: tuple[FirstOrder, ...] = (generic, cpu, cuda)

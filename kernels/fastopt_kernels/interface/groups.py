@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -45,10 +45,3 @@ class Groups(Protocol):
 
 
 GROUPS = Family[Groups]("groups")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import groups as cpu
-    from fastopt_kernels.cuda import groups as cuda
-    from fastopt_kernels.generic import groups as generic
-
-    _BACK_ENDS: tuple[Groups, ...] = (generic, cpu, cuda)

@@ -11,7 +11,7 @@ A block may have the other float width, and on `generic` any strides. All else i
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -70,10 +70,3 @@ class KBFGSKernels(Protocol):
 
 
 KBFGS_KERNELS = Family[KBFGSKernels]("kbfgs")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import kbfgs as cpu
-    from fastopt_kernels.cuda import kbfgs as cuda
-    from fastopt_kernels.generic import kbfgs as generic
-
-    _BACK_ENDS: tuple[KBFGSKernels, ...] = (generic, cpu, cuda)

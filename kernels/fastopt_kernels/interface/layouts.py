@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -14,10 +14,3 @@ class Layouts(Protocol):
 
 
 LAYOUTS = Family[Layouts]("layouts")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import layouts as cpu
-    from fastopt_kernels.cuda import layouts as cuda
-    from fastopt_kernels.generic import layouts as generic
-
-    _BACK_ENDS: tuple[Layouts, ...] = (generic, cpu, cuda)

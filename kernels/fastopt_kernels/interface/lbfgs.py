@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -58,10 +58,3 @@ class Lbfgs(Protocol):
 
 
 LBFGS = Family[Lbfgs]("lbfgs")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import lbfgs as cpu
-    from fastopt_kernels.cuda import lbfgs as cuda
-    from fastopt_kernels.generic import lbfgs as generic
-
-    _BACK_ENDS: tuple[Lbfgs, ...] = (generic, cpu, cuda)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -36,10 +36,3 @@ class Line(Protocol):
 
 
 LINE = Family[Line]("line")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import line as cpu
-    from fastopt_kernels.cuda import line as cuda
-    from fastopt_kernels.generic import line as generic
-
-    _BACK_ENDS: tuple[Line, ...] = (generic, cpu, cuda)

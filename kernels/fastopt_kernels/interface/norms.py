@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -27,10 +27,3 @@ class Norms(Protocol):
 
 
 NORMS = Family[Norms]("norms")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import norms as cpu
-    from fastopt_kernels.cuda import norms as cuda
-    from fastopt_kernels.generic import norms as generic
-
-    _BACK_ENDS: tuple[Norms, ...] = (generic, cpu, cuda)

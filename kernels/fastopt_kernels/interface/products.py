@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -39,10 +39,3 @@ class Products(Protocol):
 
 
 PRODUCTS = Family[Products]("products")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import products as cpu
-    from fastopt_kernels.cuda import products as cuda
-    from fastopt_kernels.generic import products as generic
-
-    _BACK_ENDS: tuple[Products, ...] = (generic, cpu, cuda)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -20,10 +20,3 @@ class Statistics(Protocol):
 
 
 STATISTICS = Family[Statistics]("statistics")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import statistics as cpu
-    from fastopt_kernels.cuda import statistics as cuda
-    from fastopt_kernels.generic import statistics as generic
-
-    _BACK_ENDS: tuple[Statistics, ...] = (generic, cpu, cuda)

@@ -6,7 +6,7 @@ forms S Yᵀ, in O(m²n), and then needs only a few matrix products.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
@@ -25,10 +25,3 @@ class TwoLoop(Protocol):
 
 
 TWO_LOOP = Family[TwoLoop]("two_loop")
-
-if TYPE_CHECKING:
-    from fastopt_kernels.cpu import two_loop as cpu
-    from fastopt_kernels.cuda import two_loop as cuda
-    from fastopt_kernels.generic import two_loop as generic
-
-    _BACK_ENDS: tuple[TwoLoop, ...] = (generic, cpu, cuda)

@@ -11,19 +11,21 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
-from bench.registry import BASELINE, Report, Rival, Trial, discover
+from bench.registry import BASELINE, Operation, Report, Rival, Trial, load_family
 
 
-def baseline(checkout: Path, operation: str, arguments: dict[str, object], seconds: float) -> Rival:
+def baseline(
+    checkout: Path, operation: Operation, arguments: dict[str, object], seconds: float
+) -> Rival:
     """The operation's own contender, on that checkout. A turn is filled for so many seconds."""
 
     def prepare() -> Trial:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        child = context.Process(
-            target=_serve, args=(theirs, checkout, operation, arguments, seconds)
-        )
+        case = operation.family, operation.name, arguments
+        child = context.Process(target=_serve, args=(theirs, checkout, case, seconds))
         child.start()
         theirs.close()
 
@@ -43,9 +45,8 @@ def baseline(checkout: Path, operation: str, arguments: dict[str, object], secon
     return Rival(BASELINE, prepare)
 
 
-def _serve(
-    parent: Connection, checkout: Path, operation: str, arguments: dict[str, object], seconds: float
-) -> None:
+def _serve(parent: Connection, checkout: Path, case: tuple[str, str, Any], seconds: float) -> None:
+    family, name, arguments = case
     sys.path[:0] = [str(checkout), str(checkout / "kernels")]
     from bench.clocks import clock_for
     from bench.timing import Contender
@@ -54,7 +55,8 @@ def _serve(
     try:
         while parent.recv():
             if contender is None:
-                contender = Contender(discover({})[operation].build(**arguments).ours(), clock)
+                contest = getattr(load_family(family), name).build(**arguments)
+                contender = Contender(contest.ours(), clock)
             contender.take_turn(seconds)
             clock.settle()
             figures = contender.report.figures if contender.report else {}

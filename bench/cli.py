@@ -31,21 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _obey(options: argparse.Namespace, command: str) -> int:
     _check_outputs(options)
     selection = Selection(options.names, options.k)
-    broken: dict[str, str] = {}
     if options.load:
         found = results.load(options.load)
         found.cases = selection.saved(found.cases)
         print("\n".join(map(terminal.case_table, found.cases)))
     else:
-        chosen = _get_ready(options, selection, broken)
+        chosen = _get_ready(options, selection)
         if options.list:
             print("\n".join(_listed(operation, case) for operation, case in chosen))
             return 0
         found = _run(chosen, options, command)
     print(terminal.summary(found.cases))
     _write_outputs(found, options)
-    incomplete = bool(broken) and not options.names
-    return int(incomplete or any(case.failures for case in found.cases))
+    return int(any(case.failures for case in found.cases))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,9 +95,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib, which is not installed")
 
 
-def _get_ready(
-    options: argparse.Namespace, selection: Selection, broken: dict[str, str]
-) -> list[tuple[Operation, Case]]:
+def _get_ready(options: argparse.Namespace, selection: Selection) -> list[tuple[Operation, Case]]:
     cores = usable_cores()
     options.threads = cores if options.threads is None else options.threads
     if not 1 <= options.threads <= cores:
@@ -109,10 +105,7 @@ def _get_ready(
     machine.level_the_field(options.threads)
     if options.device == "cuda" and not options.list and (reason := machine.why_no_card()):
         raise ValueError(f"cannot time on a card, because {reason}")
-    operations = discover(broken)
-    for family, why in broken.items():
-        print(f"bench: the family {family} cannot be loaded: {why}", file=sys.stderr)
-    return selection.cases(operations, device=options.device, long=options.long or options.list)
+    return selection.cases(discover(), device=options.device, long=options.long or options.list)
 
 
 def _listed(operation: Operation, case: Case) -> str:

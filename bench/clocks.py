@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from typing import Protocol
 
 from fastopt_kernels.arrays import device_module
 
@@ -11,27 +10,14 @@ _IDLE_WINDOW = 0.01  # Other threads' CPU time is only brought up to date at sch
 _LONGEST_PAUSE = 0.3
 
 
-class Clock(Protocol):
-    """Times a stretch of calls, until their work is done."""
+class Clock:
+    """Times a stretch of calls by the wall clock."""
 
-    shortest_sample: float
+    shortest_sample = 2e-4
     """Quicker calls are timed in batches that last this many seconds."""
 
     def settle(self) -> None:
         """Wait until the last contender has stopped using the hardware."""
-
-    def start(self) -> None: ...
-
-    def stop(self) -> float:
-        """The seconds since `start`."""
-
-
-class HostClock:
-    """Wall-clock time."""
-
-    shortest_sample = 2e-4
-
-    def settle(self) -> None:
         wait_for_idle_threads()
 
     def start(self) -> None:
@@ -41,7 +27,7 @@ class HostClock:
         return time.perf_counter() - self._started
 
 
-class EventClock:
+class EventClock(Clock):
     """The time between two CUDA events on the default stream, which CuPy and PyTorch share."""
 
     # Long enough that only the first launch of a batch finds the card's queue empty.
@@ -49,22 +35,22 @@ class EventClock:
 
     def __init__(self) -> None:
         self._cuda = device_module().cuda
-        self._started, self._stopped = self._cuda.Event(), self._cuda.Event()
+        self._first, self._last = self._cuda.Event(), self._cuda.Event()
 
     def settle(self) -> None:
         self._cuda.Device().synchronize()
 
     def start(self) -> None:
-        self._started.record()
+        self._first.record()
 
     def stop(self) -> float:
-        self._stopped.record()
-        self._stopped.synchronize()
-        return float(self._cuda.get_elapsed_time(self._started, self._stopped)) / 1e3
+        self._last.record()
+        self._last.synchronize()
+        return float(self._cuda.get_elapsed_time(self._first, self._last)) / 1e3
 
 
 def clock_for(device: str) -> Clock:
-    return HostClock() if device == "cpu" else EventClock()
+    return Clock() if device == "cpu" else EventClock()
 
 
 def wait_for_idle_threads() -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import time
 from collections.abc import Sequence
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ def fastest(sweeps: Sequence[Sweep], dtype: np.dtype[Any]) -> Mover:
         for threads, abreast in itertools.product(sorted(thread_counts), sorted(widths))
     ]
     wait_for_idle_threads()
-    heats = np.array([[_seconds(mover) for mover in movers] for _ in range(_HEATS)])
+    heats = np.array([[timeit(mover, number=1) for mover in movers] for _ in range(_HEATS)])
     return movers[int(heats.min(axis=0).argmin())]
 
 
@@ -122,12 +122,6 @@ def _pass(streams: Sequence[tuple[str, int]], lines: int) -> Pass:
         tuple(start for role, start in streams if role == wanted) for wanted in "ruw"
     )
     return reads, updates, writes, lines
-
-
-def _seconds(mover: Mover) -> float:
-    start = time.perf_counter()
-    mover()
-    return time.perf_counter() - start
 
 
 @intrinsic  # type: ignore[untyped-decorator]

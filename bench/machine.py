@@ -19,19 +19,8 @@ _THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_DISTRIBUTIONS = {
-    "numpy": "numpy",
-    "numba": "numba",
-    "scipy": "scipy",
-    "torch": "torch",
-    "jax": "jax",
-    "optax": "optax",
-    "pathos": "pathos",
-    "dask": "dask",
-    "pyproximal": "pyproximal",
-    "copt": "copt",
-    "numba_cuda": "numba-cuda",
-}
+_LIBRARIES = ("numpy", "numba", "numba_cuda", "scipy", "pathos", "dask")
+_RIVALS = ("torch", "jax", "optax", "pyproximal", "copt")
 
 
 def level_the_field(threads: int) -> None:
@@ -76,9 +65,9 @@ def describe(command: str, device: str, threads: int) -> Conditions:
     if "fastopt_kernels.cpu.runtime" in sys.modules:
         hardware |= _numba_target()
     versions = {"python": platform.python_version(), "fastopt": fastopt.__version__}
-    for module, distribution in _DISTRIBUTIONS.items():
+    for module in (*_LIBRARIES, *_RIVALS):
         if module in sys.modules:
-            versions[distribution] = metadata.version(distribution)
+            versions[module.replace("_", "-")] = metadata.version(module)
     if device == "cuda":
         from fastopt_kernels.arrays import device_module
 

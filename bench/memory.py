@@ -7,7 +7,7 @@ import re
 import sys
 import tracemalloc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,15 +36,11 @@ def watch(device: str, *, may_slow_down: bool = True) -> Iterator[Peak]:
     Neither sees worker processes.
     """
     peak = Peak()
-    if device != "cpu":
-        with _pools(peak):
-            yield peak
-    elif may_slow_down:
-        with _resident_set(peak), _traced(peak):
-            yield peak
-    else:
-        with _resident_set(peak):
-            yield peak
+    with ExitStack() as watching:
+        watching.enter_context(_resident_set(peak) if device == "cpu" else _pools(peak))
+        if device == "cpu" and may_slow_down:
+            watching.enter_context(_traced(peak))
+        yield peak
 
 
 @contextmanager

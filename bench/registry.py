@@ -1,33 +1,8 @@
 """How an operation tells the benchmark what to time, against whom, and to what target.
 
-Decorate a function in any module of `bench.operations`. It is called once for each case, with the
-case's parameters, and returns the `Contest` to hold::
-
-    @operation(
-        Case(Speedup(2, over="torch"), n=Size(1_000)),
-        Case(ShareOfLimit(0.9), AtMost("extra_bytes", 1e6), n=Size(30_000_000)),
-        Case(ShareOfLimit(0.9), n=Size(100_000_000), device="cuda"),
-    )
-    def global_norm(n: int, device: str = "cpu") -> Contest:
-        '''The first line is the table's caption.'''
-        grad = normal(n, "float32", seed=0)
-
-        def ours() -> Trial:
-            array = copy_to(device, grad)
-            return Trial(lambda: fastopt.global_norm([array]))
-
-        def pytorch() -> Trial:
-            import torch
-
-            return Trial(torch.tensor(grad, device=device).norm)
-
-        return Contest(
-            ours,
-            rivals=[Rival("torch", pytorch, needs=["torch"])],
-            generic=True,
-            limit=byte_limit(Sweep(n, reads=1), dtype="float32", device=device),
-            exact=lambda: np.linalg.norm(grad.astype("float64")),
-        )
+Decorate a function in any module of `bench.operations` with `@operation`. It is called once for
+each case, with the case's parameters, and returns the `Contest` to hold. docs/benchmarking.md has
+an example.
 
 Each contender is a function that does its set-up, untimed, and returns a `Trial`. Give each its own
 copy of whatever it writes. Import heavy packages inside it, since every module is imported on
@@ -40,6 +15,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Protocol
 
 from bench import operations
@@ -237,32 +213,19 @@ def operation(*cases: Case) -> Callable[[Callable[..., Contest]], Operation]:
     return register
 
 
-def families() -> list[str]:
-    """The modules in `bench.operations`, but for the helpers, whose names start with `_`."""
-    names = (module.name for module in pkgutil.iter_modules(operations.__path__))
-    return sorted(name for name in names if not name.startswith("_"))
-
-
-def discover(broken: dict[str, str] | None = None) -> dict[str, Operation]:
-    """Every operation by name, family by family, in the order of definition.
-
-    Args:
-        broken: If given, a family that fails to import is entered here, with the reason, and the
-            others are still found.
-    """
+def discover() -> dict[str, Operation]:
+    """Every operation by name, family by family. Modules named `_…` are helpers."""
     found: dict[str, Operation] = {}
-    for family in families():
-        try:
-            module = importlib.import_module(f"{operations.__name__}.{family}")
-        except Exception as error:
-            if broken is None:
-                raise
-            broken[family] = f"{type(error).__name__}: {error}"
-            continue
-        for item in vars(module).values():
-            if isinstance(item, Operation) and found.setdefault(item.name, item) is not item:
-                raise ValueError(f"two operations are named {item.name!r}")
+    for family in sorted(module.name for module in pkgutil.iter_modules(operations.__path__)):
+        if not family.startswith("_"):
+            for item in vars(load_family(family)).values():
+                if isinstance(item, Operation) and found.setdefault(item.name, item) is not item:
+                    raise ValueError(f"two operations are named {item.name!r}")
     return found
+
+
+def load_family(family: str) -> ModuleType:
+    return importlib.import_module(f"{operations.__name__}.{family}")
 
 
 def _brief(value: object) -> str:

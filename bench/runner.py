@@ -16,9 +16,9 @@ from typing import Any
 
 import fastopt
 from bench import memory
-from bench.accuracy import relative_error
 from bench.baseline import baseline
 from bench.clocks import Clock, clock_for
+from bench.data import relative_error
 from bench.registry import BASELINE, GENERIC, LIMIT, OURS, Case, Contest, Operation, Rival, Target
 from bench.results import CaseResult, Verdict
 from bench.targets import AtMost, ShareOfLimit, Speedup
@@ -60,7 +60,7 @@ def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
         contest = operation.build(**arguments)
         if plan.baseline:
             seconds = 0 if case.once else plan.effort.turn_seconds
-            earlier = baseline(plan.baseline, operation.name, arguments, seconds)
+            earlier = baseline(plan.baseline, operation, arguments, seconds)
             contest = replace(contest, rivals=[*contest.rivals, earlier])
             targets.append(AtMost("seconds", 1.05, times=BASELINE))
         _hold(contest, case, plan, result)

@@ -51,13 +51,12 @@ class ShareOfLimit:
     """At least this share of the speed of a loop that only moves the same bytes."""
 
     share: float
-    of: str = OURS
 
     def describe(self) -> str:
-        return f"{_subject(self.of)}at least {self.share:.0%} of the byte limit"
+        return f"at least {self.share:.0%} of the byte limit"
 
     def judge(self, figures: Figures) -> tuple[str, bool]:
-        share = figures[LIMIT]["seconds"] / figures[self.of]["seconds"]
+        share = figures[LIMIT]["seconds"] / figures[OURS]["seconds"]
         return f"{share:.1%}", share >= self.share
 
 

@@ -31,6 +31,10 @@ def _pairs(m: int, n: int, dtype: str = "float64") -> tuple[Floats, Floats]:
     return S, S * np.linspace(0.3, 3, n, dtype=dtype)
 
 
+def _product_passes(m: int, n: int) -> tuple[Sweep, Sweep]:
+    return Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)
+
+
 def _filled(device: str, S: Floats, Y: Floats, memory: int) -> Any:
     """An `LBFGS` that starts from the identity, as SciPy's product does."""
     H = fastopt.LBFGS(S.shape[1], memory=memory, gamma=1.0)
@@ -176,12 +180,11 @@ def lbfgs_product(m: int, n: int, dtype: str = "float64", device: str = "cpu") -
         return Trial(run)
 
     host_rivals = [Rival("scipy", scipy), Rival("blas", blas)] if device == "cpu" else []
-    passes = Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)
     return Contest(
         ours,
         rivals=[*host_rivals, _torch_two_loop(S, Y, v, device, prepared=True)],
         generic=True,
-        limit=byte_limit(*passes, dtype=dtype, device=device),
+        limit=byte_limit(*_product_passes(m, n), dtype=dtype, device=device),
         exact=lambda: _two_loop(S, Y, v),
     )
 
@@ -230,12 +233,11 @@ def lbfgs_hv(m: int, n: int, device: str = "cpu") -> Contest:
         return Trial(lambda: LbfgsInvHessProduct(S, Y).matvec(v))
 
     host_rivals = [Rival("scipy", scipy)] if device == "cpu" else []
-    passes = Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)
     return Contest(
         ours,
         rivals=[*host_rivals, _torch_two_loop(S, Y, v, device, prepared=False)],
         generic=True,
-        limit=byte_limit(*passes, dtype="float64", device=device),
+        limit=byte_limit(*_product_passes(m, n), dtype="float64", device=device),
         exact=lambda: _two_loop(S, Y, v),
     )
 
@@ -300,18 +302,12 @@ def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
         matrix = _filled(device, S, Y, m).todense()
         return Trial(lambda: both_stages(matrix @ y))
 
-    compact = [Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)]
-    product = [Sweep(n * n, reads=1)] if H == "dense" else compact
-    blends = [
-        Sweep(n, reads=3),
-        Sweep(n, reads=2, writes=1),
-        Sweep(n, reads=2),
-        Sweep(n, reads=2, writes=1),
-    ]
+    product = [Sweep(n * n, reads=1)] if H == "dense" else _product_passes(m, n)
+    sums, blend = [Sweep(n, reads=3), Sweep(n, reads=2)], Sweep(n, reads=2, writes=1)
     return Contest(
         ours,
         rivals=[Rival("numpy", numpy)] if H == "dense" else [],
         generic=True,
-        limit=byte_limit(*product, *blends, dtype="float64", device=device),
+        limit=byte_limit(*product, sums[0], blend, sums[1], blend, dtype="float64", device=device),
         exact=lambda: both_stages(_two_loop(S, Y, y)),
     )

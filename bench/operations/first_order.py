@@ -37,6 +37,7 @@ from bench.targets import ShareOfLimit, Speedup
 WEIGHT_DECAY, MAX_NORM = 1e-2, 1.0
 BETA1, BETA2, EPS = 0.9, 0.999, 1e-8
 THROUGH_TORCH = "fastopt.interop.torch"
+_our_adamw = partial(fastopt.AdamW, lr=LR, weight_decay=WEIGHT_DECAY)
 
 
 @operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), on_a_card())
@@ -166,14 +167,11 @@ def clipped_adamw(n: int, device: str = "cpu") -> Contest:
     """`AdamW` with `max_grad_norm` in float32, beside `clip_grad_norm_` and then the fused step."""
     weights = Weights([n], device)
 
-    def ours(params: list[Any]) -> Any:
-        return fastopt.AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY, max_grad_norm=MAX_NORM)
-
     def chain(optax: Any) -> Any:
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), _optax_adamw(optax))
 
     return Contest(
-        lambda: fastopt_trial(weights, ours, "exp_avg"),
+        lambda: fastopt_trial(weights, partial(_our_adamw, max_grad_norm=MAX_NORM), "exp_avg"),
         rivals=[
             torch_rival(weights, _fused_adamw, "exp_avg", clip_to=MAX_NORM),
             *optax_rivals(weights, chain, "mu"),
@@ -203,16 +201,13 @@ def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "c
     sizes = _SPACINGS[spacing](64, 50_000, tensors).round().astype(int)
     weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), device)
 
-    def ours(params: list[Any]) -> Any:
-        return fastopt.AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY)
-
     def through_torch(_: Any, params: list[Any]) -> Any:
         from fastopt.interop.torch import AdamW
 
         return AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY)
 
     return Contest(
-        lambda: fastopt_trial(weights, ours, "exp_avg"),
+        lambda: fastopt_trial(weights, _our_adamw, "exp_avg"),
         rivals=[
             torch_rival(weights, through_torch, "exp_avg", name=THROUGH_TORCH),
             torch_rival(weights, _fused_adamw, "exp_avg"),
@@ -244,7 +239,7 @@ def _optax_adamw(optax: Any) -> Any:
     return optax.adamw(LR, weight_decay=WEIGHT_DECAY)
 
 
-def _first_adam_step(weights: Weights, decay: float = 0.0, grad_scale: float = 1.0) -> list[Any]:
+def _first_adam_step(weights: Weights, decay: float, grad_scale: float = 1.0) -> list[Any]:
     """The parameters and the first moment. At t = 1 the corrected moments are g and g²."""
     x, g = weights.sample(weights.params), grad_scale * weights.sample(weights.grads)
     return [x - LR * (g / (np.abs(g) + EPS) + decay * x), (1 - BETA1) * g]

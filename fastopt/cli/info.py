@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import platform
 import time
 from importlib import metadata
@@ -13,29 +14,21 @@ from fastopt_kernels import arrays, cpu, cuda, selfcheck
 from fastopt_kernels.interface import Backend
 from fastopt_kernels.selfcheck.comparison import disagreement
 
-_PACKAGES = (
-    "numpy",
-    "numba",
-    "scipy",
-    "numba-cuda",
-    "cupy",
-    "cupy-cuda12x",
-    "cupy-cuda13x",
-    "torch",
-)
+_PACKAGES = ("numpy", "numba", "scipy", "torch")
+_CUDA_PACKAGES = ("numba-cuda", "cupy", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "info",
         help="show versions and back ends",
-        description="Show versions, the threading layer and the state of each back end.",
+        description="Show versions, threads and the state of each back end.",
     )
     parser.add_argument(
         "--check",
         nargs="*",
         metavar="BACKEND",
-        type=_fused_backend,
+        choices=("cpu", "cuda"),
         help="compare every kernel with the generic one, on cpu, cuda or (by default) each that "
         "is available; the first run compiles them",
     )
@@ -45,9 +38,9 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     _show("fastopt", __version__)
     _show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for package in _PACKAGES:
-        if version := _version(package):
-            _show(package, version)
+    for package in _PACKAGES + _CUDA_PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            _show(package, metadata.version(package))
     states: dict[Backend, tuple[bool, str]] = {"cpu": _cpu_state(), "cuda": _cuda_state()}
     print()
     _show("generic", "available")
@@ -56,8 +49,9 @@ def run(args: argparse.Namespace) -> int:
     if args.check is None:
         return 0
     passed = True
-    for backend in args.check or [name for name, (available, _) in states.items() if available]:
-        if states[backend][0]:
+    usable = [name for name, (available, _) in states.items() if available]
+    for backend in args.check or usable or list(states):
+        if backend in usable:
             passed &= _check(backend)
         else:
             print(f"\n{backend} was not checked, since it is unavailable")
@@ -65,21 +59,8 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _fused_backend(name: str) -> str:
-    if name not in ("cpu", "cuda"):
-        raise argparse.ArgumentTypeError(f"{name!r} is neither cpu nor cuda")
-    return name
-
-
 def _show(label: str, value: str) -> None:
     print(f"{label:<14}{value}", flush=True)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _first_line(error: Exception) -> str:

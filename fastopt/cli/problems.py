@@ -34,9 +34,9 @@ class StudyProblem(NamedTuple):
 
 
 def load_problem(
-    name: str, *, counts: str | None, column: str | None, stride: int | None, per_sample: bool
+    name: str, counts: str | None, column: str | None, stride: int | None, per_sample: bool
 ) -> StudyProblem:
-    """The problem of this name. The keywords are the options of the command."""
+    """The problem of this name. The other arguments are the options of the command."""
     if column is not None and counts is None:
         raise ValueError("--column picks a column of the file given as --counts, which is missing")
     if name == "change-point":

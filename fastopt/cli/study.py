@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,13 +93,7 @@ def _add_running_options(add: Callable[..., Any]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _refuse_conflicts(args)
-    problem = load_problem(
-        args.problem,
-        counts=args.counts,
-        column=args.column,
-        stride=args.stride,
-        per_sample=args.per_sample,
-    )
+    problem = load_problem(args.problem, args.counts, args.column, args.stride, args.per_sample)
     if args.out is not None:
         _prepare_folder(args.out, plot=not args.no_plot)
     with _workers(args) as workers, warnings.catch_warnings():
@@ -168,7 +162,7 @@ def _shaped_like(numbers: list[float], model: Any) -> Any:
     return layout.export(layout.xp.asarray(numbers, layout.dtype))
 
 
-@contextmanager
+@contextlib.contextmanager
 def _workers(args: argparse.Namespace) -> Iterator[Any]:
     if args.scheduler is None:
         yield 1 if args.workers is None else args.workers
@@ -180,10 +174,8 @@ def _workers(args: argparse.Namespace) -> Iterator[Any]:
         client = distributed.Client(args.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise OSError(f"cannot reach a Dask scheduler at {args.scheduler}: {error}") from error
-    try:
+    with contextlib.closing(client):
         yield client
-    finally:
-        client.close()
 
 
 def _prepare_folder(folder: Path, *, plot: bool) -> None:
@@ -214,28 +206,23 @@ def _write(study: studies.Study, folder: Path, *, plot: bool) -> list[str]:
 
 def _whole(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        try:
+        with contextlib.suppress(ValueError):
             if int(text) >= least:
                 return int(text)
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"must be a whole number, at least {least}; got {text!r}")
 
     return parse
 
 
 def _numbers(text: str) -> list[float]:
-    try:
+    with contextlib.suppress(ValueError):
         numbers = [float(word) for word in text.split(",")]
-    except ValueError:
-        numbers = [math.nan]
-    if not all(map(math.isfinite, numbers)):
-        raise argparse.ArgumentTypeError(f"must be finite numbers between commas; got {text!r}")
-    return numbers
+        if all(map(math.isfinite, numbers)):
+            return numbers
+    raise argparse.ArgumentTypeError(f"must be finite numbers between commas; got {text!r}")
 
 
 def _rate(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         return _checks.number("lr", float(text), at_least=0)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be a number, at least 0; got {text!r}") from None
+    raise argparse.ArgumentTypeError(f"must be a number, at least 0; got {text!r}")

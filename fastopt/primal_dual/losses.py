@@ -1,61 +1,44 @@
 """The smooth term f, a sum over samples."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from fastopt_kernels.arrays import Array, namespace
 
 
-class Loss(Protocol):
-    """A loss with its targets b. Its derivative is the kernel `loss_slope`.
+class Loss(ABC):
+    """A loss with its targets b. Its derivative is the kernel `loss_slope`."""
 
-    Attributes:
-        curvature: The largest second derivative.
-        logistic: Selects the derivative in the kernels.
-    """
+    curvature: float  # The largest second derivative.
+    logistic: bool  # Selects the derivative in the kernels.
 
-    curvature: ClassVar[float]
-    logistic: ClassVar[bool]
-    b: Array
-
-    def __init__(self, b: Array) -> None: ...
+    def __init__(self, b: Array) -> None:
+        self.b = b
 
     @staticmethod
     def targets(b: Array) -> Array:
         """The user's finite targets, on the host, as this loss needs them."""
+        return b
 
-    def value(self, z: Array) -> float:
-        """f(z)."""
+    @abstractmethod
+    def value(self, z: Array) -> float: ...
 
 
-@dataclass
-class Quadratic:
+class Quadratic(Loss):
     """f(z) = ½‖z − b‖²."""
 
-    curvature: ClassVar[float] = 1.0
-    logistic: ClassVar[bool] = False
-    b: Array
-
-    @staticmethod
-    def targets(b: Array) -> Array:
-        return b
+    curvature, logistic = 1.0, False
 
     def value(self, z: Array) -> float:
         residual = z - self.b
         return 0.5 * float((residual * residual).sum())
 
 
-@dataclass
-class Logistic:
+class Logistic(Loss):
     """f(z) = Σ log(1 + exp(−bᵢzᵢ)), with b = ±1."""
 
-    curvature: ClassVar[float] = 0.25
-    logistic: ClassVar[bool] = True
-    b: Array
+    curvature, logistic = 0.25, True
 
     @staticmethod
     def targets(b: Array) -> Array:

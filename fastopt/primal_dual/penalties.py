@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -37,14 +38,8 @@ class PenaltyStructure:
         return int(self.starts[-1])
 
 
-@runtime_checkable
-class Penalty(Protocol):
-    def _structure(self, p: int) -> PenaltyStructure:
-        """Lay the penalty out for p variables, or refuse if it names one beyond them."""
-
-
-class _Weighted:
-    """What all penalties have: a strength, which is checked whenever it is set."""
+class Penalty(ABC):
+    """A penalty's strength is checked whenever it is set."""
 
     def __init__(self, lam: float) -> None:
         self.lam = lam
@@ -58,8 +53,12 @@ class _Weighted:
     def lam(self, value: float) -> None:
         self._lam = _checks.number("lam", value, at_least=0)
 
+    @abstractmethod
+    def _structure(self, p: int) -> PenaltyStructure:
+        """Lay the penalty out for p variables, or refuse if it names one beyond them."""
 
-class L1(_Weighted):
+
+class L1(Penalty):
     """The lasso: λ‖x‖₁. Its blocks are the variables.
 
     Args:
@@ -79,7 +78,7 @@ class L1(_Weighted):
         return PenaltyStructure(None, np.arange(p + 1), np.full(p, self.lam))
 
 
-class _Grouped(_Weighted):
+class _Grouped(Penalty):
     def __init__(self, lam: float, groups: Iterable[Iterable[int]]) -> None:
         super().__init__(lam)
         listed = [_group(f"groups[{k}]", group) for k, group in enumerate(_items("groups", groups))]
@@ -153,7 +152,7 @@ class LatentGroupLasso(_Grouped):
         return PenaltyStructure(self._selector(p), self._starts, self._radii(), latent=True)
 
 
-class GraphFusedLasso(_Weighted):
+class GraphFusedLasso(Penalty):
     """The graph-guided fused lasso: λ(Σ_(i,j) |x_i − x_j| + γ‖x‖₁).
 
     Its blocks are the edges and then, if γ > 0, the variables. An edge listed twice counts twice.
@@ -227,12 +226,15 @@ def _items(name: str, value: Any) -> Any:
     raise TypeError(f"{name} must be a list, got {value!r}")
 
 
-def _indices(name: str, value: Any) -> Array:
-    items = _items(name, value)
+def _as_array(items: Any) -> Array:
     try:
-        indices = np.asarray(items)
-    except ValueError:
-        indices = np.asarray(None)
+        return np.asarray(items)
+    except ValueError:  # They are ragged.
+        return np.asarray(None)
+
+
+def _indices(name: str, value: Any) -> Array:
+    indices = _as_array(_items(name, value))
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise TypeError(f"{name} must be a list of integer indices, got {value!r}")
     indices = indices.astype(np.int64)
@@ -254,10 +256,7 @@ def _group(name: str, value: Any) -> Array:
 
 def _edges(value: Any) -> Array:
     items = _items("edges", value)
-    try:
-        edges = np.asarray(items)
-    except ValueError:
-        edges = np.asarray(None)
+    edges = _as_array(items)
     if edges.shape[1:] == (2,) and edges.dtype.kind == "i" and edges.min(initial=0) >= 0:
         edges = edges.astype(np.int64)
     else:  # One at a time is slower, but names the culprit.

@@ -46,12 +46,6 @@ class Assessment(NamedTuple):
     error: float
 
 
-class _Assessed(NamedTuple):
-    x: Array
-    y: Array
-    assessment: Assessment
-
-
 class SaddleProblem:
     """The operators, the loss and the dual's balls, with the scales that the data imply.
 
@@ -86,7 +80,7 @@ class SaddleProblem:
         self.radii = context.xp.asarray(structure.radii)
         self.origin = context.xp.zeros(len(self.A.columns.indices))
         self._evaluated_at: Array | None = None
-        self._assessed: _Assessed | None = None
+        self._assessed_at: tuple[Array, Array] = None, None
         self._measure(structure)
 
     def gradient(self, x: Array) -> Array:
@@ -103,8 +97,7 @@ class SaddleProblem:
 
     def assess(self, x: Array, y: Array) -> Assessment:
         """Judge x, with the help of a y that lies in the dual's balls."""
-        last = self._assessed
-        if last is None or last.x is not x or last.y is not y:
+        if self._assessed_at[0] is not x or self._assessed_at[1] is not y:
             z, gradient = self._evaluate(x)
             u, residual = self.D.apply(x), gradient + self.D.adjoint(y)
             loss, floor = self.loss.value(z), 1e-12 * self._fun_at_zero
@@ -116,8 +109,8 @@ class SaddleProblem:
             reach = max(math.sqrt(x2), self.length)
             bound = max(penalty - pairing, 0.0) + math.sqrt(residual2) * reach
             error = min(max(bound, scaled2 * fun), fun) / max(fun, floor) if bound else 0.0
-            last = self._assessed = _Assessed(x, y, Assessment(fun, bound, error))
-        return last.assessment
+            self._assessment, self._assessed_at = Assessment(fun, bound, error), (x, y)
+        return self._assessment
 
     def zero_blocks(self, x: Array, y: Array, error: float) -> Array:
         """Whether each block of Dx is zero at the solution that (x, y) approximates.

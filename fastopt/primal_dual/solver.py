@@ -90,7 +90,7 @@ def solve(
         >>> result.success, result.x[:2].round(1), result.zero_blocks
         (True, array([ 2.9, -1.9]), array([1, 2]))
     """
-    if not isinstance(penalty, Penalty) or isinstance(penalty, type):
+    if not isinstance(penalty, Penalty):
         raise TypeError(
             "penalty must be made by L1, GroupLasso, LatentGroupLasso or GraphFusedLasso; "
             f"got {penalty!r}"

@@ -34,9 +34,8 @@ def faulty():
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
-    """Runs the command line on a toy family and a broken one, and leaves our threads alone."""
+    """Runs the command line on a toy family, and leaves our threads alone."""
     (tmp_path / "toy.py").write_text(FAMILY)
-    (tmp_path / "unfinished.py").write_text("import no_such_package")
     (tmp_path / "_helper.py").write_text("raise AssertionError('helpers are not families')")
     monkeypatch.setattr(operations, "__path__", [str(tmp_path)])
     monkeypatch.setattr(machine, "level_the_field", lambda threads: None)
@@ -49,18 +48,10 @@ def bench(tmp_path, monkeypatch, capsys):
     sys.modules.pop("bench.operations.toy", None)
 
 
-def test_a_broken_family_is_named_and_does_not_stop_another(bench):
+def test_one_operation_is_run_by_its_name(bench):
     status, out, err = bench("counting --tiny")
-    assert status == 0
+    assert (status, err) == (0, "")
     assert "counting n=64: Counts." in out
-    assert err.splitlines() == [
-        "bench: the family unfinished cannot be loaded: "
-        "ModuleNotFoundError: No module named 'no_such_package'"
-    ]
-
-
-def test_a_run_of_everything_fails_if_a_family_is_missing_from_it(bench):
-    assert bench("-k counting --tiny")[0] == 1
 
 
 def test_a_failure_sets_the_status_after_the_rest_has_run(bench):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench import runner
-from bench.accuracy import relative_error
+from bench.data import relative_error
 from bench.registry import Case, Contest, Limit, Operation, Report, Rival, Size, Trial
 from bench.runner import Plan, run_case
 from bench.targets import AtMost, Finite, ShareOfLimit, Speedup

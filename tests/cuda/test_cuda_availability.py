@@ -114,6 +114,14 @@ def test_without_a_card_only_asking_for_it_fails(one_family, capsys):
     assert "cuda was not checked" in capsys.readouterr().out
 
 
+def test_a_check_of_no_back_end_is_no_pass(monkeypatch, capsys):
+    if not why_no_card():
+        pytest.skip("there is a card")
+    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
+    assert main(["info", "--check"]) == 1
+    assert "cpu was not checked" in capsys.readouterr().out
+
+
 @only("cuda-forwards", "cuda-card")
 def test_check_runs_every_available_back_end(backend, one_family, capsys):
     assert main(["info", "--check"]) == 0

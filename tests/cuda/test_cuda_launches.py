@@ -22,15 +22,17 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype("float32")
 
 
-def test_an_adam_step_is_one_launch_and_nothing_else(cuda_backend):
-    x, g, m, v = (cuda_backend.array(abs(normal(70, 70, seed=seed))) for seed in range(4))
-    with cuda_backend.expect(launches=1, waits=0, uploads=0, operations=0):
+@only(*EMULATED)
+def test_an_adam_step_is_one_launch_and_nothing_else(backend):
+    x, g, m, v = (backend.array(abs(normal(70, 70, seed=seed))) for seed in range(4))
+    with backend.expect(launches=1, waits=0, uploads=0, operations=0):
         fastopt.adam_step(x, g, m, v, step=1)
 
 
-def test_an_empty_step_launches_nothing(cuda_backend):
-    arrays = [cuda_backend.array([], "float32") for _ in range(4)]
-    with cuda_backend.expect(launches=0):
+@only(*EMULATED)
+def test_an_empty_step_launches_nothing(backend):
+    arrays = [backend.array([], "float32") for _ in range(4)]
+    with backend.expect(launches=0):
         fastopt.adam_step(*arrays, step=1)
 
 

@@ -51,7 +51,7 @@ def test_back_ends_reach_the_optimum(backend, reference):
     assert result.zero_blocks.tolist() == reference.zero_blocks
 
 
-@on_a_device
+@only("cuda-forwards")
 def test_the_host_waits_only_at_checks(backend):
     A, b = backend.array(OVERLAP.A), backend.array(OVERLAP.b)
     waits = []
@@ -59,7 +59,7 @@ def test_the_host_waits_only_at_checks(backend):
         with backend.counting() as counts:
             OVERLAP.solve(A, b, method="restarted", maxiter=steps)
         waits.append(counts.waits)
-    assert waits[0] == waits[1]
+    assert waits[0] == waits[1] > 0
 
 
 @on_a_device

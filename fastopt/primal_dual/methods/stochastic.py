@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from fastopt import _checks
-from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.masks import Masked, Masks
 from fastopt.primal_dual.methods.accelerated import PRESETS, Oracles, Restarted, accelerate
 from fastopt.primal_dual.methods.protocol import Iterates
@@ -89,20 +88,16 @@ class Stochastic:
         def from_samples(x: Array) -> Array:
             # Slicing the kept rows out, unlike multiplying by a mask, saves work.
             kept = np.flatnonzero(masks(A.rows.indices))
-            fewer: Loss = type(loss)(loss.b[context.xp.asarray(kept)])
+            fewer = type(loss)(loss.b[context.xp.asarray(kept)])
             return A.take_rows(kept).evaluate(x, fewer).gradient / self.keep
 
-        def from_features(x: Array) -> Array:
-            return A.adjoint(masked.apply(x) - loss.b)
+        def from_masked(x: Array) -> Array:
+            return (A if self.mask == "features" else masked).adjoint(masked.apply(x) - loss.b)
 
-        def from_elements(x: Array) -> Array:
-            return masked.adjoint(masked.apply(x) - loss.b)
-
-        gradients = {"samples": from_samples, "features": from_features, "elements": from_elements}
         penalty_masks = Masks(self.penalty_keep, self.seeds[1])
         exact = self.penalty_keep == 1
         D = problem.D if exact else Masked(problem.D, self.penalty_mask, penalty_masks)
-        return Oracles(gradients[self.mask], D.apply, D.adjoint)
+        return Oracles(from_samples if self.mask == "samples" else from_masked, D.apply, D.adjoint)
 
 
 def _noise(problem: SaddleProblem, oracles: Oracles, x: Array, y: Array) -> tuple[float, float]:

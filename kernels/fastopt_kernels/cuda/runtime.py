@@ -29,23 +29,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastopt_kernels.arrays import device_module, is_device_array
-from fastopt_kernels.cuda.toolchain import cuda, jit_kernel, settings
-
-__all__ = [
-    "BLOCK",
-    "KERNELS",
-    "WARP",
-    "Kernel",
-    "blocks_for",
-    "cuda",
-    "device_function",
-    "float64_kernel",
-    "grid_size",
-    "kernel",
-    "launch",
-    "narrowed",
-    "thread_index",
-]
+from fastopt_kernels.cuda.toolchain import cuda as cuda
+from fastopt_kernels.cuda.toolchain import jit_kernel, settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Numbers = TypeVar("Numbers", bound=tuple[float, ...])

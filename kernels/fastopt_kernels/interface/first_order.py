@@ -56,4 +56,3 @@ def split_scale(scale: float) -> tuple[float, float]:
     """Two factors to apply in turn, since a clip factor can be too small for float32 to hold."""
     power_of_two = math.ldexp(1.0, math.frexp(scale)[1] // 2)
     return power_of_two, scale / power_of_two
-

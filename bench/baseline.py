@@ -4,8 +4,6 @@ Two versions of a package cannot share a process. So a child process builds the 
 other checkout, and takes a turn whenever it is asked.
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import sys
 import traceback

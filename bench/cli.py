@@ -1,7 +1,5 @@
 """The command line. It loads no numerical library until the thread count has been set."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import math

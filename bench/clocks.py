@@ -1,7 +1,5 @@
 """Clocks for the host and for a card."""
 
-from __future__ import annotations
-
 import time
 
 from fastopt_kernels.arrays import device_module

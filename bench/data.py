@@ -1,7 +1,5 @@
 """Random inputs, copies of them for each contender, and the error of its results."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

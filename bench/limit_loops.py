@@ -4,8 +4,6 @@ A slow limit would flatter every kernel. So the lines are moved by explicit vect
 which need no vectoriser, and `fastest` races several arrangements.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Byte limits: the time that it takes merely to move an operation's bytes."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import DTypeLike
 

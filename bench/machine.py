@@ -1,7 +1,5 @@
 """The machine that a run is made on: its threads, its card and its description."""
 
-from __future__ import annotations
-
 import datetime
 import os
 import platform

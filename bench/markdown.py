@@ -1,7 +1,5 @@
 """The results as Markdown: the conditions, the targets, and a table for each family."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 

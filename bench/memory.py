@@ -1,7 +1,5 @@
 """The most memory that a call holds beyond what was in use before it, its result included."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 import sys

@@ -1,7 +1,5 @@
 """One picture: each case's speed-up over its fastest rival, and its share of the byte limit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

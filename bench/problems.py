@@ -5,8 +5,6 @@ Software" (1981), with their standard starts. Each is written as its residuals a
 step gives the Jacobian to rounding error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -9,8 +9,6 @@ copy of whatever it writes. Import heavy packages inside it, since every module 
 every run. Targets are in `bench.targets`, limits in `bench.limits`, and arrays in `bench.data`.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a run found, and its form as JSON."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Holds one case's contest: set-up, first call, error, memory, turns and verdicts."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import importlib.util

@@ -1,7 +1,5 @@
 """Which cases a command line asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

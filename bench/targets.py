@@ -14,8 +14,6 @@ a loss that stays finite                    `Finite("loss", of="fastopt limited"
 ==========================================  ==================================================
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

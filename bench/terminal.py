@@ -1,7 +1,5 @@
 """Plain-text tables, with a row for each contender."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from bench import units

@@ -1,7 +1,5 @@
 """Figures as people read them. A missing one is an empty string."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from bench.results import STANDARD_FIGURES

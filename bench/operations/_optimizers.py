@@ -1,7 +1,5 @@
 """Parameters and gradients, and each library's optimizer set up to step them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """A row for each first-order rule. It drives the rule's tests and its step function's benchmark."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple

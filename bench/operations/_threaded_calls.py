@@ -1,7 +1,5 @@
 """Public calls that between them run every threaded kernel, each on about n elements."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

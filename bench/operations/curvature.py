@@ -1,7 +1,5 @@
 """The dense BFGS update, the L-BFGS update and product, and the dampings."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """First-order steps, norms and optimizers, all in float32."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from functools import partial

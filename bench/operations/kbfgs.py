@@ -4,8 +4,6 @@ The optimizer's share of a step is what is left after two passes of the bare net
 on the same model. It thus counts the hooks, and any harm that our threads do to PyTorch's.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

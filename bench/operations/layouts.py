@@ -1,7 +1,5 @@
 """Arrays as real programs hand them over: unaligned, transposed, wider, or views of columns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whole loops, in which fastopt's threads take turns with those of another library."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

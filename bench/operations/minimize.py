@@ -1,7 +1,5 @@
 """`minimize`: its time outside the objective, and how many evaluations it needs."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Overlapping group lasso, on the synthetic data of Chen, Lin, Kim, Carbonell and Xing (2012)."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

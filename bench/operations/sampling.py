@@ -1,7 +1,5 @@
 """The sampling loop: its own cost, and what workers gain."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable

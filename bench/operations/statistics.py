@@ -1,7 +1,5 @@
 """Statistics of a batch of gradient samples."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Whole variance studies."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

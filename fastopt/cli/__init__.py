@@ -1,7 +1,5 @@
 """The `fastopt` command. Each subcommand is a module with an `add_parser` function."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

@@ -1,7 +1,5 @@
 """`fastopt info`: versions, threads and the state of each back end, and a check of the kernels."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import platform

@@ -1,7 +1,5 @@
 """Finding the problem that a command line names: a built-in one, or one in the user's file."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import traceback

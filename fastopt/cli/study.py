@@ -1,7 +1,5 @@
 """`fastopt study`: compare a problem's gradient estimators, and print or save the result."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math

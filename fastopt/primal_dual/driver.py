@@ -1,7 +1,5 @@
 """The one loop that runs every method, on a whole problem or on a worker's part of one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

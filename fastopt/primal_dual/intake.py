@@ -1,7 +1,5 @@
 """Checks of the data and of the start, and the choice of an operator to hold A."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

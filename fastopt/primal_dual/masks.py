@@ -1,7 +1,5 @@
 """Random, unbiased estimates of an operator's products."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt.primal_dual.context import Subset

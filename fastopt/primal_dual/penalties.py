@@ -1,7 +1,5 @@
 """The non-smooth term h(Dx): a weighted sum of the norms of blocks of Dx."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Set

@@ -5,8 +5,6 @@ A partitioned solve runs the same code on every worker, in step. Whatever needs 
 steers the code is the same on all of them.
 """
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What the user sees of a run: the callback's states, the progress, the history and the result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The public entry point."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An operator's spectral norm, from which the step sizes follow, and its columns' norms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """What every back end needs to know about an array: its module, its address and its layout."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 import sys

@@ -5,8 +5,6 @@ processes that compile at once can file one signature's code under another's nam
 to code that was inlined from another file. And a full disk fails the call.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

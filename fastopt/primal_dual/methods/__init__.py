@@ -1,7 +1,5 @@
 """The iterations. Each yields its answer after every step, and leaves all else to the driver."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any

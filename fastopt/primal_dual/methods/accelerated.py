@@ -1,7 +1,5 @@
 """Ko, Yu and Won's optimal acceleration, at the rate O(L/k² + d/k), and its restarted form."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The iterations with constant step sizes. Π projects onto the dual's balls, and g = Aᵀf′(A·)."""
 
-from __future__ import annotations
-
 import math
 
 from fastopt import _checks

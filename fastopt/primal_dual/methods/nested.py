@@ -1,7 +1,5 @@
 """The iteration that spends the fewest gradients."""
 
-from __future__ import annotations
-
 from fastopt.primal_dual.methods.protocol import Iterates, extrapolate
 from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array

@@ -1,7 +1,5 @@
 """What a method is, and the little that all of them share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Optimal acceleration with masked products, at the rate O(1/√N)."""
 
-from __future__ import annotations
-
 import itertools
 import math
 

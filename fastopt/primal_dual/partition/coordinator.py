@@ -1,7 +1,5 @@
 """The user's side of a partitioned solve: it places the parts, then relays their messages."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

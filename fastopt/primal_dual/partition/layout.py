@@ -1,7 +1,5 @@
 """Which worker keeps which variables and which rows of D, and what they must tell each other."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The actor that keeps one part of a problem on a Dask worker."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Norms and projections over consecutive groups of a vector's elements."""
 
-from __future__ import annotations
-
 import numpy as np
 from numba.extending import register_jitable
 

@@ -4,8 +4,6 @@ These are bound by the speed of reading the matrix. The gradient therefore reads
 twice: a few rows are multiplied by x, and then added into the result while they are in the cache.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numba.extending import register_jitable
 

@@ -1,7 +1,5 @@
 """How CPU kernels are compiled. `threads.py` spreads them over the cores."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Statistics of a batch of gradient samples, in one pass over them."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

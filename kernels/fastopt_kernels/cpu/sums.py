@@ -4,8 +4,6 @@ Each gives the same bits wherever it runs. A kernel that cuts its arrays into bl
 size, and adds the blocks' results in order, thus gives the same bits for any number of threads.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

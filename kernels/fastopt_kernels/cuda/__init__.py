@@ -1,7 +1,5 @@
 """Fused Numba-CUDA kernels for CuPy arrays."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 

@@ -4,8 +4,6 @@ A team of `width` neighbouring threads takes each group, so that long groups are
 short ones leave few threads idle.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module

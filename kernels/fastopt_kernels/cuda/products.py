@@ -3,8 +3,6 @@
 A dense float64 matrix goes to cuBLAS, which has no product of float32 with float64.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module

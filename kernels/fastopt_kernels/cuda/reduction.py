@@ -22,8 +22,6 @@ must make the same calls, so none may sit under a condition or in a loop that di
 Every thread gets the result. Maxima and norms keep NaN.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

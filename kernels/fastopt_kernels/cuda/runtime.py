@@ -18,8 +18,6 @@ float64, so narrow it first. For shared memory and barriers, import `cuda` from 
 and float atomics are not used: the simulator lacks the first, and the second are not reproducible.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

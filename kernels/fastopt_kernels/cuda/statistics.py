@@ -9,8 +9,6 @@ the column, and a second launch merges the slices (Chan, Golub and LeVeque, 1983
 All moments are measured from the first row, so that a large mean costs no accuracy.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

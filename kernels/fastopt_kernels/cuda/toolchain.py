@@ -3,8 +3,6 @@
 Importing this raises an `ImportError` that gives the reason, if kernels cannot be compiled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

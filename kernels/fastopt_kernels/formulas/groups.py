@@ -1,7 +1,5 @@
 """The projection onto a ball."""
 
-from __future__ import annotations
-
 
 def shrinkage(norm: float, radius: float) -> float:
     """The factor that brings a vector into a ball. A zero vector in a zero ball is not 0/0."""

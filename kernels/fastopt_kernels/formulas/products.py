@@ -1,7 +1,5 @@
 """The losses of a linear model."""
 
-from __future__ import annotations
-
 import math
 
 

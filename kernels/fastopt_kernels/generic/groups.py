@@ -1,7 +1,5 @@
 """Norms and projections over consecutive groups of a vector's elements."""
 
-from __future__ import annotations
-
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.interface.groups import Segments
 

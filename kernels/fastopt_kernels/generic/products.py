@@ -1,7 +1,5 @@
 """Products of a matrix with float64 vectors, and a linear model's gradient."""
 
-from __future__ import annotations
-
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.generic.groups import segment_sums
 from fastopt_kernels.interface.products import SparseRows

@@ -1,7 +1,5 @@
 """Statistics of a batch of gradient samples."""
 
-from __future__ import annotations
-
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.generic.sums import euclidean_norm
 

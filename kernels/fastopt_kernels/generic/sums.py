@@ -1,7 +1,5 @@
 """Reductions that several families share."""
 
-from __future__ import annotations
-
 from fastopt_kernels.arrays import Array, namespace
 
 

@@ -4,8 +4,6 @@ A family named `f` is implemented by `generic/f.py`, `cpu/f.py` and `cuda/f.py`.
 nothing: `fastopt` has done so before it calls them.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import Generic, Literal, TypeAlias, TypeVar, cast
 

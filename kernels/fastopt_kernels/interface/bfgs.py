@@ -12,8 +12,6 @@ and the first half guards against each in O(n):
   within `NEAR_LIMIT` of the first limit also raises the diagonal by ε, which outweighs them.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple, Protocol
 
 import numpy as np

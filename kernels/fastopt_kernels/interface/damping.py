@@ -4,8 +4,6 @@ Powell's damping moves s towards H y until s·y is large enough; modified dampin
 until y·s is. Both move a `vector` towards a `target`, as measured along a `probe`.
 """
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from fastopt_kernels.arrays import Array

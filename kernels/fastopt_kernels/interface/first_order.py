@@ -6,8 +6,6 @@ parameter and then its slots. Values in slots smaller than the least normal numb
 zero, since arithmetic on them is many times slower.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias

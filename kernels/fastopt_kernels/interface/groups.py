@@ -1,7 +1,5 @@
 """Norms and projections over consecutive groups of a float64 vector's elements."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, Protocol
 

@@ -9,8 +9,6 @@ two arrays. So `block` is either of those, as a matrix, and `offset` is the colu
 A block may have the other float width, and on `generic` any strides. All else is in C order.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np

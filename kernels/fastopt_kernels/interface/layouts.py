@@ -1,7 +1,5 @@
 """Bringing an input into the layout and dtype that the other kernels need."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from fastopt_kernels.arrays import Array

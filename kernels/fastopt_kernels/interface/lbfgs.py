@@ -1,7 +1,5 @@
 """L-BFGS in the compact form of Byrd, Nocedal and Schnabel (1994), on a ring of pairs."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, Protocol
 
 from fastopt_kernels.arrays import Array

@@ -1,7 +1,5 @@
 """The vector work of a line search along x - step · direction."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from fastopt_kernels.arrays import Array

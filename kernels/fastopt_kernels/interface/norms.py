@@ -1,7 +1,5 @@
 """Reductions and scaling over many tensors at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

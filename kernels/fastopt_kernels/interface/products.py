@@ -1,7 +1,5 @@
 """Products of a float32 or float64 matrix with float64 vectors, and a linear model's gradient."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, Protocol
 
 from fastopt_kernels.arrays import Array

@@ -4,8 +4,6 @@ The fused back ends run Nocedal's two-loop recursion a pair at a time, in O(mn).
 forms S Yᵀ, in O(m²n), and then needs only a few matrix products.
 """
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from fastopt_kernels.arrays import Array

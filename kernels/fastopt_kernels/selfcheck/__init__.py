@@ -13,8 +13,6 @@ cases must launch each of its CUDA kernels. The simulator runs them too, with a 
 each CUDA thread, so use a few blocks at most, and sizes that leave the last one partly filled.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The dense product and the dense update."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array

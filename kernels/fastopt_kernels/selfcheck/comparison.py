@@ -1,7 +1,5 @@
 """Whether a back end gives what `generic` gives."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array, is_device_array, to_host

@@ -1,7 +1,5 @@
 """Powell's damping of a pair with negative curvature, given H y."""
 
-from __future__ import annotations
-
 from fastopt_kernels.interface.damping import Damping
 from fastopt_kernels.selfcheck import Inputs, case
 

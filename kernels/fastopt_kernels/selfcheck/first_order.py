@@ -1,7 +1,5 @@
 """Cases for each first-order formula, on one tensor and on several, of n elements in all."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

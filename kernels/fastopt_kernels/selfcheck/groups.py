@@ -1,7 +1,5 @@
 """Cases for the group kernels, whose vectors are float64 whatever dtype is being checked."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array

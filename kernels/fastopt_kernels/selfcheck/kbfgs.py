@@ -1,7 +1,5 @@
 """Each K-BFGS kernel, on finite numbers and then on a planted fault."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

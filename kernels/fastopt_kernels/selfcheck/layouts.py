@@ -1,7 +1,5 @@
 """A case for a transposing copy of n elements."""
 
-from __future__ import annotations
-
 from fastopt_kernels.interface.layouts import Layouts
 from fastopt_kernels.selfcheck import Inputs, case
 

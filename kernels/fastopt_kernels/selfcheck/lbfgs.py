@@ -1,7 +1,5 @@
 """An update that evicts a pair, and the product, apart and together."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.arrays import Array

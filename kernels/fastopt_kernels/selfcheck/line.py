@@ -1,7 +1,5 @@
 """Cases for the vector work of a line search."""
 
-from __future__ import annotations
-
 from fastopt_kernels.interface.line import Line
 from fastopt_kernels.selfcheck import Inputs, case
 

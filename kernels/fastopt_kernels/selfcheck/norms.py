@@ -1,7 +1,5 @@
 """Cases for reductions and scaling over tensors of n elements in all."""
 
-from __future__ import annotations
-
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.norms import Norms
 from fastopt_kernels.selfcheck import Inputs, case

@@ -1,7 +1,5 @@
 """Cases for the products, in which only the matrix has the dtype that is being checked."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastopt_kernels.interface.groups import Segments

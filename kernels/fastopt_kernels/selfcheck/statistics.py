@@ -1,7 +1,5 @@
 """Cases for the statistics of k samples of n components."""
 
-from __future__ import annotations
-
 from fastopt_kernels.interface.statistics import Statistics
 from fastopt_kernels.selfcheck import Inputs, case
 

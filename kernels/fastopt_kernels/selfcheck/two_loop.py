@@ -1,7 +1,5 @@
 """The product from bare pairs."""
 
-from __future__ import annotations
-
 from fastopt_kernels.interface.two_loop import AUTOMATIC, TwoLoop
 from fastopt_kernels.selfcheck import Inputs, case
 

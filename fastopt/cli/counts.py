@@ -65,8 +65,8 @@ def _table(rows: Rows, wanted: set[str]) -> tuple[list[str], Rows]:
     The header is the row that names the wanted column, or else the fullest one above the values.
     """
     filled = [line for line in rows if any(rows[line])]
-    words = [line for line in filled[:-1] if not any(map(_is_value, rows[line]))]
-    above = list(takewhile(words.__contains__, filled))
+    words = {line for line in filled[:-1] if not any(map(_is_value, rows[line]))}
+    above = set(takewhile(words.__contains__, filled))
     # Titles come first, so a tie goes to the row after the last blank line.
     ranked = [(sum(map(bool, rows[line])), line - 1 not in above, line) for line in above]
     fullest = max(ranked)[-1] if ranked else 0
@@ -85,7 +85,7 @@ def _table(rows: Rows, wanted: set[str]) -> tuple[list[str], Rows]:
 def _counts_and_times(
     names: list[str], rows: Rows, wanted: set[str], guess: bool
 ) -> tuple[Column, Column | None]:
-    """The two columns. If any other holds digits, the likeliest of those must be the time."""
+    """The two columns. Of the others with digits, the time is named so, or dates, or the first."""
     columns = [{line: row[i] for line, row in rows.items()} for i in range(len(names))]
     digits = [i for i, c in enumerate(columns) if 2 * sum(map(_has_digit, c.values())) >= len(c)]
     numeric = [i for i in digits if any(map(_NUMBER.fullmatch, columns[i].values()))]
@@ -119,6 +119,9 @@ def _order_of_time(cells: Column) -> list[int]:
     for line, *others in zip(*orders, strict=True):
         if set(others) - {line}:
             raise ValueError(f"line {line} has the ambiguous date {cells[line]}; write YYYY-MM-DD")
+    lines, start = list(cells), list(cells).index(orders[0][0])
+    if start and len(lines) > 3 and orders[0] == lines[start:] + lines[:start]:  # As months can.
+        raise ValueError(f"the times start over at line {lines[start]}; sort them, or write dates")
     return orders[0]
 
 

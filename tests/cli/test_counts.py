@@ -125,6 +125,7 @@ def test_a_column_by_name_or_number(read):
         ("count,day\n5,1\n7,2\n6,Mean\n", "line 4 has 'mean' for a time"),
         ("day,count\n#1,5\n#2,7\n3,2\n4,1\n", "line 2 has '#1' for a time"),
         ("quarter,count\n2024Q2,5\n2024Q1,7\n", "line 2 has '2024q2' for a time"),
+        ("month,count\n3,5\n4,7\n1,2\n2,9\n", "start over at line 4"),
         ("count\n5\n7\n2\n14\n", "line 5 looks like a total"),
         ("name,count\nAnn,5\nBo,7\nAverage,6\n", "line 4 looks like a total"),
     ],

@@ -9,8 +9,6 @@ from datetime import datetime
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from dateutil.parser import parse
-
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"\d[.,]\d{3}$")  # "1.000" could be one or a thousand.
 _MISSING = {"na", "n/a", "nan", "inf", "null", "none", "-", "?", "#n/a", "#div/0!", "#ref!"}
@@ -127,6 +125,8 @@ def _order_of_time(cells: Column) -> list[int]:
 
 def _readings(cells: Column) -> Iterator[dict[int, float]]:
     """The column as numbers, and as dates in each order. A cell that does not fit is left out."""
+    from dateutil.parser import parse  # Here, so that `fastopt info` runs from a bare checkout.
+
     yield {n: float(cell.replace(",", ".")) for n, cell in cells.items() if _NUMBER.fullmatch(cell)}
     for order in {}, {"dayfirst": True}, {"yearfirst": True}:
         seconds = {}

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 hidden = (
     "pathos multiprocess dill dask distributed optax jax hypothesis sklearn mlxtend pandas copt "
-    "pyproximal matplotlib torch tqdm cloudpickle psutil"
+    "pyproximal matplotlib torch tqdm cloudpickle psutil dateutil filelock"
 ).split()
 find = PathFinder.find_spec
 PathFinder.find_spec = classmethod(lambda _, name, *a: None if name in hidden else find(name, *a))

@@ -1,15 +1,13 @@
 """Array intake: the one place where callers' arrays are checked, viewed and converted."""
 
 from fastopt._intake.call import FLOATS, Call
-from fastopt._intake.overlap import Footprint
-from fastopt._intake.repeated import RepeatedInputs, are_plain
+from fastopt._intake.repeated import RepeatedInputs, are_plain, pick
 from fastopt._intake.snapshot import Snapshot
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
 
 __all__ = [
     "FLOATS",
     "Call",
-    "Footprint",
     "RepeatedInputs",
     "Snapshot",
     "are_plain",
@@ -18,4 +16,5 @@ __all__ = [
     "is_tensor",
     "mark_changed",
     "on_host",
+    "pick",
 ]

@@ -42,77 +42,78 @@ def are_plain(values: Sequence[Any]) -> bool:
     return all(starts[i] - starts[i - 1] >= first.nbytes for i in range(1, len(starts)))
 
 
+def pick(values: Sequence[Any], indices: list[int]) -> list[Any]:
+    """The values at some indices, which must be in rising order."""
+    return list(values) if len(indices) == len(values) else [values[i] for i in indices]
+
+
 class RepeatedInputs:
     """Takes in one input for each of many written arrays, call after call.
 
-    An input that is laid out like one which was read earlier, without a copy, is fit too. Only
-    its address is then needed, and that is tested for overlap and alignment in bulk.
+    An input is *fit* if it is laid out like one that an earlier call read without a copy. Only its
+    address is then needed, and that is tested for overlap and alignment in bulk.
 
     Args:
         names: What to call each input in errors.
-        likes: The written array whose shape, dtype and layout each must have. They share a dtype.
         footprint: The memory that the inputs must stay clear of.
     """
 
-    def __init__(self, names: Sequence[str], likes: Column, footprint: Footprint) -> None:
+    def __init__(self, names: Sequence[str], footprint: Footprint) -> None:
         self._names = names
-        self._likes = likes
-        self._itemsize = likes[0].itemsize
         self._footprint = footprint
-        self._fit_layouts: list[object] = [None] * len(likes)
+        self._fit_layouts: list[object] = [None] * len(names)
 
     def read(
-        self, call: Call, values: Sequence[Any], subset: list[int] | None = None
+        self,
+        call: Call,
+        values: Sequence[Any],
+        indices: list[int],
+        likes: Column,
+        *,
+        dense: bool,
+        conform: bool,
     ) -> tuple[Column, list[int]]:
-        """Take in a value for each written array, or for a subset. Overlaps are refused here.
+        """Take in the inputs with these indices, and refuse overlaps.
+
+        Args:
+            call: The open call.
+            values: The inputs.
+            indices: Their positions in `names`.
+            likes: The written array for each. They share a dtype.
+            dense: Whether a dense kernel will serve, for which small inputs are worth a copy.
+            conform: Copy every input that lacks the layout and dtype of its written array.
 
         Returns:
-            The arrays, and which of them are large and were left in another layout or dtype.
+            The arrays, and the positions of those that a dense kernel cannot take.
         """
-        positions = range(len(values)) if subset is None else subset
-        likes = self._likes if subset is None else self._likes.take(subset)
         arrays: dict[int, Array] = {}
         strided = []
 
         def array_at(i: int) -> Array:
             if i not in arrays:
-                name, like = self._names[positions[i]], self._likes[positions[i]]
-                arrays[i] = call.read(name, values[i], like, any_layout=call.would_tile(like))
+                name, like = self._names[indices[i]], likes[i]
+                any_layout = not conform and (not dense or call.would_tile(like))
+                arrays[i] = call.read(name, values[i], like, any_layout=any_layout)
             return arrays[i]
 
         layouts, starts = _locate(call, values)
-        fit = self._fit_layouts if subset is None else [self._fit_layouts[i] for i in subset]
-        if layouts != fit or not all(starts):
-            for i, position in enumerate(positions):
-                if layouts[i] != fit[i] or not starts[i]:
-                    checked = address(array_at(i))
-                    fits = conforms(arrays[i], self._likes[position])
-                    self._fit_layouts[position] = (
-                        layouts[i] if fits and checked == starts[i] else None
-                    )
-                    starts[i] = checked
-                    strided += [] if fits else [i]
+        if layouts != pick(self._fit_layouts, indices) or not all(starts):
+            for i, index in enumerate(indices):
+                if layouts[i] != self._fit_layouts[index] or not starts[i]:
+                    given, starts[i] = starts[i], address(array_at(i))
+                    if not (dense and conforms(arrays[i], likes[i])):
+                        strided.append(i)
+                    elif starts[i] == given:
+                        self._fit_layouts[index] = layouts[i]
 
-        addresses, sizes = np.array(starts, np.int64), likes.sizes
-        doubtful = self._footprint.may_overlap(addresses, addresses + sizes * self._itemsize)
+        addresses, width = np.array(starts, np.int64), likes[0].itemsize
+        doubtful = self._footprint.may_overlap(addresses, addresses + likes.sizes * width)
         if call.device is not None:  # Only there must elements be aligned.
-            doubtful |= addresses % self._itemsize != 0
+            doubtful |= addresses % width != 0
         for i in doubtful.nonzero()[0].tolist():
-            if i not in arrays:  # It was fit, but may be misaligned.
-                arrays[i] = call.conformed(array_at(i), likes[i])
-                addresses[i] = address(arrays[i])
+            addresses[i] = address(array_at(i))  # Read in full, and copied if it is misaligned.
         call.refuse_overlaps(self._footprint)
-        return Column(array_at, sizes, addresses), strided
-
-    def read_strided(self, call: Call, values: Sequence[Any], subset: list[int] | None) -> Column:
-        """The same for written arrays that are not dense, whose inputs may have any layout."""
-        positions = range(len(values)) if subset is None else subset
-        arrays = [
-            call.read(self._names[i], value, self._likes[i], any_layout=True)
-            for i, value in zip(positions, values, strict=True)
-        ]
-        call.refuse_overlaps(self._footprint)
-        return Column.of(arrays)
+        return Column(array_at, likes.sizes, addresses), strided
 
 
 def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:

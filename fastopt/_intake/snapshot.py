@@ -63,7 +63,7 @@ class Snapshot:
         if tensors := list(filter(is_tensor, arrays)):
             torch = sys.modules["torch"]
             self._watch_each(torch.Tensor.data_ptr, [*tensors, *slots])
-            self._watch_each(operator.attrgetter("nbytes"), [*tensors, *slots])
+            self._watch_each(torch.Tensor.numel, [*tensors, *slots])
             self._watch_each(torch.Tensor.stride, tensors)
             self._watch_each(torch.UntypedStorage.nbytes, [t.untyped_storage() for t in tensors])
 

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import numpy as np
-
-from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import Rule, Slot, step_array, usable_eps
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
 from fastopt.first_order.settings import FLAG, NOT_NEGATIVE, POSITIVE, one_of, optional
 from fastopt_kernels.formulas import first_order as formulas
-from fastopt_kernels.interface.first_order import Coefficients
 
 EpsMode: TypeAlias = Literal["outside", "inside"]
 
@@ -30,17 +26,16 @@ class AdagradRule(Rule):
         self.eps: float = self.eps or {"outside": 1e-10, "inside": 1e-7}[self.eps_mode]
 
     def slots(self) -> list[Slot]:
-        return [Slot("sum", self.initial_accumulator_value)]
+        return [Slot("sum", self.initial_accumulator_value, sums_squares=True)]
 
-    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+    def formula(self, lr: float, step: int) -> Coefficients:
         inside = self.eps_mode == "inside"
-        eps = usable_eps(self.eps, dtype)
         return formulas.adagrad(
             sign=-1.0 if self.maximize else 1.0,
             weight_decay=self.weight_decay,
             lr=lr / (1 + (step - 1) * self.lr_decay),
-            eps_inside=eps if inside else 0.0,
-            eps_outside=0.0 if inside else eps,
+            eps_inside=self.eps if inside else 0.0,
+            eps_outside=0.0 if inside else self.eps,
         )
 
 

@@ -5,13 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import numpy as np
-
-from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import Rule, Slot, step_array, usable_eps
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
 from fastopt.first_order.settings import DECAY, FLAG, NOT_NEGATIVE, POSITIVE, one_of
 from fastopt_kernels.formulas import first_order as formulas
-from fastopt_kernels.interface.first_order import Coefficients
 
 EpsMode: TypeAlias = Literal["corrected", "uncorrected"]
 
@@ -37,10 +33,10 @@ class AdamRule(Rule):
     }
 
     def slots(self) -> list[Slot]:
-        moments = [Slot("exp_avg"), Slot("exp_avg_sq")]
-        return [*moments, Slot("max_exp_avg_sq")] if self.amsgrad else moments
+        moments = [Slot("exp_avg"), Slot("exp_avg_sq", sums_squares=True)]
+        return [*moments, Slot("max_exp_avg_sq", sums_squares=True)] if self.amsgrad else moments
 
-    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+    def formula(self, lr: float, step: int) -> Coefficients:
         (beta1, beta2), decoupled = self.betas, self.decoupled_weight_decay
         step_size, root_correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
         corrected = self.eps_mode == "corrected"
@@ -54,7 +50,7 @@ class AdamRule(Rule):
             1 - beta2,
             step_size if corrected else step_size * root_correction,
             1 / root_correction if corrected else 1.0,
-            usable_eps(self.eps, dtype),
+            self.eps,
         )
         # The class's own constructor, with keywords, would add a tenth to a small step's time.
         return tuple.__new__(formulas.amsgrad if self.amsgrad else formulas.adam, values)
@@ -68,7 +64,7 @@ def plain_adam(betas: tuple[float, float], eps: float, eps_mode: EpsMode, maximi
 class _MomentsAlone(Rule):
     SETTINGS: ClassVar = {"betas": _betas}
 
-    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+    def formula(self, lr: float, step: int) -> Coefficients:
         beta1, beta2 = self.betas
         return formulas.adam_moments(beta1, 1 - beta1, beta2, 1 - beta2)
 

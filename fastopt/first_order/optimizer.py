@@ -1,16 +1,20 @@
-"""The optimizer class that serves every element-wise rule."""
+"""What the optimizers on plain arrays share: parameters, slots, a schedule and saved state."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
 
 from fastopt import _checks
-from fastopt._atomic import uninterrupted
+from fastopt._atomic import StepLock, uninterrupted
+from fastopt._intake import Call
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.parameters import Parameters
-from fastopt.first_order.rule import Rule
-from fastopt.first_order.tensors import Guard, StepInfo
+from fastopt.first_order.structure import Structure, require_keys
+from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
+from fastopt_kernels.arrays import Array, is_dense, namespace
 
 Schedule: TypeAlias = float | Callable[[int], float]
 
@@ -34,87 +38,126 @@ def saved_schedule(name: str, saved: SavedFields, current: Schedule) -> Schedule
     return saved.number(name, at_least=0)
 
 
-class Optimizer:
-    """Steps an array, or a sequence or dict of arrays, in place by one rule.
+class ArrayOptimizer:
+    """Steps the caller's array, or sequence or dict of arrays, and keeps slots beside each."""
 
-    Args:
-        rule_type: The rule.
-        arguments: The public constructor's: `params`, `lr`, the rule's settings and the guard's.
-    """
+    _SCHEDULE: ClassVar[str]  # Its keyword, which is also its saved key.
+    _guard: Guard
 
-    def __init__(self, rule_type: type[Rule], arguments: Mapping[str, Any]) -> None:
-        self._rule, self._guard = rule_type(arguments), Guard(arguments)
-        self.lr = arguments["lr"]
-        self._params = Parameters(arguments["params"], self._rule.slots())
-        self._check_rule(self._rule, self._lr)
-
-    @property
-    def lr(self) -> Schedule:
-        """A number, or a function of the step, counted from 1. It may be set between steps."""
-        return self._lr
-
-    @lr.setter
-    def lr(self, lr: Schedule) -> None:
-        self._lr = checked_schedule("lr", lr)
+    def __init__(self, params: Any, slots: Sequence[Slot], schedule: Schedule) -> None:
+        self._schedule = checked_schedule(self._SCHEDULE, schedule)
+        self._params = Structure("params", params)
+        if not self._params.values:
+            raise ValueError("params is empty; it must hold at least one array")
+        self._labels = self._params.labels("params")
+        self._lock = StepLock()
+        self._steps, self._steps_of_each = 0, [0] * len(self._labels)
+        self._replace_slots(slots, lambda index, slot, param: slot.start)
 
     @property
     def steps(self) -> int:
         """How many steps have been applied."""
-        return self._params.steps
+        return self._steps
 
     def step(self, grads: Any) -> StepInfo:
         """Move the parameters in place. The gradients are only read, even when they are clipped.
 
         Args:
-            grads: Mirrors `params`. A None passes that parameter over, and its step count too.
+            grads: Mirrors `params`. A None passes that parameter over, with its slots and count.
 
         Raises:
-            ValueError: With `max_grad_norm` but not `skip_nonfinite`, the norm is not finite.
+            ValueError: The gradients' norm was needed and is not finite, and `skip_nonfinite` is
+                not set. Nothing is changed.
         """
-        with self._params.lock:
-            grads = self._params.match(grads)
-            if all(grad is None for grad in grads):
+        with self._lock:
+            grads = self._params.match("grads", grads)
+            given = [grad is not None for grad in grads]
+            if not any(given):
                 return StepInfo(False, None)
-            with self._params.tensors().reading(grads) as pending:
-                info, grad_scale = self._guard.inspect(pending)
+            rate = value_at(self._SCHEDULE, self._schedule, self._steps + 1)
+            with uninterrupted():
+                info = self._apply(self._current_tensors(), grads, rate)
                 if info.applied:
-                    lr = value_at("lr", self._lr, self.steps + 1)
-                    with uninterrupted():
-                        pending.apply(
-                            self._params.steps_of_each,
-                            lambda taken, dtype: self._rule.coefficients(lr, taken + 1, dtype),
-                            grad_scale,
-                        )
-                        self._params.count_step(grads)
+                    self._steps_of_each = list(map(operator.add, self._steps_of_each, given))
+                    self._steps += 1
             return info
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings, the step counts and the moments, but not of the parameters."""
-        with self._params.lock:
-            return {
-                "kind": self._rule.KIND,
-                "lr": None if callable(self._lr) else self._lr,
-                "settings": self._rule.as_dict(),
-                "guard": self._guard.as_dict(),
-                **self._params.state_dict(),
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tensors": None}  # It holds the addresses of the original's arrays.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Unpickled arrays may be read-only, as joblib's are.
+        self._slots = [{key: a.copy(order="K") for key, a in own.items()} for own in self._slots]
+
+    def _apply(self, tensors: Tensors, grads: list[Any], rate: float) -> StepInfo:
+        """Step the tensors, with the schedule's value for this step."""
+        raise NotImplementedError
+
+    def _current_tensors(self) -> Tensors:
+        """The arrays that the caller's collection holds now, checked again if any has changed."""
+        params = self._params.refresh()
+        if self._tensors is None or not self._tensors.snapshot.holds(params):
+            entries = map(Entry, params, self._slots, self._labels, self._params.labels("grads"))
+            self._tensors = Tensors(list(entries))
+        return self._tensors
+
+    def _shared_state(self) -> dict[str, Any]:
+        """The schedule, the guard, the step counts and a copy of the slots."""
+        each = zip(self._params.keys, self._steps_of_each, self._slots, strict=True)
+        with self._call() as call:
+            params = {
+                key: {"step": step, **{name: call.result(a.copy()) for name, a in slots.items()}}
+                for key, step, slots in each
             }
+        return {
+            self._SCHEDULE: None if callable(self._schedule) else self._schedule,
+            "guard": self._guard.as_dict(),
+            "steps": self._steps,
+            "params": params,
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`. As in PyTorch, its settings replace this optimizer's."""
-        saved = SavedFields(state, self._rule.KIND)
-        rule, guard = type(self._rule)(saved.section("settings")), Guard(saved.section("guard"))
-        lr = saved_schedule("lr", saved, self._lr)
-        with self._params.lock, uninterrupted():
-            self._check_rule(rule, lr)
-            self._params.load(saved, rule.slots())
-            self._rule, self._guard, self._lr = rule, guard, lr
+    def _load_shared_state(self, saved: SavedFields, slots: Sequence[Slot]) -> None:
+        """Take on all of it or none."""
+        schedule = saved_schedule(self._SCHEDULE, saved, self._schedule)
+        guard, steps = Guard(saved.section("guard")), saved.count("steps")
+        section = saved.section("params")
+        require_keys(section.name, section.entries, self._params.keys)
+        entries = [section.section(key) for key in self._params.keys]
+        steps_of_each = [entry.count("step") for entry in entries]
 
-    def __repr__(self) -> str:
-        settings = {"lr": self._lr, **self._rule.as_dict(), **self._guard.as_dict()}
-        listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        return f"{type(self).__name__}({self._params!r}, {listed})"
+        def values(index: int, slot: Slot, param: Array) -> Array:
+            array = entries[index].array(slot.key, shape=param.shape, dtype=param.dtype)
+            return namespace(param).asarray(array)
 
-    def _check_rule(self, rule: Rule, lr: Schedule) -> None:
-        """Refuse now, not at the first step, settings that do not suit this optimizer's arrays."""
-        for dtype in {param.dtype for param in self._params.tensors().params}:
-            rule.coefficients(0.0 if callable(lr) else lr, 1, dtype)
+        self._replace_slots(slots, values)
+        self._schedule, self._guard = schedule, guard
+        self._steps, self._steps_of_each = steps, steps_of_each
+
+    def _replace_slots(
+        self, slots: Sequence[Slot], values: Callable[[int, Slot, Array], Any]
+    ) -> None:
+        current = self._params.refresh()
+        with self._call() as call:
+            params = list(map(call.written, self._labels, current))
+            call.refuse_overlaps()
+            self._slots: list[dict[str, Array]] = [
+                {slot.key: _new_slot(param, values(index, slot, param)) for slot in slots}
+                for index, param in enumerate(params)
+            ]
+            call.nothing_written()
+        self._tensors: Tensors | None = None
+
+    def _call(self) -> Call:
+        return Call(**{self._labels[0]: self._params.values[0]})
+
+    def _count_arrays(self) -> str:
+        return "<1 array>" if len(self._labels) == 1 else f"<{len(self._labels)} arrays>"
+
+
+def _new_slot(param: Array, values: Any) -> Array:
+    """An array of these values, laid out so that the fused kernels can step it with `param`."""
+    slot = namespace(param).empty_like(param, order="K" if is_dense(param) else "C")
+    with np.errstate(all="ignore"):  # A start beyond the dtype's range is for the rule to refuse.
+        slot[...] = values
+    return slot

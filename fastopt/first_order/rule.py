@@ -1,4 +1,4 @@
-"""What an update rule is, and how one steps a single array."""
+"""What an update rule is, and how one steps a single array or many."""
 
 from __future__ import annotations
 
@@ -7,29 +7,24 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._backend import backend_for
-from fastopt._intake import FLOATS, Call, are_plain
+from fastopt._intake import Call, are_plain
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
-from fastopt.first_order.tensors import suits_fused_kernels
-from fastopt_kernels.arrays import Array
+from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors, are_dense_alike
+from fastopt_kernels.arrays import LARGEST, Array
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 
-_LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
-_ROUNDS_TO_ZERO = {dtype: float(np.finfo(dtype).smallest_subnormal) / 2 for dtype in FLOATS}
+__all__ = ["Coefficients", "Optimizer", "Rule", "Schedule", "Slot", "step_array"]
 
-
-class Slot(NamedTuple):
-    """An array that an optimizer keeps beside each parameter."""
-
-    key: str  # In saved state.
-    start: float = 0.0
+_MODERATE = 1e9  # No product or bias correction of smaller settings overflows float32.
 
 
 class Rule(CheckedSettings):
@@ -40,51 +35,48 @@ class Rule(CheckedSettings):
 
     def __init__(self, given: Mapping[str, Any] | SavedFields) -> None:
         super().__init__(given)
-        numbers = [value for value in self.as_dict().values() if type(value) is float]
-        self._largest_setting = max(numbers, default=0.0)
+        self._suits_any_dtype = getattr(self, "eps", 1) > 1e-38 and all(
+            value < _MODERATE for value in self.as_dict().values() if type(value) is float
+        )
 
     def slots(self) -> Sequence[Slot]:
         """In the order in which the formula takes them, after the parameter."""
         return ()
 
-    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+    def formula(self, lr: float, step: int) -> Coefficients:
         """The formula with its coefficients, for a parameter's step number `step`, from 1."""
         raise NotImplementedError
 
     def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
-        """`formula`, or a refusal if a number would narrow to infinity."""
-        coefficients = self.formula(lr, step, dtype)
-        if lr + self._largest_setting > 1e9:  # No product or bias correction of less overflows.
-            numbers = {"lr": lr, **self.as_dict()}
-            for name, value in [*numbers.items(), *cast(Any, coefficients)._asdict().items()]:
-                if type(value) is float and abs(value) > _LARGEST[dtype]:
-                    cause = "" if name in numbers else f"lr is {lr:g}, so the step's "
-                    raise ValueError(f"{cause}{name} is {value:g}, which overflows {dtype}")
+        """`formula`, or a refusal if a number would narrow to infinity, or `eps` to zero."""
+        coefficients = self.formula(lr, step)
+        if self._suits_any_dtype and lr < _MODERATE:
+            return coefficients
+        given = {"lr": lr, **self.as_dict()}
+        if (eps := given.get("eps", 1)) <= float(np.finfo(dtype).smallest_subnormal) / 2:
+            raise ValueError(f"eps is {eps:g}, which rounds to zero in {dtype}; it must be larger")
+        for name, value in [*given.items(), *cast(Any, coefficients)._asdict().items()]:
+            if type(value) is float and abs(value) > LARGEST[dtype]:
+                cause = "" if name in given else f"lr is {lr:g}, so the step's "
+                raise ValueError(f"{cause}{name} is {value:g}, which overflows {dtype}")
         return coefficients
 
     @classmethod
     def of(cls, *values: Any) -> Self:
-        """The rule with these `SETTINGS`, in order. Checking costs more than a small step."""
+        """The rule with these `SETTINGS`, in order. Cached: checks cost more than a small step."""
         try:
-            rule = _remembered(cast(Any, cls), *values)
+            rule = _cached_rule(cast(Any, cls), *values)
         except TypeError:  # A setting is unhashable, or is about to be refused again.
             rule = None
         return rule or cls(dict(zip(cls.SETTINGS, values, strict=True)))
 
 
 @lru_cache(maxsize=64, typed=True)
-def _remembered(rule_type: Any, *values: Any) -> Any:
+def _cached_rule(rule_type: Any, *values: Any) -> Any:
     """None unless all are constants: a tensor, say, is hashable, yet can change."""
     leaves = chain.from_iterable(value if type(value) is tuple else (value,) for value in values)
     constant = all(leaf is None or isinstance(leaf, (float, int, str)) for leaf in leaves)
     return rule_type(dict(zip(rule_type.SETTINGS, values, strict=True))) if constant else None
-
-
-def usable_eps(eps: float, dtype: np.dtype[Any]) -> float:
-    """Refuse an epsilon that the dtype cannot hold."""
-    if eps <= _ROUNDS_TO_ZERO[dtype]:
-        raise ValueError(f"eps is {eps:g}, which rounds to zero in {dtype}; it must be larger")
-    return eps
 
 
 def step_array(
@@ -106,10 +98,63 @@ def step_array(
         if not (plain := are_plain([grad, *arrays]) and not grad.flags.owndata):
             call.refuse_overlaps()
         kernels = FIRST_ORDER.on(backend := call.backend)
-        dense = plain or (grad.dtype == arrays[0].dtype and suits_fused_kernels([*arrays, grad]))
+        dense = plain or (grad.dtype == arrays[0].dtype and are_dense_alike([*arrays, grad]))
         # One kernel cannot be interrupted, but the others write one array after another.
         with nullcontext() if dense and backend != "generic" else uninterrupted():
-            if dense:
-                kernels.step(coefficients, grad, arrays)
-            else:
-                kernels.step_strided([coefficients], [0], [grad], [[a] for a in arrays], 1.0)
+            (kernels.step if dense else kernels.step_strided)(coefficients, grad, arrays)
+
+
+class Optimizer(ArrayOptimizer):
+    """Steps many arrays by one rule.
+
+    Args:
+        rule_type: The rule.
+        arguments: The public constructor's: `params`, `lr`, the rule's settings and the guard's.
+    """
+
+    _SCHEDULE = "lr"
+
+    def __init__(self, rule_type: type[Rule], arguments: Mapping[str, Any]) -> None:
+        self._rule, self._guard = rule_type(arguments), Guard(arguments)
+        super().__init__(arguments["params"], self._rule.slots(), arguments["lr"])
+        self._check_rule(self._rule, self.lr)
+
+    @property
+    def lr(self) -> Schedule:
+        """A number, or a function of the step, counted from 1. It may be set between steps."""
+        return self._schedule
+
+    @lr.setter
+    def lr(self, lr: Schedule) -> None:
+        self._schedule = checked_schedule("lr", lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the settings, the step counts and the moments, but not of the parameters."""
+        with self._lock:
+            settings = self._rule.as_dict()
+            return {"kind": self._rule.KIND, "settings": settings, **self._shared_state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. As in PyTorch, its settings replace this optimizer's."""
+        saved = SavedFields(state, self._rule.KIND)
+        rule = type(self._rule)(saved.section("settings"))
+        with self._lock, uninterrupted():
+            self._check_rule(rule, saved_schedule("lr", saved, self.lr))
+            self._load_shared_state(saved, rule.slots())
+            self._rule = rule
+
+    def __repr__(self) -> str:
+        settings = {"lr": self.lr, **self._rule.as_dict(), **self._guard.as_dict()}
+        listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        return f"{type(self).__name__}({self._count_arrays()}, {listed})"
+
+    def _apply(self, tensors: Tensors, grads: list[Any], rate: float) -> StepInfo:
+        def coefficients(taken: int, dtype: np.dtype[Any]) -> Coefficients:
+            return self._rule.coefficients(rate, taken + 1, dtype)
+
+        return tensors.step(grads, self._guard, self._steps_of_each, coefficients)
+
+    def _check_rule(self, rule: Rule, lr: Schedule) -> None:
+        """Refuse now, not at the first step, settings that do not suit this optimizer's arrays."""
+        for dtype in {param.dtype for param in self._current_tensors().params}:
+            rule.coefficients(0.0 if callable(lr) else lr, 1, dtype)

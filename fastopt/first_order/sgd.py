@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import numpy as np
-
-from fastopt.first_order.optimizer import Optimizer, Schedule
-from fastopt.first_order.rule import Rule, Slot, step_array
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
 from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
-from fastopt_kernels.interface.first_order import Coefficients
 
 
 class SGDRule(Rule):
@@ -33,7 +29,7 @@ class SGDRule(Rule):
     def slots(self) -> list[Slot]:
         return [Slot("momentum_buffer")] if self.momentum else []
 
-    def formula(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
+    def formula(self, lr: float, step: int) -> Coefficients:
         return (formulas.sgd_momentum if self.momentum else formulas.sgd)(
             sign=-1.0 if self.maximize else 1.0,
             weight_decay=self.weight_decay,

@@ -19,7 +19,7 @@ class Structure:
     def __init__(self, name: str, tensors: Any) -> None:
         self._name = name
         self._single = _is_one_array(tensors)
-        self._keyed = isinstance(tensors, Mapping)
+        self._keyed = hasattr(tensors, "keys") and not self._single  # As `dict` decides.
         if self._keyed:
             self.values = list(tensors.values())
         else:

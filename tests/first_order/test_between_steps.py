@@ -74,7 +74,6 @@ def test_a_parameter_without_slots_is_followed_when_it_is_resized():
 
 @only("generic", "cpu")
 @both_kinds
-@pytest.mark.filterwarnings("ignore:Exception ignored.*generator")  # Hit while it was closing.
 def test_ctrl_c_leaves_a_step_whole_or_not_taken(backend, make):
     grads = [np.ones(2, "float32"), np.ones(2)]
 

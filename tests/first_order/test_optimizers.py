@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastopt
-from fastopt.first_order.optimizer import Optimizer
+from fastopt.first_order.rule import Optimizer
 from tests.first_order.rules import (
     CLASS_NAMES,
     RULE_NAMES,

@@ -286,7 +286,6 @@ def test_a_moment_that_was_cut_short_is_refused():
 
 
 @pytest.mark.parametrize("name", ["Adam", "YellowFin"])
-@pytest.mark.filterwarnings("ignore:Exception ignored.*generator")  # Hit while it was closing.
 def test_ctrl_c_leaves_a_step_whole_or_not_taken(name):
     def seen(param, optimizer):
         return repr((param.tolist(), optimizer.state_dict()))

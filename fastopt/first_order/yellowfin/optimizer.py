@@ -7,14 +7,13 @@ from typing import Any
 
 from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
-from fastopt.first_order.parameters import Parameters
-from fastopt.first_order.tensors import Guard, StepInfo
+from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule
+from fastopt.first_order.tensors import StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Preset
 
 
-class YellowFin(Tuned):
+class YellowFin(Tuned, ArrayOptimizer):
     """Momentum SGD with one learning rate and one momentum, both tuned at every step.
 
         z ← momentum · z + g
@@ -54,6 +53,8 @@ class YellowFin(Tuned):
         (array([ 2.4, -3.2]), 100.0)
     """
 
+    _SCHEDULE = "lr_factor"
+
     def __init__(
         self,
         params: Any,
@@ -75,67 +76,36 @@ class YellowFin(Tuned):
         skip_nonfinite: bool = False,
     ) -> None:
         self._start_tuner(locals())
-        self.lr_factor = lr_factor
-        self._params = Parameters(params, SLOTS)
+        super().__init__(params, SLOTS, lr_factor)
 
     @property
     def lr_factor(self) -> Schedule:
         """A number, or a function of the step, counted from 1. It may be set between steps."""
-        return self._lr_factor
+        return self._schedule
 
     @lr_factor.setter
     def lr_factor(self, factor: Schedule) -> None:
-        self._lr_factor = checked_schedule("lr_factor", factor)
-
-    @property
-    def steps(self) -> int:
-        """How many steps have been applied."""
-        return self._params.steps
-
-    def step(self, grads: Any) -> StepInfo:
-        """Tune, then move the parameters in place. The gradients are only read.
-
-        Args:
-            grads: Mirrors `params`. A None leaves that parameter and its momentum as they are.
-
-        Raises:
-            ValueError: A gradient is not finite, unless `skip_nonfinite`. Nothing is changed.
-        """
-        with self._params.lock:
-            grads, taken = self._params.match(grads), self._params.steps_of_each
-            if all(grad is None for grad in grads):
-                return StepInfo(False, None)
-            resting = [index for index, grad in enumerate(grads) if grad is None and taken[index]]
-            factors = [value_at("lr_factor", self._lr_factor, self.steps + 1)] * len(grads)
-            with uninterrupted():
-                info = self._tuned_step(self._params.tensors(), grads, resting, factors)
-                if info.applied:
-                    self._params.count_step(grads)
-            return info
+        self._schedule = checked_schedule("lr_factor", factor)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings, the statistics and the moments, but not of the parameters."""
-        with self._params.lock:
-            return {
-                "kind": "YellowFin",
-                "lr_factor": None if callable(self._lr_factor) else self._lr_factor,
-                **self._tuner_state(),
-                "guard": self._guard.as_dict(),
-                **self._params.state_dict(),
-            }
+        with self._lock:
+            return {"kind": "YellowFin", **self._tuner_state(), **self._shared_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. Its settings replace this optimizer's."""
         saved = SavedFields(state, "YellowFin")
-        tuner, guard = self._read_tuner_state(saved), Guard(saved.section("guard"))
-        factor = saved_schedule("lr_factor", saved, self._lr_factor)
-        with self._params.lock, uninterrupted():
-            self._params.load(saved, SLOTS)
+        tuner = self._read_tuner_state(saved)
+        with self._lock, uninterrupted():
+            self._load_shared_state(saved, SLOTS)
             self._settings, self._tuning = tuner
-            self._guard, self._lr_factor = guard, factor
 
     def __repr__(self) -> str:
         return (
-            f"YellowFin({self._params!r}, steps={self.steps}, lr={self.lr:.3g}, "
+            f"YellowFin({self._count_arrays()}, steps={self.steps}, lr={self.lr:.3g}, "
             f"momentum={self.momentum:.3g})"
         )
+
+    def _apply(self, tensors: Tensors, grads: list[Any], rate: float) -> StepInfo:
+        resting = [i for i, grad in enumerate(grads) if grad is None and self._steps_of_each[i]]
+        return self._tuned_step(tensors, grads, resting, [rate] * len(grads))

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastopt._checks import NonFiniteError
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.rule import Slot
-from fastopt.first_order.tensors import Guard, StepInfo, Tensors
+from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuner import Measurement, TunerSettings, Tuning, tune
+from fastopt_kernels.arrays import LARGEST
 from fastopt_kernels.formulas import first_order as formulas
 from fastopt_kernels.interface.first_order import Coefficients
 
 SLOTS = (Slot("momentum_buffer"), Slot("grad_avg"))
-
-
-def _usable_lr(lr: float, dtype: np.dtype[Any]) -> float:
-    """Refuse a rate that would narrow to infinity. Without `eps`, it grows as 1 / ‖g‖²."""
-    if lr > float(np.finfo(dtype).max):
-        raise NonFiniteError(
-            f"the tuned learning rate is {lr:g}, which overflows {dtype}. Nothing was changed. "
-            "Rescale the loss, or set eps."
-        )
-    return lr
 
 
 class Tuned:
@@ -71,11 +61,7 @@ class Tuned:
         self._guard = Guard({**arguments, "max_grad_norm": None})
 
     def _tuned_step(
-        self,
-        tensors: Tensors,
-        grads: Sequence[Any],
-        resting: Sequence[int],
-        factors: Sequence[float],
+        self, tensors: Tensors, grads: list[Any], resting: list[int], factors: list[float]
     ) -> StepInfo:
         """One read-only pass to measure, and one pass to step.
 
@@ -90,7 +76,8 @@ class Tuned:
         keys: list[float | None] = list(factors)
         for index in resting:
             keys[index] = None
-        with tensors.reading(grads, zeros=resting) as pending:
+        with tensors.call() as call:
+            pending = tensors.read(call, grads, measured=True, zeros=resting)
             norm, product, average_square, nonzeros = pending.measure("grad_avg")
             if not self._guard.admits(norm):
                 return StepInfo(False, norm)
@@ -101,7 +88,11 @@ class Tuned:
             def coefficients(factor: float | None, dtype: np.dtype[Any]) -> Coefficients:
                 if factor is None:
                     return formulas.yellowfin(gain, clip=0.0, lr=0.0, momentum=1.0)
-                lr = _usable_lr(factor * tuning.lr, dtype)
+                if (lr := factor * tuning.lr) > LARGEST[dtype]:  # Without eps it grows as 1 / ‖g‖².
+                    raise NonFiniteError(
+                        f"the tuned learning rate is {lr:g}, which overflows {dtype}. "
+                        "Nothing was changed. Rescale the loss, or set eps."
+                    )
                 return formulas.yellowfin(gain, step_scale, lr, tuning.momentum)
 
             pending.apply(keys, coefficients, grad_scale)

@@ -11,10 +11,8 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
-from fastopt._intake import Snapshot
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.rule import Slot
-from fastopt.first_order.tensors import Entry, Guard, StepInfo, Tensors
+from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
 
 Group = dict[str, Any]
 States = dict[torch.Tensor, dict[str, Any]]
@@ -41,8 +39,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _guard: Guard
     _counts_steps = False
     last_step: StepInfo | None = None
-    _tensors: Tensors
-    _snapshot: Snapshot | None = None
+    _tensors: Tensors | None = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._lock = StepLock()
@@ -83,11 +80,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             members = self._gather(settings)
             info = StepInfo(False, None)
             if any(grad is not None for grad in members.grads):
-                if self._snapshot is None or not self._snapshot.holds(
-                    members.params + members.slots
-                ):
-                    self._tensors = Tensors(self._entries(members, settings))
-                    self._snapshot = Snapshot(members.params, members.slots)
+                written = members.params + members.slots
+                if self._tensors is None or not self._tensors.snapshot.holds(written):
+                    self._tensors = Tensors(self._entries(members, settings), members.slots)
                 info = self._apply(self._tensors, members, settings)
             if info.applied:
                 self.state.update(members.unsaved_states)
@@ -122,7 +117,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         raise ValueError(f"the loaded state of {label} has no step count")
                     state["state"][param] = _checked_copy(label, param, entries, slots)
         super().__setstate__(state)
-        self._snapshot = None
+        self._tensors = None
 
     def _checked_loaded_group(self, group: Group) -> Any:
         try:

@@ -63,11 +63,8 @@ class RuleOptimizer(FusedOptimizer):
             return rule.coefficients(lr, int(taken) + 1, dtype)
 
         taken = self._steps_taken(members)
-        with tensors.reading(members.grads) as pending:
-            info, grad_scale = self._guard.inspect(pending)
-            if info.applied:
-                keys = list(zip(members.group_indices, taken, strict=True))
-                pending.apply(keys, coefficients, grad_scale)
+        keys = list(zip(members.group_indices, taken, strict=True))
+        info = tensors.step(members.grads, self._guard, keys, coefficients)
         if info.applied and self._counts_steps:
             for state, grad, steps in zip(members.states, members.grads, taken, strict=True):
                 if grad is not None:

@@ -10,8 +10,7 @@ from torch.optim.optimizer import ParamsT
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.rule import Slot
-from fastopt.first_order.tensors import StepInfo, Tensors
+from fastopt.first_order.tensors import Slot, StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Preset, TunerSettings
 from fastopt.interop.torch.base import FusedOptimizer, Members

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,7 +14,7 @@ from numba.extending import register_jitable
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at
-from fastopt_kernels.cpu.runtime import Compiled, kernel
+from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
 from fastopt_kernels.formulas.compiled import apply
@@ -33,7 +33,7 @@ Ids = tuple[int, ...]
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    step_one = _entry_point(False, type(coefficients), grad.dtype, len(written))
+    step_one = _entry_point("one", type(coefficients), grad.dtype, len(written))
     step_one(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
 
 
@@ -45,7 +45,7 @@ def step_many(
     grad_scale: float,
 ) -> None:
     table = address_table(grads, *written)
-    _entry_point(True, type(coefficients[0]), written[0][0].dtype, len(written))(
+    _entry_point("table", type(coefficients[0]), written[0][0].dtype, len(written))(
         coefficients[0],
         (0,) * len(written),
         np.array(coefficients, np.float64),
@@ -57,40 +57,32 @@ def step_many(
 
 
 def step_strided(
-    coefficients: Sequence[Coefficients],
-    choices: Sequence[int],
-    grads: Sequence[Array],
-    written: Sequence[Sequence[Array]],
-    grad_scale: float,
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
 ) -> None:
-    kind, scales = (
-        (type(coefficients[0]), written[0][0].dtype, len(written)),
-        split_scale(grad_scale),
+    tiling, threads = tiling_of((*written, grad)), thread_count(grad.size, _THREADED_FROM)
+    step_tiles = _entry_point(
+        "tiles", type(coefficients), written[0].dtype, len(written), grad.dtype
     )
-    for choice, grad, arrays in zip(choices, grads, zip(*written, strict=True), strict=True):
-        tiling, threads = tiling_of((*arrays, grad)), thread_count(grad.size, _THREADED_FROM)
-        step_tiles, ids = _strided_entry_point(*kind, grad.dtype), tuple(map(id, arrays))
-        step_tiles(coefficients[choice], scales, 0.0, id(grad), ids, tiling, threads)
+    ids = tuple(map(id, written))
+    step_tiles(coefficients, split_scale(grad_scale), 0.0, id(grad), ids, tiling, threads)
 
 
 @functools.cache
-def _strided_entry_point(formula: Any, dtype: Any, roles: int, grad_dtype: Any) -> Compiled:
-    c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
-    scales, ids = types.UniTuple(numba.from_dtype(dtype), 2), types.UniTuple(types.int64, roles)
-    rest = (numba.from_dtype(grad_dtype), types.int64, ids, types.int64[:, ::1], types.int64)
-    return cast(Compiled, cast(Any, _step_tiles).compile((c, scales, *rest)))
-
-
-@functools.cache
-def _entry_point(many: bool, formula: Any, dtype: np.dtype[Any], roles: int) -> Compiled:
+def _entry_point(name: str, formula: Any, dtype: Any, roles: int, grad_dtype: Any = None) -> Any:
     """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
     c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
     scalar, integer = numba.from_dtype(dtype), types.int64
     addresses, scales = types.UniTuple(integer, roles), types.UniTuple(scalar, 2)
-    for_one = (c, scalar, integer, addresses, integer, integer)
-    for_many = (c, addresses, types.float64[:, ::1], integer[::1], scales, integer[:, ::1], integer)
-    dispatcher: Any = _step_table if many else _step_one
-    return cast(Compiled, dispatcher.compile(for_many if many else for_one))
+    table, like_grad = (
+        integer[:, ::1],
+        numba.from_dtype(dtype if grad_dtype is None else grad_dtype),
+    )
+    dispatcher, *arguments = {
+        "one": (_step_one, c, scalar, integer, addresses, integer),
+        "table": (_step_table, c, addresses, types.float64[:, ::1], integer[::1], scales, table),
+        "tiles": (_step_tiles, c, scales, like_grad, integer, addresses, table),
+    }[name]
+    return dispatcher.compile((*arguments, integer))  # Each takes the count of threads last.
 
 
 @kernel

@@ -13,10 +13,8 @@ _THREADED_FROM = 1 << 17
 
 
 def copy(source: Array, target: Array) -> None:
-    likes, threads = (
-        (source.dtype.type(0), target.dtype.type(0)),
-        thread_count(target.size, _THREADED_FROM),
-    )
+    likes = source.dtype.type(0), target.dtype.type(0)
+    threads = thread_count(target.size, _THREADED_FROM)
     _copy(tiling_of((target, source)), address(source), address(target), *likes, threads)
 
 

@@ -55,25 +55,20 @@ def step_many(
 
 
 def step_strided(
-    coefficients: Sequence[Coefficients],
-    choices: Sequence[int],
-    grads: Sequence[Array],
-    written: Sequence[Sequence[Array]],
-    grad_scale: float,
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
 ) -> None:
     """CuPy copies whatever is not in C order, there and back."""
-    dtype = written[0][0].dtype
+    dtype = written[0].dtype
 
     def dense(array: Array) -> Array:
         fits = array.dtype == dtype and array.flags.c_contiguous and is_aligned(array)
         return array if fits else array.astype(dtype, "C")
 
-    for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
-        copies = list(map(dense, arrays))
-        step(coefficients[choice], dense(grad), copies, grad_scale)
-        for array, copy in zip(arrays, copies, strict=True):
-            if copy is not array:
-                array[...] = copy
+    copies = list(map(dense, written))
+    step(coefficients, dense(grad), copies, grad_scale)
+    for array, copy in zip(written, copies, strict=True):
+        if copy is not array:
+            array[...] = copy
 
 
 def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:

@@ -13,8 +13,10 @@ from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 
 @ieee_silently
-def step(coefficients: Any, grad: Array, written: Sequence[Array]) -> None:
-    values = apply(coefficients, grad, written)
+def step(coefficients: Any, grad: Array, written: Sequence[Array], grad_scale: float = 1.0) -> None:
+    grad = grad.astype(written[0].dtype, copy=False)
+    first, second = split_scale(grad_scale)
+    values = apply(coefficients, grad if grad_scale == 1 else grad * first * second, written)
     least_normal = float(np.finfo(grad.dtype).smallest_normal)
     for position, (array, value) in enumerate(zip(written, values, strict=True)):
         if position >= coefficients.first_slot:
@@ -22,7 +24,6 @@ def step(coefficients: Any, grad: Array, written: Sequence[Array]) -> None:
         array[...] = value
 
 
-@ieee_silently
 def step_many(
     coefficients: Sequence[Coefficients],
     choices: Sequence[int],
@@ -30,10 +31,8 @@ def step_many(
     written: Sequence[Sequence[Array]],
     grad_scale: float,
 ) -> None:
-    first, second = split_scale(grad_scale)
     for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
-        grad = grad.astype(arrays[0].dtype, copy=False)
-        step(coefficients[choice], grad if grad_scale == 1 else grad * first * second, arrays)
+        step(coefficients[choice], grad, arrays, grad_scale)
 
 
-step_strided = step_many
+step_strided = step

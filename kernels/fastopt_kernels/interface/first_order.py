@@ -38,13 +38,12 @@ class FirstOrder(Protocol):
 
     def step_strided(
         self,
-        coefficients: Sequence[Coefficients],
-        choices: Sequence[int],
-        grads: Sequence[Array],
-        written: Sequence[Sequence[Array]],
-        grad_scale: float,
+        coefficients: Coefficients,
+        grad: Array,
+        written: Sequence[Array],
+        grad_scale: float = 1.0,
     ) -> None:
-        """`step_many` for arrays of any strides, and gradients of either float type."""
+        """`step` for arrays of any strides, and a gradient of either float type."""
 
 
 FIRST_ORDER = Family[FirstOrder]("first_order")

@@ -40,8 +40,7 @@ def _cases_for(formula: Any) -> Iterator[SelfCheck]:
 def step_strided(kernels: FirstOrder, make: Inputs) -> object:
     buffer, slots = make.normal(40, 1200), [make.positive(40, 600) for _ in range(2)]
     grad = make.array(make.rng.random((600, 40)), "float64").T
-    written = [[array] for array in (buffer[:, ::2], *slots)]
-    kernels.step_strided([_coefficients(adam, make)], [0], [grad], written, 0.3)
+    kernels.step_strided(_coefficients(adam, make), grad, [buffer[:, ::2], *slots], 0.3)
     return buffer, slots
 
 

@@ -1,4 +1,7 @@
 import copy
+import faulthandler
+import multiprocessing
+import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +41,31 @@ def test_another_thread_leaves_the_handlers_alone():
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(handler_inside).result() is signal.default_int_handler
+
+
+def test_a_handler_that_c_code_put_in_front_of_pythons_stays(tmp_path):
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        with uninterrupted():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert __file__ in (tmp_path / "stacks").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_wait_for_a_thread_that_it_lacks():
+    lock = StepLock()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lock.acquire).result()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(not lock.acquire(blocking=False))
+        )
+        child.start()
+        child.join()
+    assert child.exitcode == 0
 
 
 def test_a_copy_of_a_held_lock_is_free():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike
 from fastopt._backend import backend_for
 from fastopt._intake import views
 from fastopt._intake.overlap import Footprint, overlaps_itself
+from fastopt._intake.streams import DeviceScope
 from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
 from fastopt_kernels.interface import Backend, Family, Kernels
 from fastopt_kernels.interface.layouts import LAYOUTS
@@ -38,23 +38,12 @@ class Call:
         device: The CUDA device's index, or None for the host.
     """
 
-    __slots__ = (
-        "_entered",
-        "_leader",
-        "_leader_name",
-        "_read",
-        "_tensors",
-        "_written",
-        "device",
-        "xp",
-    )
-
     def __init__(self, /, **candidates: object) -> None:
         self.xp: Any = np
         self.device: int | None = None
         self._leader: object = None
         self._leader_name = "the first array"
-        self._entered: ExitStack | None = None
+        self._entered: DeviceScope | None = None
         self._written: list[tuple[str, Array]] = []
         self._read: list[tuple[str, Array]] = []
         self._tensors: list[object] = []
@@ -68,7 +57,7 @@ class Call:
 
     def __enter__(self) -> Self:
         if self.device is not None:
-            self._entered = views.enter_device(self.device, self._leader)
+            self._entered = DeviceScope(self.xp, self.device, on_torch_stream=self.is_led_by_tensor)
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
@@ -180,20 +169,18 @@ class Call:
     def is_led_by_tensor(self) -> bool:
         return views.is_tensor(self._leader)
 
-    def refuse_overlaps(self, earlier: Footprint | None = None) -> None:
-        """Raise if an output overlaps another or an input. `earlier` holds outputs checked once."""
-        if earlier is not None:
-            for name, array in self._read:
-                earlier.refuse_overlap(name, array)
+    def refuse_overlaps(self) -> None:
+        """Raise if an output overlaps another or an input."""
         if self._written and not self._all_own_their_memory():
-            self.footprint()
+            self.refuse_inputs_in(self.footprint())
 
     def footprint(self) -> Footprint:
-        """The outputs' memory, proved apart from the inputs, to keep for checking later calls."""
-        footprint = Footprint(self._written)
+        """The outputs' memory, proved free of overlaps. It can be kept to check later calls."""
+        return Footprint(self._written)
+
+    def refuse_inputs_in(self, footprint: Footprint) -> None:
         for name, array in self._read:
             footprint.refuse_overlap(name, array)
-        return footprint
 
     def will_write(self, originals: Iterable[object]) -> None:
         """Have any PyTorch tensors among these marked as changed when the call succeeds."""

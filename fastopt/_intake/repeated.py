@@ -112,7 +112,7 @@ class RepeatedInputs:
             doubtful |= addresses % width != 0
         for i in doubtful.nonzero()[0].tolist():
             addresses[i] = address(array_at(i))  # Read in full, and copied if it is misaligned.
-        call.refuse_overlaps(self._footprint)
+        call.refuse_inputs_in(self._footprint)
         return Column(array_at, likes.sizes, addresses), strided
 
 

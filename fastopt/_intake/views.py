@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastopt._extras import import_extra
-from fastopt._intake.streams import DeviceScope, join
+from fastopt._intake.streams import join
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array
 
@@ -68,11 +68,6 @@ def describe_device(device: int | None) -> str:
 def cupy() -> Any:
     """CuPy, or an error that says how to get it."""
     return import_extra(arrays.DEVICE_MODULE, extra="cuda13", purpose="An array on a CUDA device")
-
-
-def enter_device(device: int, owner: object) -> DeviceScope:
-    """Make this device, and the current stream of the library that owns an array, CuPy's."""
-    return DeviceScope(cupy(), device, on_torch_stream=is_tensor(owner))
 
 
 def refuse_masked(name: str, value: object) -> None:

@@ -60,6 +60,14 @@ def test_a_huge_sum_is_resumed_and_becomes_pytorchs_again_once_it_fits(backend):
     np.testing.assert_allclose(resumed.state_dict()["params"][0]["exp_avg_sq"], 1e48 / 2**60, 1e-6)
 
 
+def test_an_infinite_sum_from_elsewhere_decays_and_x_moves_again(backend):
+    x, m, v = (backend.array([start] * 40, "float32") for start in (0, 0, np.inf))
+    for step in range(1, 31):
+        fastopt.adam_step(x, [1] * 40, m, v, step=step, lr=1.0, betas=(0, 2**-10))
+    np.testing.assert_allclose(backend.host(v), 1, 1e-6)
+    assert (backend.host(x) < -4).all()
+
+
 def test_adam_moments_stores_a_huge_second_moment_as_documented(backend):
     m, v = backend.array([0.0, 0.0], "float32"), backend.array([0.0, 0.0], "float32")
     fastopt.adam_moments([2.0**100, 2.0], m, v, betas=(0.5, 0.5))

@@ -119,6 +119,30 @@ def test_resuming_gives_the_same_bits(name, route, tmp_path):
     assert_same(model, twin, 1e-12 if route == "format 1" else 0)
 
 
+@pytest.mark.parametrize(("name", "options"), [("Adam", {"amsgrad": True}), ("Adagrad", {})])
+@pytest.mark.parametrize("library", [ours, torch.optim], ids=["ours", "pytorch"])
+def test_an_outgrown_sum_is_resumed_as_if_by_the_library_that_saved_it(name, options, library):
+    param, twin = torch.ones(2), torch.ones(2)
+    param.grad = twin.grad = torch.tensor([1e21, 1.0])
+    optimizer = getattr(ours, name)([param], **options)
+    undisturbed = getattr(library, name)([twin], **options)
+    optimizer.step()
+    undisturbed.step()
+    param.copy_(twin)
+    resumed = getattr(library, name)([param])
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.step()
+    undisturbed.step()
+    torch.testing.assert_close(param, twin, rtol=0, atol=0 if library is ours else 1e-7)
+    torch.testing.assert_close(resumed.state_dict()["state"], undisturbed.state_dict()["state"])
+
+
+def test_a_parameter_dict_is_stepped_by_key():
+    params = torch.nn.ParameterDict({"w": torch.ones(1)})
+    fastopt.SGD(params, lr=0.25).step({"w": [1.0]})
+    assert params["w"].item() == 0.75
+
+
 def test_channels_last_weights_stay_on_the_fused_path(monkeypatch):
     model, optimizer = started("AdamW")
     twin = copy.deepcopy(model).to(memory_format=torch.channels_last)

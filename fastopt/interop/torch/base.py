@@ -179,6 +179,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         ]
 
 
+def outgrown_key(slot_key: str, like: torch.Tensor) -> str:
+    """Where a state dict keeps sums in our own form, whose scale depends on the dtype."""
+    return f"{slot_key}_outgrown_float{8 * like.itemsize}"
+
+
 def _slot_tensors(states: list[Any], slots: Sequence[Slot]) -> list[torch.Tensor] | None:
     """None if a parameter has no state, or lacks a slot."""
     try:
@@ -216,5 +221,7 @@ def _checked_copy(
             raise ValueError(
                 f"the loaded {name} of {label} must have shape {tuple(param.shape)}; got {found}"
             )
+        if (outgrown := state.pop(outgrown_key(name, param), None)) is not None:
+            value = outgrown.where(value.isinf(), value)
         state[name] = torch.empty_like(param.detach()).copy_(value.detach())
     return state

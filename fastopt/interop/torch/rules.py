@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from fastopt.first_order import adagrad, adam
 from fastopt.first_order.rule import Rule, Slot
 from fastopt.first_order.sgd import SGDRule
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
-from fastopt.interop.torch.base import FusedOptimizer, Group, Members
+from fastopt.interop.torch.base import FusedOptimizer, Group, Members, outgrown_key
 
 # By kind: the settings that PyTorch's parameter groups lack, or lacked in older releases.
 _IMPLIED_BY_PYTORCH: dict[str, Group] = {
@@ -38,6 +39,25 @@ class RuleOptimizer(FusedOptimizer):
         self._guard = Guard(arguments)
         defaults = {"lr": arguments["lr"], **self._rule_type(arguments).as_dict()}
         super().__init__(arguments["params"], defaults)
+
+    def state_dict(self) -> dict[str, Any]:
+        """PyTorch's format. A sum that outgrew its dtype is infinite, as it would be there.
+
+        Its true value goes in an extra entry, which only these classes read.
+        """
+        saved = super().state_dict()
+        slots = [slot for group in self.param_groups for slot in self._rule_type(group).slots()]
+        for key in {slot.key for slot in slots if slot.sums_squares}:
+            for index, state in saved["state"].items():
+                sums = state.get(key)
+                # A tensor whose storage is freed for offloading has no address.
+                if sums is not None and sums.data_ptr() and (outgrown := sums < 0).any():
+                    infinite = sums.masked_fill(outgrown, math.inf)
+                    saved["state"][index] = state | {
+                        key: infinite,
+                        outgrown_key(key, sums): sums.clone(),
+                    }
+        return saved
 
     def _checked_group(self, group: Mapping[str, Any]) -> _GroupSettings:
         rule = self._rule_type.of(*map(group.__getitem__, self._rule_type.SETTINGS))

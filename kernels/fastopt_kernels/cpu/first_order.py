@@ -27,14 +27,13 @@ _ALIGNED_FROM = 1 << 11
 _CACHE_LINE = 64
 
 Addresses = tuple[int, ...]
-Ids = tuple[int, ...]
 
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
     step_one = _entry_point("one", type(coefficients), grad.dtype, len(written))
-    step_one(coefficients, 1.0, id(grad), tuple(map(id, written)), size, threads)
+    step_one((coefficients, 1.0, id(grad), tuple(map(id, written)), size), threads)
 
 
 def step_many(
@@ -44,45 +43,38 @@ def step_many(
     written: Sequence[Sequence[Array]],
     grad_scale: float,
 ) -> None:
-    table = address_table(grads, *written)
-    _entry_point("table", type(coefficients[0]), written[0][0].dtype, len(written))(
-        coefficients[0],
-        (0,) * len(written),
-        np.array(coefficients, np.float64),
-        np.array(choices, np.int64),
-        split_scale(grad_scale),
-        table,
-        thread_count(int(table[0, -1]), _THREADED_FROM),
-    )
+    table, rule, roles = address_table(grads, *written), coefficients[0], (0,) * len(written)
+    numbers = np.array(list(map(tuple, coefficients)))  # NumPy is slow to read named tuples.
+    arguments = (rule, roles, numbers, np.array(choices, np.int64), split_scale(grad_scale), table)
+    step_table = _entry_point("table", type(rule), written[0][0].dtype, len(written))
+    step_table(arguments, thread_count(int(table[0, -1]), _THREADED_FROM))
 
 
 def step_strided(
     coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
 ) -> None:
-    tiling, threads = tiling_of((*written, grad)), thread_count(grad.size, _THREADED_FROM)
-    step_tiles = _entry_point(
-        "tiles", type(coefficients), written[0].dtype, len(written), grad.dtype
-    )
-    ids = tuple(map(id, written))
-    step_tiles(coefficients, split_scale(grad_scale), 0.0, id(grad), ids, tiling, threads)
+    ids, tiling = tuple(map(id, written)), tiling_of((*written, grad))
+    arguments = (coefficients, split_scale(grad_scale), 0.0, id(grad), ids, tiling)
+    step_tiles = _entry_point("tiles", type(coefficients), written[0].dtype, len(ids), grad.dtype)
+    step_tiles(arguments, thread_count(grad.size, _THREADED_FROM))
 
 
 @functools.cache
-def _entry_point(name: str, formula: Any, dtype: Any, roles: int, grad_dtype: Any = None) -> Any:
+def _entry_point(name: str, formula: Any, dtype: Any, roles: int, grad_dtype: Any = "f8") -> Any:
     """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
     c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
-    scalar, integer = numba.from_dtype(dtype), types.int64
-    addresses, scales = types.UniTuple(integer, roles), types.UniTuple(scalar, 2)
-    table, like_grad = (
-        integer[:, ::1],
-        numba.from_dtype(dtype if grad_dtype is None else grad_dtype),
+    scalar, like_grad, word = (
+        numba.from_dtype(dtype),
+        numba.from_dtype(np.dtype(grad_dtype)),
+        types.int64,
     )
-    dispatcher, *arguments = {
-        "one": (_step_one, c, scalar, integer, addresses, integer),
-        "table": (_step_table, c, addresses, types.float64[:, ::1], integer[::1], scales, table),
-        "tiles": (_step_tiles, c, scales, like_grad, integer, addresses, table),
+    words, scales = types.UniTuple(word, roles), types.UniTuple(scalar, 2)
+    launcher, arguments = {
+        "one": (_step_one, (c, scalar, word, words, word)),
+        "table": (_step_table, (c, words, types.float64[:, ::1], word[::1], scales, word[:, ::1])),
+        "tiles": (_step_tiles, (c, scales, like_grad, word, words, word[:, ::1])),
     }[name]
-    return dispatcher.compile((*arguments, integer))  # Each takes the count of threads last.
+    return launcher.compile((types.Tuple(arguments), word))  # type: ignore[attr-defined]
 
 
 @kernel
@@ -109,6 +101,7 @@ def _sweep(
     else:
         for i in range(aligned, tail, LANES):
             _step_at(c, load_each((grad,), i, vector)[0] * scale * further_scale, written, i)
+    # The elements before and after the vectors share one loop, which is compiled once.
     for leftover in range(start, stop - (tail - aligned)):
         i = leftover if leftover < aligned else leftover + tail - aligned
         _step_at(c, load_each((grad,), i, scale)[0] * scale * further_scale, written, i)
@@ -120,24 +113,15 @@ def _step_at(c: Coefficients, g: Any, written: Addresses, i: int) -> None:
 
 
 @kernel
-def _step_one(
-    c: Coefficients, one: float, grad: int, written: Ids, size: int, threads: int
-) -> None:
-    arguments = (c, one, one, data_addresses((grad,))[0], data_addresses(written))
-    parallel_for(threads, size, _sweep, arguments)
+def _step_one(arguments: Any, threads: int) -> None:
+    c, one, grad, written, size = arguments
+    addresses = data_addresses((grad,))[0], data_addresses(written)
+    parallel_for(threads, size, _sweep, (c, one, one, *addresses))
 
 
 @kernel
-def _step_table(
-    rule: Coefficients,
-    roles: Addresses,
-    coefficients: Array,
-    choices: Array,
-    scales: tuple[float, float],
-    table: Array,
-    threads: int,
-) -> None:
-    arguments = (rule, roles, coefficients, choices, scales, table)
+def _step_table(arguments: Any, threads: int) -> None:
+    table = arguments[-1]
     parallel_for(threads, table[0, -1], _sweep_table, arguments)
 
 
@@ -161,17 +145,12 @@ def _sweep_table(
 
 
 @kernel
-def _step_tiles(
-    c: Coefficients,
-    scales: tuple[float, float],
-    like_grad: float,
-    grad: int,
-    written: Ids,
-    tiling: Array,
-    threads: int,
-) -> None:
-    arguments = (c, scales, like_grad, data_addresses((grad,))[0], data_addresses(written), tiling)
-    parallel_for(threads, count_tiles(tiling), _sweep_tiles, arguments)
+def _step_tiles(arguments: Any, threads: int) -> None:
+    c, scales, like_grad, grad, written, tiling = arguments
+    addresses = data_addresses((grad,))[0], data_addresses(written)
+    parallel_for(
+        threads, count_tiles(tiling), _sweep_tiles, (c, scales, like_grad, *addresses, tiling)
+    )
 
 
 @kernel
@@ -185,7 +164,7 @@ def _sweep_tiles(
     first: int,
     end: int,
 ) -> None:
-    """Sweep each row of a tile, in place for the arrays that have it contiguous and in dtype."""
+    """Step a range of tiles, row by row. Strided and converted tiles go through scratch space."""
     like, roles = scales[0], len(written)
     width = np.finfo(like).bits // 8
     converts = np.finfo(like_grad).bits != np.finfo(like).bits

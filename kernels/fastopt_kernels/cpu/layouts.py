@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from fastopt_kernels.arrays import Array, address
@@ -11,31 +13,23 @@ from fastopt_kernels.cpu.tiles import copy_tile, count_tiles, locate, tiling_of
 
 _THREADED_FROM = 1 << 17
 
+Pair = tuple[Any, Any]  # The source's, then the target's.
+
 
 def copy(source: Array, target: Array) -> None:
+    tiling, threads = tiling_of((target, source)), thread_count(target.size, _THREADED_FROM)
     likes = source.dtype.type(0), target.dtype.type(0)
-    threads = thread_count(target.size, _THREADED_FROM)
-    _copy(tiling_of((target, source)), address(source), address(target), *likes, threads)
+    _copy(tiling, (address(source), address(target)), likes, threads)
 
 
 @kernel
-def _copy(
-    tiling: Array, source: int, target: int, like_source: float, like_target: float, threads: int
-) -> None:
-    arguments = (tiling, (target, source), like_source, like_target)
-    parallel_for(threads, count_tiles(tiling), _copy_tiles, arguments)
+def _copy(tiling: Array, addresses: Pair, likes: Pair, threads: int) -> None:
+    parallel_for(threads, count_tiles(tiling), _copy_tiles, (tiling, addresses, likes))
 
 
 @kernel
-def _copy_tiles(
-    tiling: Array,
-    addresses: tuple[int, int],
-    like_source: float,
-    like_target: float,
-    first: int,
-    end: int,
-) -> None:
+def _copy_tiles(tiling: Array, addresses: Pair, likes: Pair, first: int, end: int) -> None:
     for tile in range(first, end):
-        target = locate(tiling, tile, np.int64(0), addresses[0])
-        source = locate(tiling, tile, np.int64(1), addresses[1])
-        copy_tile(source, like_source, target, like_target)
+        source = locate(tiling, tile, np.int64(1), addresses[0])
+        target = locate(tiling, tile, np.int64(0), addresses[1])
+        copy_tile(source, likes[0], target, likes[1])

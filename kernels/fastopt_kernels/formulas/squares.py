@@ -17,7 +17,10 @@ def add_square(total: Array, gain: Array, g: Array) -> Array:
     if none_negative(total) and none_negative(k.largest - plain):
         return plain
     outgrown, g = total < k.zero, g * k.shrink
-    shrunk = where(outgrown, -total, total * k.shrink * k.shrink) + gain * g * g
+    # PyTorch lets a sum become infinite. Taken as the largest square, it can decay again.
+    root = k.largest * k.shrink  # PyTorch lets a sum become infinite. As this square it can decay.
+    shrunk = where(total > k.largest, root * root, total * k.shrink * k.shrink)
+    shrunk = where(outgrown, -total, shrunk) + gain * g * g
     full = where(outgrown, shrunk * k.grow * k.grow, plain)
     return where((full > k.largest) & (shrunk < k.largest), -shrunk, full)
 

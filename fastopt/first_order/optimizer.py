@@ -43,6 +43,8 @@ class ArrayOptimizer:
 
     _SCHEDULE: ClassVar[str]  # Its keyword, which is also its saved key.
     _guard: Guard
+    _slots: list[dict[str, Array]]
+    _tensors: Tensors | None
 
     def __init__(self, params: Any, slots: Sequence[Slot], schedule: Schedule) -> None:
         self._schedule = checked_schedule(self._SCHEDULE, schedule)
@@ -141,12 +143,12 @@ class ArrayOptimizer:
         with self._call() as call:
             params = list(map(call.written, self._labels, current))
             call.refuse_overlaps()
-            self._slots: list[dict[str, Array]] = [
+            self._slots = [
                 {slot.key: _new_slot(param, values(index, slot, param)) for slot in slots}
                 for index, param in enumerate(params)
             ]
             call.nothing_written()
-        self._tensors: Tensors | None = None
+        self._tensors = None
 
     def _call(self) -> Call:
         return Call(**{self._labels[0]: self._params.values[0]})

@@ -63,4 +63,5 @@ def address_table(*roles: Sequence[Array]) -> Integers:
         array, and row 1 + r is the address of its array in role r.
     """
     columns = [Column.of(arrays) for arrays in roles]
-    return np.array([columns[0].sizes.cumsum(), *(column.addresses for column in columns)])
+    ends = np.add.accumulate(columns[0].sizes)  # Quicker than `cumsum` on a few.
+    return np.array([ends, *(column.addresses for column in columns)])

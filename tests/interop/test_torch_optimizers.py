@@ -134,7 +134,8 @@ def test_an_outgrown_sum_is_resumed_as_if_by_the_library_that_saved_it(name, opt
     resumed.step()
     undisturbed.step()
     torch.testing.assert_close(param, twin, rtol=0, atol=0 if library is ours else 1e-7)
-    torch.testing.assert_close(resumed.state_dict()["state"], undisturbed.state_dict()["state"])
+    for key, expected in undisturbed.state[twin].items():
+        torch.testing.assert_close(resumed.state[param][key], expected, rtol=1e-6, atol=0)
 
 
 def test_a_parameter_dict_is_stepped_by_key():

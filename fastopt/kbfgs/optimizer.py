@@ -9,17 +9,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastopt import _checks
-from fastopt._atomic import uninterrupted
 from fastopt._intake import Call, is_array
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
-from fastopt.kbfgs.engine import Engine, Phase
-from fastopt.kbfgs.layer import Layer
-from fastopt.kbfgs.passes import LayerPass, NetworkPass, loss_value
+from fastopt.kbfgs.engine import Engine
+from fastopt.kbfgs.layer import LayerWeights
+from fastopt.kbfgs.passes import LayerPass, loss_value
 from fastopt.kbfgs.settings import checked_rates
 from fastopt.kbfgs.state import UpdateCounts
-from fastopt.kbfgs.weights import LayerWeights
-from fastopt.kbfgs.workspace import Workspace
 from fastopt_kernels.arrays import Array
 
 Evaluate = Callable[[], tuple[Any, Sequence[Sequence[Any]]]]
@@ -84,13 +81,8 @@ class KBFGS:
         self.lr = lr
         self._rates = checked_rates(0.0, damping, weight_decay)  # Each step fills in its own lr.
         self._weights = _kept(weights)
-        self._engine = Engine(
-            _layer_weights(self._weights),
-            memory=memory,
-            input_memory=input_memory,
-            full_batch=full_batch,
-            dtype=dtype,
-        )
+        layers = _layer_weights(self._weights)
+        self._engine = Engine(layers, memory, input_memory, full_batch, dtype)
 
     @property
     def lr(self) -> Schedule:
@@ -167,11 +159,8 @@ class KBFGS:
         saved = SavedFields(state, "KBFGS")
         lr = saved_schedule("lr", saved, self._lr)
         rates = checked_rates(0.0, saved["damping"], saved["weight_decay"])
-        with self._engine.lock:
-            loaded = self._engine.read_state(saved)
-            with uninterrupted():
-                self._engine.adopt(*loaded)
-                self._lr, self._rates = lr, rates
+        with self._engine.lock, self._engine.loading(saved):
+            self._lr, self._rates = lr, rates
 
     def _follow_weights(self) -> None:
         """Take the arrays that the caller's list holds now."""
@@ -184,38 +173,28 @@ class KBFGS:
         for layer, own in zip(layers, weights, strict=True):
             layer.weights = own
 
-    def _run_batches(self, batches: Iterable[Sequence[Any]], work: Workspace) -> list[LayerPass]:
-        layers = self._engine.layers
-        records = [layer.new_pass(work) for layer in layers]
+    def _run_batches(self, batches: Iterable[Sequence[Any]], passes: Sequence[LayerPass]) -> None:
         for batch in batches:
-            inputs = _one_for_each_layer("a warm-start batch", batch, "h", layers)
+            inputs = _one_for_each_layer("a warm-start batch", batch, "h", len(passes))
             with self._engine.call() as call:  # A new one, as a call holds on to what it has read.
-                for layer, seen, given in zip(layers, records, inputs, strict=True):
-                    seen.add_inputs(h := _read_inputs(call, layer, given, work))
-                    layer.accumulate_inputs(h, seen, work)
-        return records
+                for seen, h in zip(passes, inputs, strict=True):
+                    seen.add_inputs(_read_inputs(call, seen, h))
 
-    def _run_pass(self, evaluate: Evaluate, work: Workspace, phase: Phase) -> NetworkPass:
-        result, layers = evaluate(), self._engine.layers
+    def _run_pass(self, evaluate: Evaluate, passes: Sequence[LayerPass]) -> float:
+        result = evaluate()
         self._follow_weights()
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError("evaluate must return a pair: loss, [(h, a, delta), ...]")
-        triples = _one_for_each_layer("evaluate", result[1], "(h, a, delta)", layers)
-        records = [layer.new_pass(work) for layer in layers]
+        triples = _one_for_each_layer("evaluate", result[1], "(h, a, delta)", len(passes))
         with self._engine.call() as call:
-            for layer, seen, triple in zip(layers, records, triples, strict=True):
-                h, a, delta = _read_triple(call, layer, triple, work)
+            for seen, triple in zip(passes, triples, strict=True):
+                h, a, delta = _read_triple(call, seen, triple)
                 seen.add_inputs(h)
                 seen.add_pre_activations(a)
                 seen.add_deltas(delta)
-                seen.has_gradient = True
-                if phase == "first pass":
-                    layer.view_weights(call)
-                    layer.average_inputs(h, seen, work)
-                    seen.factors = h, delta
+                seen.derive_gradients(call, h, delta)
             call.refuse_overlaps()
-            call.nothing_written()
-        return NetworkPass(loss_value(result[0]), records)  # The next pass may reuse its buffer.
+        return loss_value(result[0])  # As a number, since the next pass may reuse its buffer.
 
 
 def _kept(weights: Any) -> Sequence[Any]:
@@ -231,37 +210,36 @@ def _kept(weights: Any) -> Sequence[Any]:
 def _layer_weights(weights: Sequence[Any]) -> list[LayerWeights]:
     layers = []
     for index, entry in enumerate(weights):
-        layer, name = f"layer {index}", f"weights[{index}]"
+        name = f"weights[{index}]"
         if is_array(entry):
-            layers.append(LayerWeights(layer, name, entry, "", None))
+            arrays = {name: entry}
         elif isinstance(entry, (tuple, list)) and len(entry) == 2 and is_array(entry[0]):
-            layers.append(LayerWeights(layer, f"{name}[0]", entry[0], f"{name}[1]", entry[1]))
+            arrays = {f"{name}[{i}]": array for i, array in enumerate(entry) if array is not None}
         else:
             raise TypeError(
                 f"{name} must be an array or a pair of arrays (matrix, bias); "
                 f"got {type(entry).__name__}"
             )
+        layers.append(LayerWeights(f"layer {index}", arrays, has_bias=len(arrays) == 2))
     if not layers:
         raise ValueError("weights is empty; it must list at least one layer")
     return layers
 
 
-def _one_for_each_layer(
-    source: str, entries: object, entry: str, layers: Sequence[Layer]
-) -> Sequence[Any]:
-    needed = f"{source} must give a list of {entry}, one for each of {len(layers)} layers"
+def _one_for_each_layer(source: str, entries: object, entry: str, n_layers: int) -> Sequence[Any]:
+    needed = f"{source} must give a list of {entry}, one for each of {n_layers} layers"
     if not isinstance(entries, (tuple, list)):
         raise TypeError(f"{needed}; got {type(entries).__name__}")
-    if len(entries) != len(layers):
+    if len(entries) != n_layers:
         raise ValueError(f"{needed}; got {len(entries)}")
     return entries
 
 
-def _read_inputs(call: Call, layer: Layer, value: object, work: Workspace) -> Array:
-    name = f"h of {layer.weights.name}"
-    h = call.read(name, value, dtype=work.dtype)
+def _read_inputs(call: Call, seen: LayerPass, value: object) -> Array:
+    name, layer = f"h of {seen.name}", seen.layer
+    h = call.read(name, value, dtype=seen.work.dtype)
     if h.ndim != 2 or not len(h) or h.shape[1] != layer.inputs:
-        lacks_ones = h.shape[1:] == (layer.inputs - 1,) and layer.weights.bias is None
+        lacks_ones = h.shape[1:] == (layer.inputs - 1,) and not layer.weights.has_bias
         hint = "; if the matrix ends in a bias, h must end in ones" if lacks_ones else ""
         raise ValueError(
             f"{name} has shape {h.shape}; it must have shape (rows, {layer.inputs}), "
@@ -270,10 +248,9 @@ def _read_inputs(call: Call, layer: Layer, value: object, work: Workspace) -> Ar
     return h
 
 
-def _read_triple(call: Call, layer: Layer, triple: object, work: Workspace) -> list[Array]:
-    name = layer.weights.name
+def _read_triple(call: Call, seen: LayerPass, triple: object) -> list[Array]:
     if not isinstance(triple, (tuple, list)) or len(triple) != 3:
-        raise TypeError(f"evaluate must give three arrays (h, a, delta) for {name}")
-    h = _read_inputs(call, layer, triple[0], work)
-    a = call.read(f"a of {name}", triple[1], shape=(len(h), layer.outputs))
-    return [h, a, call.read(f"delta of {name}", triple[2], dtype=work.dtype, shape=a.shape)]
+        raise TypeError(f"evaluate must give three arrays (h, a, delta) for {seen.name}")
+    h = _read_inputs(call, seen, triple[0])
+    a = call.read(f"a of {seen.name}", triple[1], shape=(len(h), seen.layer.outputs))
+    return [h, a, call.read(f"delta of {seen.name}", triple[2], dtype=h.dtype, shape=a.shape)]

@@ -1,15 +1,16 @@
-"""What K-BFGS keeps of one pass over a batch, and the checks that a pass must meet."""
+"""What K-BFGS measures in every pass over a batch, and the checks that a pass must meet."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastopt._checks import NonFiniteError
-from fastopt._intake import is_tensor
+from fastopt._intake import Call, is_tensor
+from fastopt.kbfgs.layer import Layer
 from fastopt.kbfgs.workspace import Workspace
 from fastopt_kernels.arrays import Array, namespace, to_host
 
@@ -19,7 +20,7 @@ _FORWARD_FAULTS = 2
 
 
 class LayerPass:
-    """One layer's float64 means over the batch.
+    """One layer's float64 means over a batch. That is all that a step's second pass measures.
 
     Arrays are reduced as they come, so their owner is free to overwrite them. They are matrices in
     C order on the state's device.
@@ -30,23 +31,14 @@ class LayerPass:
         delta: The mean of each row's own gradient in the pre-activations.
         rows: How many rows of inputs have been seen.
         has_gradient: If not, the layer sits the step out.
-        gradients: In a first pass, until M takes them in: the batch-mean gradient of each block.
-        factors: In their place, from a caller that has not formed them: h and delta.
     """
 
-    def __init__(self, name: str, outputs: int, columns: int, work: Workspace) -> None:
-        self.name, self._work = name, work
-        self.h = work.xp.ones(columns)
-        self.a, self.delta = work.xp.empty(outputs), work.xp.empty(outputs)
+    def __init__(self, layer: Layer, work: Workspace) -> None:
+        self.layer, self.work, self.name = layer, work, layer.weights.name
+        self.h = work.xp.ones(layer.columns)
+        self.a, self.delta = work.xp.empty(layer.outputs), work.xp.empty(layer.outputs)
         self.rows, self.has_gradient = 0, False
-        self.gradients: list[Array] = []
-        self.factors: tuple[Array, Array] | None = None
         self.faults = work.xp.zeros(len(_FAULTS), "int32")
-
-    def fault(self, what: str) -> Array:
-        """The flag that a kernel sets if this is not finite."""
-        index = _FAULTS.index(what)
-        return self.faults[index : index + 1]
 
     def add_inputs(self, h: Array) -> None:
         self.rows += len(h)
@@ -62,34 +54,23 @@ class LayerPass:
             with np.errstate(all="ignore"):
                 self.delta *= scale
 
-    def check_gradient(self, gradient: Array) -> None:
-        self._reduce("gradient", gradient, self._work.xp.empty(gradient.shape[1]))
+    def add_gradients(self, call: Call, gradients: list[Array]) -> None:
+        """The batch-mean gradient of each block. This comes last, after the caller's code."""
+        self.has_gradient = True
+        for gradient in gradients:
+            self._reduce("gradient", gradient, self.work.xp.empty(gradient.shape[1]))
+
+    def derive_gradients(self, call: Call, h: Array, delta: Array) -> None:
+        """In place of `add_gradients`, for a caller that has not formed them."""
+        self.has_gradient = True
+
+    def fault(self, what: str) -> Array:
+        """The flag that a kernel sets if this is not finite."""
+        index = _FAULTS.index(what)
+        return self.faults[index : index + 1]
 
     def _reduce(self, what: str, rows: Array, means: Array) -> None:
-        self._work.kernels(rows).column_means(rows, means, self.fault(what))
-
-
-class NetworkPass(NamedTuple):
-    """A forward and backward pass: its loss, as the caller gave it, and a record for each layer."""
-
-    loss: Any
-    layers: list[LayerPass]
-
-    def check(self, when: str) -> None:
-        """Raise unless the loss, and all that the layers with a gradient saw, is finite."""
-        value = loss_value(self.loss)
-        refuse_non_finite([seen for seen in self.layers if seen.has_gradient], when)
-        if not math.isfinite(value):
-            raise _non_finite("the loss", when)
-
-    def refuse_other_batch(self, first: NetworkPass) -> None:
-        for pair in zip(first.layers, self.layers, strict=True):
-            old, new = (seen.rows if seen.has_gradient else 0 for seen in pair)
-            if old != new:
-                raise ValueError(
-                    f"{pair[0].name} got gradients for {old} rows in the first pass and "
-                    f"{new} in the second; both passes of a step must use the same batch"
-                )
+        self.work.kernels(rows).column_means(rows, means, self.fault(what))
 
 
 def loss_value(loss: Any) -> float:
@@ -99,18 +80,29 @@ def loss_value(loss: Any) -> float:
         raise TypeError(f"the loss must be one real number, got {loss!r}") from None
 
 
-def refuse_non_finite(layers: Sequence[LayerPass], when: str) -> None:
-    """Wait for the device once, and raise if any of these saw or made a non-finite number."""
-    faults = to_host(namespace(layers[0].faults).stack([seen.faults for seen in layers]))
-    if not faults.any():
+def refuse_other_batch(first: Sequence[LayerPass], second: Sequence[LayerPass]) -> None:
+    for pair in zip(first, second, strict=True):
+        old, new = (seen.rows if seen.has_gradient else 0 for seen in pair)
+        if old != new:
+            raise ValueError(
+                f"{pair[0].name} got gradients for {old} rows in the first pass and "
+                f"{new} in the second; both passes of a step must use the same batch"
+            )
+
+
+def refuse_non_finite(passes: Sequence[LayerPass], when: str, loss: Any = 0.0) -> None:
+    """Raise if one of these saw or made a number that is not finite, or if the loss is not."""
+    value = loss_value(loss)
+    faults = to_host(namespace(passes[0].faults).stack([seen.faults for seen in passes]))
+    if faults.any():
+        # Inputs spread their faults forwards through the layers, and deltas backwards.
+        forwards = faults[:, :_FORWARD_FAULTS].any(axis=1)
+        index = forwards.argmax() if forwards.any() else faults.any(axis=1).nonzero()[0][-1]
+        what = f"the {_FAULTS[faults[index].argmax()]} of {passes[index].name}"
+    elif not math.isfinite(value):
+        what = "the loss"
+    else:
         return
-    # Inputs spread their faults forwards through the layers, and deltas spread theirs backwards.
-    forwards = faults[:, :_FORWARD_FAULTS].any(axis=1)
-    index = forwards.argmax() if forwards.any() else faults.any(axis=1).nonzero()[0][-1]
-    raise _non_finite(f"the {_FAULTS[faults[index].argmax()]} of {layers[index].name}", when)
-
-
-def _non_finite(what: str, when: str) -> FloatingPointError:
-    return NonFiniteError(
+    raise NonFiniteError(
         f"{what} is infinite or NaN {when}; the weights and the optimizer's state are unchanged"
     )

@@ -11,16 +11,15 @@ import torch
 from torch import nn
 
 from fastopt import _checks
-from fastopt._atomic import uninterrupted
 from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
 from fastopt.interop.torch.kbfgs_hooks import LayerHooks
 from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights
-from fastopt.kbfgs.engine import Engine, Phase
-from fastopt.kbfgs.passes import LayerPass, NetworkPass
+from fastopt.kbfgs.engine import Engine
+from fastopt.kbfgs.passes import LayerPass
+from fastopt.kbfgs.recurrence import FirstPass
 from fastopt.kbfgs.settings import Rates, checked_rates
 from fastopt.kbfgs.state import UpdateCounts
-from fastopt.kbfgs.workspace import Workspace
 
 
 class KBFGS(torch.optim.Optimizer):
@@ -73,14 +72,8 @@ class KBFGS(torch.optim.Optimizer):
         if not self._layers:
             raise ValueError("model has no nn.Linear layer with a trainable parameter")
         weights = [trained_weights(*item) for item in self._layers.items()]
-        self._engine = Engine(
-            weights,
-            memory=memory,
-            input_memory=input_memory,
-            full_batch=full_batch,
-            dtype=dtype,
-        )
-        tensors = [tensor for layer in weights for tensor in layer.named().values()]
+        self._engine = Engine(weights, memory, input_memory, full_batch, dtype)
+        tensors = [tensor for layer in weights for tensor in layer.arrays.values()]
         super().__init__(tensors, {"lr": lr, "damping": damping, "weight_decay": weight_decay})
 
     @property
@@ -142,46 +135,37 @@ class KBFGS(torch.optim.Optimizer):
         """Go on from a state that was saved with the same shapes, memories, mode and dtype."""
         saved = SavedFields(state_dict, "torch.KBFGS", "state_dict")
         _rates(saved.sections("param_groups", 1)[0])
-        with self._engine.lock:
-            loaded = self._engine.read_state(saved.section("curvature"))
-            with uninterrupted():
-                super().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
-                self._engine.adopt(*loaded)
+        with self._engine.lock, self._engine.loading(saved.section("curvature")):
+            super().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
 
     def __getstate__(self) -> dict[str, Any]:
         ours = ("_model", "_layers", "_engine")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
-    def _run_batches(self, input_batches: Iterable[Any], work: Workspace) -> list[LayerPass]:
-        records = [layer.new_pass(work) for layer in self._engine.layers]
+    def _run_batches(self, input_batches: Iterable[Any], passes: Sequence[LayerPass]) -> None:
         for batch in input_batches:
             with ExitStack() as cleanup, torch.no_grad():
-                self._hook(records, work, "warm start", cleanup)
+                self._hook(passes, cleanup)
                 self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
-        return records
 
-    def _run_pass(self, closure: Callable[[], Any], work: Workspace, phase: Phase) -> NetworkPass:
-        records = [layer.new_pass(work) for layer in self._engine.layers]
+    def _run_pass(self, closure: Callable[[], Any], passes: Sequence[LayerPass]) -> Any:
         self.zero_grad()  # A stale gradient would pass for one that this batch made.
         with ExitStack() as cleanup, torch.enable_grad():
-            if phase == "second pass":
+            if not isinstance(passes[0], FirstPass):  # Running statistics count the batch once.
                 cleanup.callback(SavedBuffers(self._model).restore)
-            hooks = self._hook(records, work, phase, cleanup)
+            hooks = self._hook(passes, cleanup)
             loss = closure()
         for layer_hooks in hooks:
             layer_hooks.take_gradients()
-        return NetworkPass(loss, records)
+        return loss
 
-    def _hook(
-        self, records: Sequence[LayerPass], work: Workspace, phase: Phase, cleanup: ExitStack
-    ) -> list[LayerHooks]:
+    def _hook(self, passes: Sequence[LayerPass], cleanup: ExitStack) -> list[LayerHooks]:
         # An autocast around the whole step would hand this pass's casts of the weights to the next.
         cleanup.callback(torch.clear_autocast_cache)
-        layers = zip(self._layers.values(), self._engine.layers, records, strict=True)
         return [
-            LayerHooks(module, layer, seen, work, phase, cleanup)
-            for module, layer, seen in layers
-            if any(tensor.requires_grad for tensor in layer.weights.named().values())
+            LayerHooks(module, seen, cleanup)
+            for module, seen in zip(self._layers.values(), passes, strict=True)
+            if any(tensor.requires_grad for tensor in seen.layer.weights.arrays.values())
         ]
 
     def _refuse_new_parameters(self) -> None:

@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor, compiler, nn
 
 from fastopt._intake import Call
-from fastopt.kbfgs.engine import Phase
-from fastopt.kbfgs.layer import Layer
 from fastopt.kbfgs.passes import LayerPass
-from fastopt.kbfgs.workspace import Workspace
+from fastopt.kbfgs.recurrence import WarmStartPass
 from fastopt_kernels.arrays import Array
 
 
@@ -25,17 +23,9 @@ class LayerHooks:
         cleanup: Removes the hooks when the pass ends. Between passes the model has none of ours.
     """
 
-    def __init__(
-        self,
-        module: nn.Linear,
-        layer: Layer,
-        seen: LayerPass,
-        work: Workspace,
-        phase: Phase,
-        cleanup: ExitStack,
-    ) -> None:
-        self._layer, self._weights, self._seen = layer, layer.weights, seen
-        self._work, self._phase, self._cleanup = work, phase, cleanup
+    def __init__(self, module: nn.Linear, seen: LayerPass, cleanup: ExitStack) -> None:
+        self._seen, self._cleanup = seen, cleanup
+        self._weights, self._dtype = seen.layer.weights, seen.work.dtype
         self._called = self._has_deltas = False
         self._rows = 0
         # `torch.compile` would trace the hook, and replace its NumPy calls with its own.
@@ -45,7 +35,7 @@ class LayerHooks:
 
     def take_gradients(self) -> None:
         """Use the gradients that autograd made, which spares a product as large as the layer's."""
-        named = self._weights.named()
+        named = self._weights.arrays
         missing = [name for name, tensor in named.items() if tensor.grad is None]
         if len(missing) == len(named) or (self._called and not self._rows):
             return
@@ -58,20 +48,14 @@ class LayerHooks:
             )
         with self._weights.call() as call:
             gradients = [
-                call.read(f"{name}.grad", tensor.grad, dtype=self._work.dtype)
+                call.read(f"{name}.grad", tensor.grad, dtype=self._dtype)
                 for name, tensor in named.items()
             ]
-            gradients = [gradient.reshape(len(gradient), -1) for gradient in gradients]
-            if self._phase == "first pass":
-                self._seen.gradients = gradients
-            else:
-                for gradient in gradients:
-                    self._seen.check_gradient(gradient)
-        self._seen.has_gradient = True
+            self._seen.add_gradients(call, [grad.reshape(len(grad), -1) for grad in gradients])
 
     def _after_forward(self, _: nn.Module, args: Any, keywords: Any, output: Tensor) -> Tensor:
         """A call that autograd does not record, as under `no_grad`, is no part of a step."""
-        if self._phase == "warm start":
+        if isinstance(self._seen, WarmStartPass):
             self._take_inputs(args, keywords)
             return output
         if not output.requires_grad or not self._take_inputs(args, keywords):
@@ -95,12 +79,8 @@ class LayerHooks:
         if self._rows:
             with self._weights.call() as call:
                 # A layer whose weight is frozen has only the bias's column of ones.
-                trained = h.detach().to_dense()[..., : self._layer.inputs]
-                self._seen.add_inputs(h := self._matrix(call, "input", trained, self._work.dtype))
-                if self._phase == "warm start":
-                    self._layer.accumulate_inputs(h, self._seen, self._work)
-                elif self._phase == "first pass":
-                    self._layer.average_inputs(h, self._seen, self._work)
+                trained = h.detach().to_dense()[..., : self._seen.layer.inputs]
+                self._seen.add_inputs(self._matrix(call, "input", trained, self._dtype))
         return bool(self._rows)
 
     def _take_deltas(self, gradient: Tensor | None) -> None:
@@ -113,7 +93,7 @@ class LayerHooks:
             )
         self._has_deltas = True
         with self._weights.call() as call:
-            deltas = self._matrix(call, "output's gradient", gradient, self._work.dtype)
+            deltas = self._matrix(call, "output's gradient", gradient, self._dtype)
             self._seen.add_deltas(deltas, scale=self._rows)
 
     def _matrix(self, call: Call, what: str, tensor: Tensor, dtype: Any) -> Array:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastopt._atomic import uninterrupted
-from fastopt.kbfgs.weights import LayerWeights
+from fastopt.kbfgs.layer import LayerWeights
 
 
 def trained_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -38,13 +38,10 @@ def trained_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def trained_weights(name: str, layer: nn.Linear) -> LayerWeights:
-    weight, bias = (
-        tensor if tensor is not None and tensor.requires_grad else None
-        for tensor in (layer.weight, layer.bias)
-    )
-    weight_name, bias_name = _parameter_name(name, "weight"), _parameter_name(name, "bias")
-    label = f"layer {name!r}" if name else "the layer"
-    return LayerWeights(label, weight_name, weight, bias_name, bias)
+    tensors = {"weight": layer.weight, "bias": layer.bias}
+    trained = {role: t for role, t in tensors.items() if t is not None and t.requires_grad}
+    arrays = {_parameter_name(name, role): tensor for role, tensor in trained.items()}
+    return LayerWeights(f"layer {name!r}" if name else "the layer", arrays, "bias" in trained)
 
 
 class SavedBuffers:

@@ -1,7 +1,5 @@
 """A quasi-Newton run between two iterations, and the iteration that takes it to the next."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,10 +7,10 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt._intake import FLOATS
+from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
-from fastopt.quasi_newton.dense import DenseInverse
 from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt_kernels.arrays import Array, namespace
 
@@ -33,7 +31,7 @@ class Descent:
         nit: How many iterations are finished.
     """
 
-    def __init__(self, x0: Array, inverse: DenseInverse | LimitedInverse) -> None:
+    def __init__(self, x0: Array, inverse: SelfScalingInverse | LimitedInverse) -> None:
         self.shape: tuple[int, ...] = x0.shape
         self.x: Array = x0.reshape(-1).copy()
         self.value = self.gradient_size = math.nan
@@ -59,7 +57,7 @@ class Descent:
         if not self.inverse.is_empty:
             self.inverse.apply(self.gradient, self._direction)
         self._lowest_value = self._lowest_gradient_size = math.inf
-        self._note_records()
+        self._note_new_lows()
 
     @property
     def is_finite(self) -> bool:
@@ -92,7 +90,7 @@ class Descent:
         s, y = line.take_step()
         self.inverse.update_and_apply(s, y, self.gradient, self._direction)
         self.nit += 1
-        self._note_records()
+        self._note_new_lows()
         return None
 
     def _search(self, line: SearchLine, direction: Array, step: float) -> Failure | None:
@@ -104,7 +102,7 @@ class Descent:
             self._coarse_values = failure is None
         return failure
 
-    def _note_records(self) -> None:
+    def _note_new_lows(self) -> None:
         if self.value < self._lowest_value:
             self._lowest_value, self._last_improved = self.value, self.nit
         if self.gradient_size < self._lowest_gradient_size:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from fastopt import _checks
 from fastopt._intake import Call
+from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.descent import Descent
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.objective import Objective, OutOfEvaluations
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
 from fastopt._status import SolverStatus
-from fastopt.quasi_newton.dense import DenseInverse
 from fastopt.quasi_newton.limited import LimitedInverse
 
 _KIND = "minimize"
@@ -150,7 +150,7 @@ def minimize(
         if start.size == 0:
             raise ValueError(f"x0 has shape {start.shape}; it must have at least one element")
         if method == "bfgs":
-            descent = Descent(start, DenseInverse(call.xp, start.size, start.dtype, scaled=True))
+            descent = Descent(start, SelfScalingInverse(call.xp, start.size, start.dtype))
         else:
             memory = memory or _DEFAULT_MEMORY
             descent = Descent(start, LimitedInverse(call.xp, start.size, memory, start.dtype))
@@ -158,10 +158,11 @@ def minimize(
             descent.load(saved)
         elif not call.xp.isfinite(start).all():
             raise ValueError("x0 has an infinite or NaN entry; it must be finite")
-        nfev = 1 if saved is None else saved.count("nfev")
         line = SearchLine(objective, descent.x, descent.gradient, start.shape, maxls)
         descent.start(line)
-        objective.nfev, objective.budget = nfev, maxfun
+        objective.budget = maxfun
+        if saved is not None:  # The call that measured the saved point does not count.
+            objective.nfev = saved.count("nfev")
 
         def current() -> MinimizeState:
             x = call.result(descent.x.reshape(start.shape).copy())

@@ -9,8 +9,6 @@ Near a minimum, values stop changing long before slopes do. A value within round
 therefore counts as a decrease and the slope alone decides, after Hager and Zhang (2005).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from enum import Enum, auto

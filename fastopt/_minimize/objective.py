@@ -1,7 +1,5 @@
 """The caller's objective as `minimize` sees it: checked, counted, and on flat vectors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The line x - step · direction, whose vectors become numbers for the line search."""
 
-from __future__ import annotations
-
 import math
 
 from fastopt._backend import backend_for

@@ -3,8 +3,6 @@
 docs/state.md describes the format.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

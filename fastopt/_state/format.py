@@ -4,8 +4,6 @@ Kinds and keys are spelled out where they are saved and read, never taken from t
 or an attribute. docs/state.md lists them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 FORMAT = 1

@@ -1,7 +1,5 @@
 """fastopt's minimisers as methods for `scipy.optimize.minimize`."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import sys

@@ -3,8 +3,6 @@
 The array and PyTorch optimizers both run this. They differ only in how they run a pass.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """The replay of random generators, so that both passes of a step see the same dropout masks."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -27,6 +25,7 @@ class Replay:
         self._ends: list[tuple[_Accessors, Any]] = []
 
     def rewind(self) -> None:
+        # All are read before any is set, since one generator may be listed twice.
         ends = [generator.get_state() for generator, _ in self._starts]
         for (generator, start), end in zip(self._starts, ends, strict=True):
             if not _are_equal(start, end):  # Setting NumPy's global state is slow.

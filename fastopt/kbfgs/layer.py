@@ -1,7 +1,5 @@
 """One dense layer: the caller's weights, the optimizer's state for them, and spare buffers."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from fastopt._intake import Call
@@ -59,7 +57,7 @@ class Layer(OwnsBuffers):
         self.state = LayerState(call.xp, self.outputs, self.columns, settings)
         self.next_M = call.xp.empty_like(self.state.M)
         self.next_A = call.xp.empty_like(self.state.A)
-        self.backups = [call.xp.empty(block.shape, block.dtype) for block in blocks]
+        self.backups = [call.xp.empty_like(block) for block in blocks]
 
     def view_weights(self, call: Call) -> list[Array]:
         """The weights' blocks as they are now. They last until the caller's code next runs."""

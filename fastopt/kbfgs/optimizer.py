@@ -1,7 +1,5 @@
 """K-BFGS and K-BFGS(L) for dense layers, on plain arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -48,8 +46,8 @@ class KBFGS:
         memory: Keep H_g as this many L-BFGS pairs, which is K-BFGS(L). The paper keeps 100.
         input_memory: Likewise for H_a, which then starts as I.
         full_batch: Every step sees all the data: s̄ and ȳ are not averaged, and A starts at 0.
-        dtype: That of the state; by default the weights'. In float32, a dense factor's
-            condition number is held to about 1e6.
+        dtype: That of the state; by default the weights'. In float32, a dense factor skips
+            pairs that would take its condition number beyond about 1e6.
 
     Example:
         >>> import fastopt, numpy as np

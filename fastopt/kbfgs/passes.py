@@ -1,7 +1,5 @@
 """What K-BFGS measures in every pass over a batch, and the checks that a pass must meet."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

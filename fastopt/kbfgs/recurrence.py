@@ -3,8 +3,6 @@
 Only the `finish` methods change a layer's state.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """K-BFGS's settings."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a layer carries from one K-BFGS step to the next, and how that is saved."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from fastopt import _checks
@@ -48,7 +46,7 @@ class LayerState(OwnsBuffers):
     def __init__(self, xp: Any, outputs: int, columns: int, settings: FixedSettings) -> None:
         def identity(n: int, memory: int | None) -> DenseInverse | LimitedInverse:
             if memory is None:
-                return DenseInverse(xp, n, settings.dtype, scaled=False)
+                return DenseInverse(xp, n, settings.dtype)
             return LimitedInverse(xp, n, memory, settings.dtype, fixed_gamma=1.0)
 
         self.M = xp.zeros((outputs, columns), settings.dtype)

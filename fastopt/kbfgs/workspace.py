@@ -1,7 +1,5 @@
 """What the layers share during one step: kernels, matrix products and scratch memory."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -29,8 +27,8 @@ class Workspace:
         self._uses_torch = call.device is None and call.is_led_by_tensor
 
     def kernels(self, array: Array) -> KBFGSKernels:
-        """The kernels that can take a caller's array."""
-        suits = array.flags.c_contiguous and is_aligned(array)
+        """The kernels for a caller's array. Those of `cuda` need it in C order and aligned."""
+        suits = self.backend == "cpu" or (array.flags.c_contiguous and is_aligned(array))
         return KBFGS_KERNELS.on(self.backend if suits else "generic")
 
     def scratch(self, which: int, rows: int, columns: int) -> Array:

@@ -1,7 +1,5 @@
 """The dense inverse BFGS update."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -46,7 +44,8 @@ def bfgs_update(H: Any, s: Any, y: Any, *, grad: Any = None) -> UpdateStatus:
         False
     """
     if _need_no_intake(H, s, y, grad) and backend_for(on_device=False) == "cpu":
-        return update_matrix(BFGS.on("cpu"), H, s, y, grad)  # One compiled call does all writing.
+        # One compiled call does all the writing, so Ctrl-C cannot split it.
+        return update_matrix(BFGS.on("cpu"), H, s, y, grad)
     with Call(H=H) as call:
         H = call.written("H", H)
         if H.ndim != 2 or H.shape[0] != H.shape[1]:

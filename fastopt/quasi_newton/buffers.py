@@ -1,7 +1,5 @@
 """Arrays that an object keeps and writes, as they come back from a pickle or a saved state."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

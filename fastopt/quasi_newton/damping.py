@@ -1,7 +1,5 @@
 """Dampings, which mend a noisy curvature pair so that an update with it stays well behaved."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,17 +122,11 @@ def damp_pair(
 
 
 def _damped(s: Any, y: Any, H: Any, mu1: float | None, mu2: float | None) -> DampedPair:
-    # On short vectors, a `Call` would take longer than the arithmetic.
-    if type(s) is np.ndarray and s.ndim == 1 and (dtype := s.dtype) in FLOATS:
-        shape, backend = s.shape, backend_for(on_device=False)
-        if s.flags.c_contiguous and is_plain(y, shape, dtype):
-            if mu1 is None:
-                return damp_pair(DAMPING.on(backend), s, y, None, mu1, mu2)
-            if is_plain(H, shape * 2, dtype):
-                Hy = BFGS.on(backend).dense_product(H, y)
-                return damp_pair(DAMPING.on(backend), s, y, Hy, mu1, mu2)
-            if isinstance(H, LBFGS) and H._takes_as_it_is(y):
-                return damp_pair(DAMPING.on(backend), s, y, H.matvec(y), mu1, mu2)
+    if _need_no_intake(s, y, H, mu1):
+        backend, Hy = backend_for(on_device=False), None
+        if mu1 is not None:
+            Hy = H.matvec(y) if isinstance(H, LBFGS) else BFGS.on(backend).dense_product(H, y)
+        return damp_pair(DAMPING.on(backend), s, y, Hy, mu1, mu2)
     with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
         s = call.read("s", s)
         if s.ndim != 1:
@@ -145,6 +137,17 @@ def _damped(s: Any, y: Any, H: Any, mu1: float | None, mu2: float | None) -> Dam
         if call.device is not None:
             thetas = [call.result(call.xp.ones(()) if type(t) is float else t) for t in thetas]
         return DampedPair(call.result(s), call.result(y), *thetas)
+
+
+def _need_no_intake(s: Any, y: Any, H: Any, mu1: float | None) -> bool:
+    """Whether a `Call` would pass all as they are. On short vectors it outlasts the arithmetic."""
+    if type(s) is not np.ndarray or s.ndim != 1 or (dtype := s.dtype) not in FLOATS:
+        return False
+    if not (s.flags.c_contiguous and is_plain(y, shape := s.shape, dtype)):
+        return False
+    if mu1 is None:
+        return True
+    return H._needs_no_intake(y) if isinstance(H, LBFGS) else is_plain(H, shape * 2, dtype)
 
 
 def _product(call: Call, H: Any, y: Array) -> Array:

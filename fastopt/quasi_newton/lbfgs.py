@@ -68,7 +68,7 @@ class LBFGS:
         self._fixed_gamma = _fixed_gamma("gamma", gamma)
         self._dtype = float_dtype("dtype", dtype)
         self._inverse: LimitedInverse | None = None
-        # An empty array of the first pair's kind and device. Until it is set, any device will do.
+        # A small array of the first pair's kind and device. Until it is set, any device will do.
         self._like: Any = None
         self._device: int | None = None
         self._lock = StepLock()
@@ -115,7 +115,7 @@ class LBFGS:
             with uninterrupted():
                 status = inverse.update(s, y, grad)
                 if status and self._like is None:
-                    self._settle(call, inverse)
+                    self._fix_device(call, inverse)
             return status
 
     def matvec(self, v: Any, out: Any = None) -> Any:
@@ -127,7 +127,7 @@ class LBFGS:
                 must not overlap v.
         """
         with self._lock:
-            if out is None and self._inverse and self._takes_as_it_is(v):
+            if out is None and self._inverse and self._needs_no_intake(v):
                 product = np.empty(self._n, v.dtype)
                 self._inverse.apply(v, product)
                 return product
@@ -217,14 +217,13 @@ class LBFGS:
         """The public face of the pairs that a solver has gathered."""
         gamma: float | Literal["auto"] = inverse.fixed_gamma or "auto"
         operator = cls(inverse.ring.rows.shape[1], memory=inverse.memory, gamma=gamma)
-        operator._settle(Call(rows=inverse.ring.rows), inverse)
+        operator._fix_device(Call(rows=inverse.ring.rows), inverse)
         return operator
 
-    def _takes_as_it_is(self, v: Any) -> bool:
-        """Whether v needs no intake, which takes as long as a product of dimension 1000 does."""
-        return (
-            self._like is not None and self._device is None and is_plain(v, (self._n,), self._dtype)
-        )
+    def _needs_no_intake(self, v: Any) -> bool:
+        """Whether a `Call` would pass v as it is. It takes as long as a product at n = 1000."""
+        on_host = self._like is not None and self._device is None
+        return on_host and is_plain(v, (self._n,), self._dtype)
 
     def _multiply(self, call: Call, name: str, v: Array, out: Array | None = None) -> Array:
         """H v for a checked operand of H's dtype. It and `out` may have any strides."""
@@ -235,7 +234,7 @@ class LBFGS:
             with np.errstate(all="ignore"):
                 return call.xp.multiply(v, self.gamma, out=out)
         if self._like is None:
-            self._settle(call, inverse)
+            self._fix_device(call, inverse)
         if v.ndim == 2:
             inverse.apply_to_matrix(v, out, call.xp.matmul)
         elif out.flags.c_contiguous and is_aligned(out):
@@ -261,7 +260,8 @@ class LBFGS:
     def _new_inverse(self, xp: Any, dtype: DTypeLike) -> LimitedInverse:
         return LimitedInverse(xp, self._n, self._memory, dtype, self._fixed_gamma)
 
-    def _settle(self, call: Call, inverse: LimitedInverse) -> None:
+    def _fix_device(self, call: Call, inverse: LimitedInverse) -> None:
+        """Keep these pairs, and from now on their dtype and the call's device and kind of array."""
         like = call.result(call.xp.empty(1, inverse.dtype))
         self._inverse, self._dtype = inverse, inverse.dtype
         self._device, self._like = call.device, like
@@ -301,8 +301,11 @@ def lbfgs_hv(S: Any, Y: Any, v: Any, *, gamma: float | Literal["auto"] = "auto")
         if not S.size:
             with np.errstate(all="ignore"):
                 return call.result(v * (fixed_gamma or 1.0))
-        kernels = call.kernels(TWO_LOOP) if v.ndim == 1 else TWO_LOOP.on("generic")
-        product = kernels.lbfgs_hv(S, Y, v, fixed_gamma or AUTOMATIC)
+        gamma = fixed_gamma or AUTOMATIC
+        if v.size == n:
+            product = call.kernels(TWO_LOOP).lbfgs_hv(S, Y, v.reshape(n), gamma).reshape(v.shape)
+        else:
+            product = TWO_LOOP.on("generic").lbfgs_hv(S, Y, v, gamma)
         if call.device is None and product.size and math.isnan(product.flat[0]):
             _refuse_unusable_pairs(S, Y, fixed_gamma)
         return call.result(product)

@@ -1,7 +1,5 @@
 """An approximate inverse Hessian as a few pairs, for callers whose arrays are checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +17,9 @@ from fastopt_kernels.generic.lbfgs import compact_product, two_loop_product
 from fastopt_kernels.interface.lbfgs import LBFGS, Ring
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
-# Along a pair's y, the compact form subtracts terms that are γ y·y / s·y times the result. Beyond
-# these ratios that could cost 1% of it, and products take the two-loop form, which is slower.
-# Matrix products round to the pairs' dtype, and the fused kernels to float64.
+# Along a pair's y, the compact form subtracts terms that are γ y·y / s·y times the result: its
+# "cancellation". Where that could cost 1% of the result in the dtype that a product rounds to, the
+# slower two-loop form takes over. BLAS rounds to the pairs' dtype, and fused kernels to float64.
 _MOST_CANCELLATION: dict[np.dtype[Any], float] = {
     dtype: 0.01 / float(np.finfo(dtype).eps) for dtype in FLOATS
 }
@@ -96,7 +94,10 @@ class LimitedInverse(OwnsBuffers):
         elif self._cancellation <= _MOST_CANCELLATION[self.dtype]:
             compact_product(self.ring, self.count, self.gamma, V, out, matmul)
         else:
-            two_loop_product(self.ring, self.count, self.gamma, V, out, matmul)
+            rows, inverse, _, curvature = self._in_use(self.count)
+            S, Y = rows[0::2], rows[1::2]
+            with np.errstate(all="ignore"):
+                out[...] = two_loop_product(S, Y, inverse, curvature, self.gamma, V, matmul)
 
     def state(self) -> dict[str, Any]:
         """Copies of all that is in use. Slots keep their order, since it decides the rounding."""

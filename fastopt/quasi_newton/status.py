@@ -1,7 +1,5 @@
 """What can become of a curvature pair."""
 
-from __future__ import annotations
-
 import enum
 
 

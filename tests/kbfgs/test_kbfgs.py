@@ -197,6 +197,30 @@ def test_large_inputs_in_float32_still_give_a_positive_definite_factor():
     assert np.linalg.eigvalsh(H_a.astype("float64")).min() > 0
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_float32_learns_from_huge_inputs_with_rare_features(seed):
+    """H_a has eigenvalues from 1e-9 to 1. Raising the small ones would saturate the first layer."""
+    x, labels = need("sklearn.datasets").load_digits(return_X_y=True)
+    x = (1e4 * (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-9)).astype("float32")
+    rng, target = np.random.default_rng(seed), np.eye(10)[labels]
+    W1 = (rng.normal(size=(16, 64)) / 8e4).astype("float32")
+    W2, b1 = (rng.normal(size=(10, 16)) / 4).astype("float32"), np.zeros(16, "float32")
+    rows = rng.integers(len(x), size=64)
+
+    def evaluate():
+        a1 = x[rows] @ W1.T + b1
+        h = np.tanh(a1)
+        error = h @ W2.T - target[rows]
+        delta1 = error @ W2 * (1 - h * h)
+        return np.mean(error**2), [(x[rows], a1, delta1), (h, h @ W2.T, error)]
+
+    optimizer = fastopt.KBFGS([(W1, b1), W2], lr=0.03)
+    for _ in range(60):
+        optimizer.step(evaluate)
+        rows = rng.integers(len(x), size=64)
+    assert np.mean(abs(x @ W1.T + b1) > 5) < 0.25
+
+
 @only("cpu")
 def test_a_step_allocates_no_matrix(backend):
     n, rng = 400, np.random.default_rng(0)

@@ -15,7 +15,7 @@ from tests.quasi_newton.curvature_support import (
     textbook_update,
     updated,
 )
-from tests.support.backends import only
+from tests.support.backends import EMULATED, only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds, untouched_around
 from tests.support.memory import peak_bytes
 
@@ -166,6 +166,7 @@ def test_no_second_matrix_is_allocated(backend):
     assert peak < H.nbytes / 5
 
 
+@only("cuda-generic", *EMULATED)
 def test_cuda_launches_and_one_wait(backend):
     H, s, y = backend.array(np.eye(9)), backend.array(np.ones(9)), backend.array(-np.ones(9))
     with backend.expect(launches=3, waits=1, uploads=0, operations=0):

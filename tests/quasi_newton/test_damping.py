@@ -21,6 +21,7 @@ from tests.quasi_newton.curvature_support import (
     reference,
     two_loop,
 )
+from tests.support.backends import EMULATED, only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds
 
 REFERENCE = reference("damping")
@@ -186,6 +187,7 @@ def test_any_layout_and_a_matrix_of_the_other_width(backend, own, other):
         assert_close(backend.host(pair.s), (1 - theta) * u - theta * y, TOLERANCE["float32"])
 
 
+@only("cuda-generic", *EMULATED)
 def test_cuda_launches_and_no_wait(backend):
     S, Y = pairs(np.random.default_rng(2), 2, 9)
     limited, s, y = filled(backend, S, Y), backend.array(S[0]), backend.array(-Y[0])

@@ -124,6 +124,7 @@ def test_limited_memory_products_keep_a_tiny_eigenvalue(backend, dtype, stiff, g
         H.todense().diagonal(),
         fastopt.lbfgs_hv(S, Y, ones, gamma=gamma),
         fastopt.lbfgs_hv(S, Y, ones[:, None], gamma=gamma)[:, 0],
+        fastopt.lbfgs_hv(S, Y, backend.xp.eye(3), gamma=gamma).diagonal(),
     ):
         np.testing.assert_allclose(backend.host(diagonal), [1 / stiff, 1, 1], rtol=1e-5)
 

@@ -20,7 +20,7 @@ from tests.quasi_newton.curvature_support import (
     textbook_update,
     two_loop,
 )
-from tests.support.backends import only
+from tests.support.backends import EMULATED, only
 from tests.support.layouts import LAYOUTS, dtypes, laid_out, seeds, untouched_around
 from tests.support.memory import peak_bytes
 
@@ -278,6 +278,7 @@ def test_long_vectors_are_cut_into_blocks_that_miss_no_column(backend):
     assert_close(out, two_loop(S[2:], Y[2:], S[0]), 1e-12)
 
 
+@only("cuda-generic", *EMULATED)
 def test_cuda_launches_and_waits(backend):
     S, Y = pairs(np.random.default_rng(15), 5, 9)
     H, S, Y = filled(backend, S, Y, memory=5), backend.array(S), backend.array(Y)

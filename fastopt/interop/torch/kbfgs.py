@@ -1,7 +1,5 @@
 """K-BFGS and K-BFGS(L) for PyTorch models made of linear layers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial

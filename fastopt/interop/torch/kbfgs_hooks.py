@@ -1,7 +1,5 @@
 """The hooks that measure one pass through a linear layer for K-BFGS."""
 
-from __future__ import annotations
-
 import math
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """What K-BFGS needs to know of a PyTorch model: its linear layers, and its buffers."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -15,7 +15,7 @@ from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.formulas.bfgs import (
     entry_bound,
-    is_amiss,
+    is_invalid_row,
     new_diagonal_entry,
     pair_scale,
     upward_drift,
@@ -25,7 +25,7 @@ from fastopt_kernels.interface.bfgs import PRECISION, DenseSummary
 _THREADED_FROM = 3 << 16
 _SUMMARY_SIZE = len(DenseSummary._fields)
 
-for _formula in (pair_scale, is_amiss, upward_drift, new_diagonal_entry, entry_bound):
+for _formula in (pair_scale, is_invalid_row, upward_drift, new_diagonal_entry, entry_bound):
     register_jitable(_formula)
 
 
@@ -77,11 +77,11 @@ def _factors(
     diagonal = factors[2]  # It holds the old entries until the new ones replace them.
     _product(H, y, u, threads)
     largest_s = largest_y = largest_h = 0.0
-    amiss = False
+    invalid = False
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))
         diagonal[i], largest_h = H[i, i], max(largest_h, abs(H[i, i]))
-        amiss |= is_amiss(H, i, asymmetry)
+        invalid |= is_invalid_row(H, i, asymmetry)
 
     scale, old_terms = pair_scale(largest_s, largest_y), 0.0
     for i in range(n):
@@ -107,7 +107,7 @@ def _factors(
     summary[0] = all_finite(s) and all_finite(y) and all_finite(grad)
     summary[1], summary[2], summary[3] = sy, dot(scaled_s, scaled_s), euclidean_norm(grad)
     summary[4] = entry_bound(largest_h, largest_s * scale, largest_w)
-    summary[5], summary[6] = yu >= 0 and not amiss, margin * eps * terms <= sy and lost < 2
+    summary[5], summary[6] = yu >= 0 and not invalid, margin * eps * terms <= sy and lost < 2
 
 
 @kernel

@@ -23,7 +23,7 @@ from fastopt_kernels.interface.bfgs import PRECISION, DenseSummary
 
 _WARPS = BLOCK // WARP
 _pair_scale = device_function(formulas.pair_scale)
-_is_amiss = device_function(formulas.is_amiss)
+_is_invalid_row = device_function(formulas.is_invalid_row)
 _upward_drift = device_function(formulas.upward_drift)
 _new_diagonal_entry = device_function(formulas.new_diagonal_entry)
 _entry_bound = device_function(formulas.entry_bound)
@@ -81,13 +81,13 @@ def _factors(
 ) -> None:
     """One block does all the work of order n, which is small beside a pass over H."""
     n, thread = s.size, cuda.threadIdx.x
-    largest_s = largest_y = largest_h = largest_grad = amiss = 0.0
+    largest_s = largest_y = largest_h = largest_grad = invalid = 0.0
     for i in range(thread, n, BLOCK):
         largest_s = larger(largest_s, abs(np.float64(s[i])))
         largest_y = larger(largest_y, abs(np.float64(y[i])))
         largest_h = larger(largest_h, abs(np.float64(H[i, i])))
-        if _is_amiss(H, i, asymmetry):
-            amiss = 1.0
+        if _is_invalid_row(H, i, asymmetry):
+            invalid = 1.0
         if grad.size:
             largest_grad = larger(largest_grad, abs(np.float64(grad[i])))
     largest_s, largest_y = block_max(largest_s), block_max(largest_y)
@@ -117,11 +117,11 @@ def _factors(
         largest_w = larger(largest_w, abs(w))
     bound = _entry_bound(block_max(largest_h), largest_s * scale, block_max(largest_w))
     terms = old_terms + 2 * math.sqrt(block_sum(s_terms)) * math.sqrt(block_sum(w_terms))
-    grad_norm, amiss, lost = norm_of(grad), block_sum(amiss), block_sum(lost)
+    grad_norm, invalid, lost = norm_of(grad), block_sum(invalid), block_sum(lost)
     if thread == 0:
         summary[0] = 1.0 if largest_input < math.inf else 0.0
         summary[1], summary[2], summary[3], summary[4] = sy, ss, grad_norm, bound
-        summary[5] = 1.0 if yu >= 0 and amiss == 0 else 0.0
+        summary[5] = 1.0 if yu >= 0 and invalid == 0 else 0.0
         summary[6] = 1.0 if margin * eps * terms <= sy and lost < 2 else 0.0
 
 

@@ -14,14 +14,14 @@ def pair_scale(largest_s: float, largest_y: float) -> float:
     return math.ldexp(1.0, min(max(shift, -LARGEST_SHIFT), LARGEST_SHIFT))
 
 
-def is_amiss(H: Array, i: int, asymmetry: float) -> bool:
-    """Whether row i, against the first row and the one before, shows H not to be valid."""
+def is_invalid_row(H: Array, i: int, asymmetry: float) -> bool:
+    """Whether row i, with the first row or the one before, shows H not to be symmetric positive."""
     own = float(H[i, i])
-    amiss = not own > 0
+    invalid = not own > 0
     for j in (0, max(i - 1, 0)):
         entry, size = float(H[i, j]), math.sqrt(abs(own)) * math.sqrt(abs(float(H[j, j])))
-        amiss |= abs(entry - H[j, i]) > asymmetry * size or abs(entry) > (1 + asymmetry) * size
-    return amiss
+        invalid |= abs(entry - H[j, i]) > asymmetry * size or abs(entry) > (1 + asymmetry) * size
+    return invalid
 
 
 def upward_drift(old_terms: float, sy: float, eps: float) -> float:
@@ -32,7 +32,7 @@ def upward_drift(old_terms: float, sy: float, eps: float) -> float:
 def new_diagonal_entry(
     old: float, growth: float, n: int, drift: float, eps: float, tiny: float, margin: float
 ) -> tuple[float, int]:
-    """The entry, and what it adds to a count of lost entries that must stay below 2."""
+    """The entry, and a loss: 1 if it is swamped, 2 if it underflows. A total of 2 declines."""
     cover = 2 * math.sqrt(n) * eps * max(growth, 0.0)
     new = old + growth
     new += cover + drift * new

@@ -58,6 +58,6 @@ def _looks_valid(H: Array, diagonal: Array, asymmetry: float) -> Array:
     first = H[:, 0], H[0], roots * roots[0]
     beside = H.diagonal(-1), H.diagonal(1), roots[1:] * roots[:-1]
     for below, above, size in (first, beside):
-        amiss = (abs(below - above) > asymmetry * size) | (abs(below) > (1 + asymmetry) * size)
-        valid = valid & ~amiss.any()
+        invalid = (abs(below - above) > asymmetry * size) | (abs(below) > (1 + asymmetry) * size)
+        valid = valid & ~invalid.any()
     return valid

@@ -78,15 +78,24 @@ def compact_product(
 
 @ieee_silently
 def two_loop_product(
-    ring: Ring, count: int, gamma: float | Array, V: Array, out: Array, matmul: Callable[..., Array]
-) -> None:
-    """The same, by the two-loop recursion in float64, with each loop as matrix products.
+    S: Array,
+    Y: Array,
+    inverse: Array,
+    curvature: Array,
+    gamma: float | Array,
+    V: Array,
+    matmul: Callable[..., Array],
+) -> Array:
+    """H V in float64, by the two-loop recursion with each loop as matrix products.
 
-    V is projected before γ scales it, so a result far smaller than γ V keeps its digits.
+    `inverse` and `curvature` are as in a `Ring`. V is projected before γ scales it, so a result
+    far smaller than γ V keeps its digits.
     """
-    rows, V = (array.astype("float64", copy=False) for array in (ring.rows[: 2 * count], V))
-    S, Y, inverse = rows[0::2], rows[1::2], ring.inverse[:count, :count]
+    S, Y, V = (array.astype("float64", copy=False) for array in (S, Y, V))
     Z = matmul(inverse, matmul(S, V))
-    projected = gamma * (V - matmul(Y.T, Z))
-    middle = ring.curvature[:count, None] * Z - matmul(Y, projected)
-    out[...] = projected + matmul(S.T, matmul(inverse.T, middle))
+    product = matmul(Y.T, -Z)
+    product += V
+    product *= gamma
+    middle = curvature[:, None] * Z - matmul(Y, product)
+    product += matmul(S.T, matmul(inverse.T, middle))
+    return product

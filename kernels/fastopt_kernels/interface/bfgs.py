@@ -1,15 +1,21 @@
 """The dense inverse BFGS update, in two halves: one that only reads H, and one that writes it.
 
-In exact arithmetic H + s wᵀ + w sᵀ is positive definite. Rounding can spoil that in three ways,
-and the first half guards against each in O(n):
+In exact arithmetic H + s wᵀ + w sᵀ is positive definite. With ε the dtype's epsilon, rounding can
+spoil that in three ways. The first half guards against each in O(n).
 
-- Along y, the new H is left with yᵀH y = s·y, which can drown in the rounding of larger terms.
-  Their size is Σ Hᵢᵢ yᵢ² + |y·Hy| + 2 ‖s∘y‖ ‖w∘y‖, and s·y must be `margin` times their error.
-- Where H grows, the new terms' errors, whose norm is about √n ε times the diagonal's growth, can
-  drown an old small eigenvalue. So the diagonal grows by 2 √n ε more. If that comes within `margin`
-  of the old entry in two places or more, too little of the old H would be left.
-- Over many updates, errors can take a small eigenvalue through zero. So a pair that shows H to be
-  within `NEAR_LIMIT` of the first limit also raises the diagonal by ε, which outweighs them.
+1. H shrinks along y, by cancellation. What is left there, yᵀH y = s·y, comes from terms of size
+
+       old_terms = Σ Hᵢᵢ yᵢ² + |y·Hy|,    terms = old_terms + 2 ‖s∘y‖ ‖w∘y‖
+
+   The pair is declined unless s·y ≥ margin · ε · terms.
+
+2. H grows, and the errors of its new terms drown an old small eigenvalue. Their norm is about
+   √n ε times the diagonal's growth, so each diagonal entry gains a `cover` of twice that. An old
+   entry is swamped if margin · cover exceeds it. One may be, when H grows along that axis alone.
+   The pair is declined if two are, or if an entry would underflow.
+
+3. Small errors add up over many updates. So once a pair comes within a factor `NEAR_LIMIT` of the
+   first limit, the whole diagonal drifts upwards by a share ε, which outweighs them.
 """
 
 from typing import NamedTuple, Protocol

@@ -6,7 +6,7 @@ until many kernels have run.
 
 A layer's matrices have the bias as their last column, but the caller may keep weights and bias in
 two arrays. So `block` is either of those, as a matrix, and `offset` is the column where it starts.
-A block may have the other float width, and on `generic` any strides. All else is in C order.
+A block may have the other float width, and but for `cuda` any strides. All else is in C order.
 """
 
 from typing import Any, NamedTuple, Protocol

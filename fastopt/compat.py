@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
-from fastopt._workers.errors import SamplingError, StatefulFunctionError, UnsendableError
+from fastopt._workers.errors import SamplingError, UnfitFunctionError, UnsendableError
 from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run, Variances
@@ -24,7 +24,7 @@ _Iteration = tuple[int, Any, float, float, list[Any]]
 
 
 class _History(list[_Iteration]):
-    """The original's list, with what the original only printed."""
+    """The original's list, with what the original only printed. Users' pickles name this class."""
 
     means: dict[str, float]
     seed: int
@@ -64,8 +64,8 @@ def adam(
         verbose: Show a progress bar on a terminal.
         misc: Unless None, `grad_func` returns `(total, reparam, correction)`. The total drives the
             step as given, and the other two are measured.
-        workers: As in `stochastic_adam`. With -1, a function that keeps state, or that holds
-            something that workers cannot be given, runs in this process.
+        workers: As in `stochastic_adam`. With -1, a function that workers would get wrong, as
+            one that keeps state, runs in this process.
         seed: Repeats a run. Seeding the global generators beforehand does not.
 
     Returns:
@@ -123,7 +123,7 @@ def _on_workers_if_possible(loop: Callable[..., Run]) -> Run:
     """The original's workers were forked, so they had things that cannot be sent to ours."""
     try:
         return loop(workers=-1)
-    except (UnsendableError, StatefulFunctionError):
+    except (UnsendableError, UnfitFunctionError):
         pass
     except SamplingError as error:
         # A fault of the function's own will recur here. One that ends a process must not.

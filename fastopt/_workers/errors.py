@@ -59,8 +59,8 @@ class SampleTypeError(SamplingError, TypeError):
     """A sample is not an array of real numbers."""
 
 
-class StatefulFunctionError(SamplingError, ValueError):
-    """A function keeps state between calls, and copies of it would give a wrong result."""
+class UnfitFunctionError(SamplingError, ValueError):
+    """Copies of a function, here or on workers, would not give what the function itself does."""
 
 
 class UnsendableError(TypeError):

@@ -35,6 +35,15 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _autocast(torch: Any) -> tuple[bool, str]:
+    return torch.is_autocast_enabled("cpu"), _dtype_name(torch.get_autocast_dtype("cpu"))
+
+
+def _set_autocast(torch: Any, value: tuple[bool, str]) -> None:
+    torch.set_autocast_enabled("cpu", value[0])
+    torch.set_autocast_dtype("cpu", getattr(torch, value[1]))
+
+
 _SETTINGS = (
     _Setting(
         "numpy",
@@ -64,32 +73,11 @@ _SETTINGS = (
         lambda torch, enabled: torch.set_grad_enabled(enabled),
         per_thread=True,
     ),
-    _Setting(
-        "torch",
-        False,
-        lambda torch: torch.is_autocast_enabled("cpu"),
-        lambda torch, enabled: torch.set_autocast_enabled("cpu", enabled),
-        per_thread=True,
-    ),
-    _Setting(
-        "torch",
-        "bfloat16",
-        lambda torch: _dtype_name(torch.get_autocast_dtype("cpu")),
-        lambda torch, name: torch.set_autocast_dtype("cpu", getattr(torch, name)),
-        per_thread=True,
-    ),
+    _Setting("torch", (False, "bfloat16"), _autocast, _set_autocast, per_thread=True),
     _jax("jax_enable_x64", False),
     _jax("jax_default_matmul_precision", None),
     _jax("jax_default_prng_impl", "threefry2x32"),
     _jax("jax_threefry_partitionable", True),
-    _Setting("mpmath", 53, lambda lib: lib.mp.prec, lambda lib, n: setattr(lib.mp, "prec", n)),
-    _Setting(
-        "decimal",
-        28,
-        lambda decimal: decimal.getcontext().prec,
-        lambda decimal, digits: setattr(decimal.getcontext(), "prec", digits),
-        per_thread=True,
-    ),
 )
 
 

@@ -14,9 +14,15 @@ from typing import Any
 
 from fastopt._workers.errors import SamplingError
 from fastopt._workers.parcel import ReceivedTask
-from fastopt._workers.threads import limit_threads
 
 _HAS_SIGNAL_MASK = hasattr(signal, "pthread_sigmask")
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
 _starting = threading.Lock()
 
 
@@ -115,7 +121,7 @@ def _serve(pipe: Any, threads: int) -> None:
     if _HAS_SIGNAL_MASK:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    limit_threads(threads)
+    _limit_threads(threads)
     with contextlib.suppress(EOFError, ConnectionError):
         task = ReceivedTask(pickle.loads(pipe.recv_bytes()))
         while True:
@@ -123,6 +129,18 @@ def _serve(pipe: Any, threads: int) -> None:
             if sys.stdout is not None:
                 sys.stdout.flush()  # What the task printed would be lost when we are killed.
             pipe.send_bytes(reply)
+
+
+def _limit_threads(most: int) -> None:
+    """Cap this process's BLAS, OpenMP and Numba threads, whether they are loaded yet or not."""
+    from threadpoolctl import ThreadpoolController
+
+    for name in _THREAD_VARIABLES:
+        given = os.environ.get(name, "")
+        if given.isdigit() and int(given) > 0:
+            most = min(most, int(given))
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(most)))
+    ThreadpoolController().limit(limits=most)
 
 
 def _end_with_parent() -> None:

@@ -13,7 +13,7 @@ from fastopt._workers import Pool
 from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.sampler import Gradient, Sampler
 from fastopt.stochastic.samples import Samples
-from fastopt.stochastic.statefulness import PathCopies, StateDetector
+from fastopt.stochastic.statefulness import PathCopies, Probe, StateDetector
 from fastopt_kernels.arrays import Array
 
 
@@ -81,7 +81,6 @@ class Drawer:
         self.functions, self.layout, self.batched = functions, layout, batched
         self.labels = {name: label.format(name) for name in functions}
         self._samplers: dict[tuple[str, int], Sampler] = {}
-        self._detectors: dict[str, StateDetector] = {}
         self._copies: dict[str, PathCopies] = {}
         self._warm: set[str] = set()
 
@@ -100,16 +99,27 @@ class Drawer:
             return draw(x, step, cuts[0], cuts[1], self.functions[name])
         return Samples.join([draw(x, step, *call) for call in self._calls(name, request)])
 
-    def probe(self, request: Request) -> dict[str, list[int]]:
+    def probe(self, request: Request) -> dict[str, Probe]:
         """On a worker: `StateDetector.on_worker` for each function."""
-        return {name: self._detector(name, request).on_worker() for name in request.names}
+        return {name: self.detector(name, request).on_worker() for name in request.names}
 
     def isolate(self, request: Request, n_driving: int) -> bool:
         """Measure on copies of the functions that keep state, and say whether there are any."""
         for name in request.names:
-            if snapshot := self._detector(name, request).snapshot_if_stateful():
+            if snapshot := self.detector(name, request).snapshot_if_stateful():
                 self._copies[name] = PathCopies(snapshot, request.seed, n_driving, self.batched)
         return bool(self._copies)
+
+    def detector(self, name: str, request: Request) -> StateDetector:
+        """One that tries a function at the request's point, on the streams of two calls."""
+        sampler = Sampler(self.layout, request.seed, self.batched, self.labels[name])
+        rows = request.cuts[1] if self.batched else 1
+
+        def draw(function: Gradient, stream: int) -> Array:
+            start = stream * rows
+            return sampler.draw(request.x, request.step, start, start + rows, function).total
+
+        return StateDetector(self.functions[name], self.labels[name], self.layout.size, draw)
 
     def _timed(self, name: str, request: Request) -> Draw:
         draw, x, step = self._sampler(name, request.seed).draw, request.x, request.step
@@ -135,19 +145,6 @@ class Drawer:
         if (name, seed) not in self._samplers:
             self._samplers[name, seed] = Sampler(self.layout, seed, self.batched, self.labels[name])
         return self._samplers[name, seed]
-
-    def _detector(self, name: str, request: Request) -> StateDetector:
-        if name not in self._detectors:
-            sampler = Sampler(self.layout, request.seed, self.batched, self.labels[name])
-            rows = request.cuts[1] if self.batched else 1
-
-            def draw(function: Gradient, stream: int) -> Array:
-                start = stream * rows
-                return sampler.draw(request.x, request.step, start, start + rows, function).total
-
-            function, label = self.functions[name], self.labels[name]
-            self._detectors[name] = StateDetector(function, label, self.layout.size, draw)
-        return self._detectors[name]
 
 
 def draw_on(pool: Pool, requests: Iterable[Request], pieces: int, batched: bool) -> Iterator[Draws]:

@@ -1,151 +1,151 @@
-"""What every job that draws samples has: its functions, and the checks on them."""
+"""The one loop that draws samples on workers, saves itself as it goes, and resumes."""
 
 from __future__ import annotations
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
 from operator import methodcaller
-from time import monotonic
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from fastopt import _checks
+from fastopt._progress import progress_bar
 from fastopt._state.checkpoint import Checkpoint
-from fastopt._state.fields import SavedFields
-from fastopt._workers import Pool
+from fastopt._workers import Pool, open_pool
+from fastopt._workers.errors import UnfitFunctionError
 from fastopt._workers.serial import SerialPool
-from fastopt.stochastic.drawing import Drawer, Request, draw_on
+from fastopt.stochastic.drawing import Drawer, Request
+from fastopt.stochastic.resuming import ResumeCheck
 from fastopt.stochastic.samples import alike
 from fastopt.stochastic.statefulness import in_step, unfit_for_workers
-from fastopt.stochastic.witnesses import Digest, Witness, Witnesses, data_digests
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array
 
-# Once so many of a slow function's samples agree with the checkpoint, the time decides.
-_FEWEST_CHECKED, _CHECKING_SECONDS = 64, 5.0
+Result = TypeVar("Result")
 
 
-class SamplingJob(ABC):
-    """The part of a `Job` that `stochastic_adam` and the studies share.
+class Job(ABC, Generic[Result]):
+    """A run or a study. Its state is whole at every moment, so it can be saved after any fault.
 
     Args:
-        task: Holds the functions.
+        drawer: Holds the functions. Each worker gets a copy.
         first: The job's first request, on which they are tried.
         n_driving: If other samples than those that drive a path could alter it, how many drive.
 
     Attributes:
+        label: What the progress bar calls it.
+        total: How many units of work it has.
+        most_workers: How many it can keep busy.
         has_copies: Whether some function keeps state, and so is measured on copies.
     """
 
+    label: str
     total: int
     most_workers: int
     warning: type[Warning] = RuntimeWarning
 
     def __init__(
-        self, task: Drawer, checkpoint: Checkpoint, first: Request, n_driving: int | None
+        self, drawer: Drawer, checkpoint: Checkpoint, first: Request, n_driving: int | None
     ) -> None:
-        self.task, self.checkpoint = task, checkpoint
+        self.drawer, self.checkpoint = drawer, checkpoint
         self._first, self._n_driving = first, n_driving
+        self.resume_check = ResumeCheck(drawer, checkpoint, self.warning)
         self.has_copies = False
-        self._data = _digests(task) if checkpoint.path else {}
 
     @property
     @abstractmethod
-    def done(self) -> int: ...
+    def done(self) -> int:
+        """How many units are finished, with those that a checkpoint held."""
 
     @abstractmethod
     def check_results(self, pool: Pool) -> None:
         """Refuse functions that no longer give what the checkpoint holds."""
 
-    @contextmanager
-    def checking_functions(self, pool: Pool) -> Iterator[None]:
-        on_workers = self.done < self.total and not isinstance(pool, SerialPool)
-        if on_workers:
-            self._refuse_state(pool)
-            if self._data:  # Buffers that they write are no data.
-                self._keep_unchanged(*pool.map([_digests]))
+    @abstractmethod
+    def work(self, pool: Pool) -> Iterator[None]:
+        """Do the rest, and yield whenever more is done."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to go on from here."""
+
+    @abstractmethod
+    def result(self, lean: bool = False) -> Result:
+        """What the finished units give. If `lean`, without the records that take most memory."""
+
+    def run(self, workers: Any, progress: bool | None) -> Result:
+        """Finish. Every way out saves the job, and an exception has the result so far."""
+        if progress is not None:
+            _checks.flag("progress", progress)
+        saved = shown = self.done
+        try:
+            try:
+                with (
+                    progress_bar(progress, total=self.total, label=self.label, done=shown) as bar,
+                    open_pool(workers, self.drawer, most=self.most_workers) as pool,
+                ):
+                    for _ in self._checked_work(pool):
+                        done = self.done
+                        if self.checkpoint.due():
+                            self.checkpoint.save(self.state_dict)
+                            saved = done
+                        bar(done - shown)
+                        shown = done
+            finally:
+                if self.done != saved:
+                    self.checkpoint.save(self.state_dict)
+            return self.result()
+        except BaseException as error:
+            vars(error)["partial"] = self._partial()
+            raise
+
+    def _checked_work(self, pool: Pool) -> Iterator[None]:
+        before: dict[str, list[Array]] = {}
+        if self.done < self.total and not isinstance(pool, SerialPool):
+            before = self._probe_workers(pool)
+            self._require_same_as_here(before)
+            self.resume_check.forget_buffers(pool)
         elif self.done < self.total and self._n_driving is not None:
-            self.has_copies = self.task.isolate(self._first, self._n_driving)
+            self.has_copies = self.drawer.isolate(self._first, self._n_driving)
         self.check_results(pool)
-        yield
-        if on_workers:
-            self._refuse_state(pool)
+        yield from self.work(pool)
+        # State that seldom changes may only show now.
+        for name, after in self._probe_workers(pool).items() if before else ():
+            if before[name] and not _agree(before[name][0], after):
+                raise unfit_for_workers(self.drawer.labels[name])
 
-    def check_data(self, saved: SavedFields) -> None:
-        """Refuse a function in which an array of `saved_data` has given way to another like it."""
-        for name, digests in saved["data"].items():
-            now = self._data.get(name, [])
-            for digest in (Digest(*fields) for fields in digests):
-                if digest.shape in [each.shape for each in now] and not digest.is_among(now):
-                    raise self.checkpoint.refusal(
-                        f"{self.task.labels[name]} holds an array of shape {digest.shape} whose "
-                        "data have changed"
-                    )
-
-    def saved_data(self) -> dict[str, list[tuple[Any, ...]]]:
-        """The digests of those arrays that the functions have held unchanged all along."""
-        if any(self._data.values()):
-            self._keep_unchanged(_digests(self.task))
-        return {
-            name: [(each.shape, each.projection, each.tolerance) for each in digests]
-            for name, digests in self._data.items()
-        }
-
-    def check_samples(self, pool: Pool, witnesses: Witnesses) -> None:
-        """Draw the witnesses' samples again, newest first."""
-        for name in witnesses.latest[-1].sums if witnesses.latest else ():
-            checked, deadline = 0, monotonic() + _CHECKING_SECONDS
-            for witness in reversed(witnesses.latest):
-                draw = partial(self._draw_again, pool, name, witnesses.seed, witness)
-                if not self.check(self.task.labels[name], witness.sums[name], draw):
-                    break
-                checked += witness.summed
-                if checked >= _FEWEST_CHECKED and monotonic() > deadline:
-                    break
-
-    def check(self, label: str, saved: Any, compute: Callable[[], Any]) -> bool:
-        """Refuse a function whose results no longer add up to what was saved.
-
-        Returns False, with a warning, if it never repeats a result and so cannot be judged.
-        """
-        dtype = self.task.layout.dtype
-        now = np.reshape(compute(), (-1, np.size(saved)))
-        if alike(now, saved, dtype, summed=True):
-            return True
-        if alike(np.reshape(compute(), now.shape), now, dtype):
-            raise self.checkpoint.refusal(
-                f"{label} now gives other results, so it or its data have changed"
-            )
-        warnings.warn(
-            f"{label} does not repeat its own results, so it cannot be checked against the "
-            "checkpoint, and the resumed run will differ from an unbroken one",
-            self.warning,
-            stacklevel=2,
-        )
-        return False
-
-    def _draw_again(self, pool: Pool, name: str, seed: int, witness: Witness) -> Array:
-        x, cuts = self.task.layout.xp.asarray(witness.x), (witness.start, witness.stop)
-        request = Request((name,), seed, x, witness.step, cuts, path="witness")
-        (draws,) = draw_on(pool, [request], pool.size, self.task.batched)
-        return to_host(draws[name].samples.total[: witness.summed])
-
-    def _refuse_state(self, pool: Pool) -> None:
+    def _probe_workers(self, pool: Pool) -> dict[str, list[Array]]:
+        """Refuse state. Returns `Probe.firsts` from each worker where a function repeats itself."""
         workers = min(pool.size, self.most_workers)
-        probes = list(pool.map([methodcaller("probe", self._first)] * workers))
-        for name, label in self.task.labels.items():
-            if in_step([probe[name] for probe in probes]):
+        replies = list(pool.map([methodcaller("probe", self._first)] * workers))
+        steady = {}
+        for name, label in self.drawer.labels.items():
+            probes = [reply[name] for reply in replies]
+            if in_step(probes):
                 raise unfit_for_workers(label)
+            steady[name] = [probe.firsts for probe in probes if not probe.varied]
+        return steady
 
-    def _keep_unchanged(self, now: dict[str, list[Digest]]) -> None:
-        self._data = {
-            name: [digest for digest in digests if digest.is_among(now[name])]
-            for name, digests in self._data.items()
-        }
+    def _require_same_as_here(self, on_workers: dict[str, list[Array]]) -> None:
+        for name, there in on_workers.items():
+            here = self.drawer.detector(name, self._first).firsts_here() if there else None
+            if here is not None and not _agree(here, there):
+                raise UnfitFunctionError(
+                    f"{self.drawer.labels[name]} gives other samples on a worker than here. It may "
+                    "use something that workers make afresh, such as a cache, a connection or an "
+                    "installed package's variable. Let the function set that, or use workers=1"
+                )
+
+    def _partial(self) -> Result | None:
+        # There may be no result yet, or the fault may spoil it too. That must not hide the fault.
+        with suppress(Exception):
+            with suppress(MemoryError):
+                return self.result()
+            return self.result(lean=True)
+        return None
 
 
-def _digests(drawer: Drawer) -> dict[str, list[Digest]]:
-    size = drawer.layout.size
-    return {name: data_digests(function, size) for name, function in drawer.functions.items()}
+def _agree(expected: Array, found: list[Array]) -> bool:
+    # Workers have fewer threads and so round differently, perhaps in float32 whatever x is.
+    return all(alike(samples, expected, np.float32) for samples in found)

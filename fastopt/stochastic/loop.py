@@ -9,14 +9,13 @@ from typing import Any
 from fastopt import _checks
 from fastopt._state.checkpoint import Checkpoint, open_checkpoint
 from fastopt._state.fields import SavedFields
-from fastopt._state.loop import run_job
 from fastopt._workers import Pool
 from fastopt._workers.errors import SamplingError
 from fastopt._workers.serial import SerialPool
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
 from fastopt.stochastic.drawing import Drawer, Request, draw_on
-from fastopt.stochastic.job import SamplingJob
+from fastopt.stochastic.job import Job
 from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.run import Run, SamplingState
@@ -121,11 +120,10 @@ def stochastic_adam(
     workers = layout.usable_workers(workers)
     with open_checkpoint(checkpoint, "stochastic_adam") as file, layout.entered():
         seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
-        job = _AdamJob(grad, x, steps, settings, seed, callback, file)
-        return run_job(job, file, workers, progress)
+        return _AdamJob(grad, x, steps, settings, seed, callback, file).run(workers, progress)
 
 
-class _AdamJob(SamplingJob):
+class _AdamJob(Job[Run]):
     label = "Adam"
 
     def __init__(
@@ -156,7 +154,7 @@ class _AdamJob(SamplingJob):
         return self._path.step
 
     def check_results(self, pool: Pool) -> None:
-        self.check_samples(pool, self._witnesses)
+        self.resume_check.check_samples(pool, self._witnesses)
 
     def work(self, pool: Pool) -> Iterator[None]:
         for step in range(self.done + 1, self.total + 1):
@@ -180,7 +178,7 @@ class _AdamJob(SamplingJob):
         return {
             "walk": self._path.state_dict(self._settings),
             "witness": self._witnesses.state_dict(),
-            "data": self.saved_data(),
+            "data": self.resume_check.saved_data(),
         }
 
     def _load(self, saved: SavedFields) -> None:
@@ -188,7 +186,7 @@ class _AdamJob(SamplingJob):
         self._path.load(settings, saved)
         if self.done > self.total:
             raise self.checkpoint.refusal(f"it is at step {self.done}, but steps is {self.total}")
-        self.check_data(saved)
+        self.resume_check.check_data(saved)
         if "sample" in witness.entries:  # Older files hold only a step's first sample.
             rows, stop = {"grad": witness["sample"]}, settings.cuts[1] if settings.batched else 1
             entries = {"seed": self._path.seed, "start": 0, "stop": stop, "rows": rows}
@@ -201,7 +199,7 @@ class _AdamJob(SamplingJob):
     def _step(self, pool: Pool, request: Request) -> None:
         settings = self._settings
         if isinstance(pool, SerialPool):  # The pool and the timing would slow a cheap step.
-            samples = self.task.samples("grad", request)
+            samples = self.drawer.samples("grad", request)
         else:
             samples = next(draw_on(pool, [request], pool.size, settings.batched))["grad"].samples
         # The first step is vouched for before it is taken, so that no saved step goes without.

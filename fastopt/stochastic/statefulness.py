@@ -7,25 +7,25 @@ process it drives its own path, and whatever is only measured is drawn from copi
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import combinations, pairwise
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt._workers.errors import StatefulFunctionError
+from fastopt._workers.errors import SamplingError, UnfitFunctionError
 from fastopt.stochastic.sampler import Gradient
 from fastopt.stochastic.samples import alike
 from fastopt.stochastic.snapshot import FunctionSnapshot
-from fastopt.stochastic.streams import globals_seeded
+from fastopt.stochastic.streams import globals_restored, reseed_globals
 from fastopt_kernels.arrays import Array, to_host
 
 # A sample with few possible values can agree with another by chance, so a probe draws many if
 # they are cheap: some to see whether it varies, and then more to compare it with another probe.
-_DRAWS_IF_STEADY, _DRAWS_IF_VARYING, _PROBE_SECONDS = 16, 256, 0.25
+_DRAWS_IF_STEADY, _MOST_DRAWS, _PROBE_SECONDS = 17, 256, 0.25
 _ALWAYS_COPIED = 1 << 14  # An array no larger than this, or than x, may well be state.
 _CAUSE = "keeps state between calls, such as a running baseline or a generator of its own"
 
@@ -38,6 +38,33 @@ class Uncopied:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
+
+
+class Probe(NamedTuple):
+    """What a function gave on two streams in turn.
+
+    Attributes:
+        firsts: Each stream's first samples.
+        checksums: One for every call.
+        varied: Whether a later call gave other samples than the first on its stream.
+    """
+
+    firsts: Array
+    checksums: list[int]
+    varied: bool
+
+
+def in_step(probes: Sequence[Probe]) -> bool:
+    """Whether two copies of a function varied in the same way, for as long as both ran."""
+    pairs = combinations([probe.checksums for probe in probes if probe.varied], 2)
+    return any(one[: len(other)] == other[: len(one)] for one, other in pairs)
+
+
+def unfit_for_workers(label: str) -> UnfitFunctionError:
+    return UnfitFunctionError(
+        f"{label} {_CAUSE}. Each worker would advance its own copy of that, and the result would "
+        "be wrong. Draw from the rng argument alone, or use workers=1"
+    )
 
 
 class StateDetector:
@@ -55,109 +82,95 @@ class StateDetector:
     ) -> None:
         self._function, self._label, self._draw = function, label, draw
         self._largest = max(size, _ALWAYS_COPIED)
-        self._first_on_worker: Array | None = None
 
-    def on_worker(self) -> list[int]:
-        """Refuse a function that keeps state. Returns its checksums, to compare between workers.
-
-        A later call also finds state that changes too seldom to show at once.
-        """
-        draws = self._alternate(self._function, pinned=False)
-        first, _ = next(draws)
-        if checksums := _checksums_if_varying(draws):
-            if self._copies_vary_in_step(FunctionSnapshot(self._function, self._largest)):
+    def on_worker(self) -> Probe:
+        """Refuse a function whose copies vary in step. State in a module takes two workers."""
+        probe = self._probe(self._function, seed_globals=False)
+        if probe.varied:
+            snapshot, copies = self._snapshot(self._function), []
+            with suppress(Exception):  # What cannot be copied, or run again, shows nothing.
+                copies = [self._probe(snapshot.copy()), self._probe(snapshot.copy())]
+            if in_step(copies):
                 raise unfit_for_workers(self._label)
-        elif self._first_on_worker is None:
-            self._first_on_worker = first
-        elif not alike(first, self._first_on_worker):
-            raise unfit_for_workers(self._label)
-        return checksums
+        return probe
+
+    def firsts_here(self) -> Array | None:
+        """What a worker's `Probe.firsts` should be. None if the function only runs on workers."""
+        snapshot = self._snapshot(self._function)
+        with suppress(Exception):
+            function = self._function if snapshot.error else snapshot.copy()
+            return self._probe(function, draws_if_steady=2).firsts
+        return None
 
     def snapshot_if_stateful(self) -> FunctionSnapshot | None:
         """What to make copies from, if the function needs any. A copy is called to find out."""
-        from fastopt._workers.pickling import pickled_with_modules
-
         if isinstance(self._function, Uncopied):
             return None
-        snapshot = FunctionSnapshot(self._function, self._largest)
+        snapshot = self._snapshot(self._function)
         try:
-            if not self._copy_varies(snapshot):
+            probe = self._probe_copy(snapshot)
+            if not probe.varied:
                 return None
-            if self._copies_vary_in_step(snapshot):
-                return snapshot
-            # Either it draws fresh entropy, or its copies share state with it.
-            before = zlib.crc32(pickled_with_modules(self._function)[0])
-            self._varies(snapshot.copy())
-            if zlib.crc32(pickled_with_modules(self._function)[0]) == before:
+            if in_step([probe, self._probe_copy(snapshot)]) or not self._shares_state(snapshot):
                 return snapshot
             obstacle = "it lies in a module, a class, a large array or a view"
         except Exception as error:
             obstacle = str(error)
-        if not self._varies(self._function):
+        if not self._probe(self._function).varied:
             return None
-        raise StatefulFunctionError(
+        raise UnfitFunctionError(
             f"{self._label} {_CAUSE}, so the samples that are only measured would alter its path. "
             f"That state cannot be copied ({obstacle}). Draw from the rng argument alone, and keep "
             "a baseline in an attribute or a closure"
         )
 
-    def _copies_vary_in_step(self, snapshot: FunctionSnapshot) -> bool:
-        with suppress(Exception):  # What cannot be copied, or run so often, shows nothing.
-            return in_step(
-                [_checksums_if_varying(self._alternate(snapshot.copy())) for _ in (1, 2)]
-            )
-        return False
+    def _snapshot(self, function: Gradient) -> FunctionSnapshot:
+        return FunctionSnapshot(function, self._largest)
 
-    def _copy_varies(self, snapshot: FunctionSnapshot) -> bool:
+    def _shares_state(self, snapshot: FunctionSnapshot) -> bool:
+        """Whether calling a copy changes anything that the function itself can reach."""
+        from fastopt._workers.pickling import pickled_with_modules
+
+        before = zlib.crc32(pickled_with_modules(self._function)[0])
+        self._probe(snapshot.copy())
+        return zlib.crc32(pickled_with_modules(self._function)[0]) != before
+
+    def _probe_copy(self, snapshot: FunctionSnapshot) -> Probe:
         copy = snapshot.copy()
-        before = FunctionSnapshot(copy, self._largest).pickled
-        if self._varies(copy):
-            return True
+        before = self._snapshot(copy).pickled
+        probe = self._probe(copy)
+        if probe.varied or self._snapshot(copy).pickled == before:
+            return probe
         # What it has written may be a buffer or a log, or a count that takes effect later.
-        written = FunctionSnapshot(copy, self._largest).pickled != before
-        return written and self._varies(copy, steady_draws=_DRAWS_IF_VARYING)
+        return self._probe(snapshot.copy(), draws_if_steady=_MOST_DRAWS)
 
-    def _varies(self, function: Gradient, steady_draws: int = _DRAWS_IF_STEADY) -> bool:
-        return any(varies for _, varies in self._alternate(function, steady_draws=steady_draws))
-
-    def _alternate(
-        self, function: Gradient, *, pinned: bool = True, steady_draws: int = _DRAWS_IF_STEADY
-    ) -> Iterator[tuple[Array, bool]]:
-        """Yield samples from two streams in turn, and whether either has varied so far.
-
-        If `pinned`, the global generators follow the stream too, and are left as they were.
-        """
+    def _probe(
+        self, function: Gradient, seed_globals: bool = True, draws_if_steady: int = _DRAWS_IF_STEADY
+    ) -> Probe:
+        """With `seed_globals`, the global generators follow the stream too."""
         firsts: list[Array] = []
-        varies, deadline = False, 0.0
-        for turn in range(_DRAWS_IF_VARYING):
-            stream = turn % 2
-            with globals_seeded(np.full(10, stream, np.uint32)) if pinned else nullcontext():
-                rows = to_host(self._draw(function, stream))
-            if turn < 2:
-                firsts.append(rows)
-                deadline = monotonic() + _PROBE_SECONDS
-            varies = varies or not alike(rows, firsts[stream])
-            yield rows, varies
-            if monotonic() > deadline or (turn == steady_draws and not varies):
-                return
-
-
-def _checksums_if_varying(draws: Iterator[tuple[Array, bool]]) -> list[int]:
-    checksums, varies = zip(*((zlib.crc32(rows), so_far) for rows, so_far in draws), strict=True)
-    return list(checksums) if varies[-1] else []
-
-
-def in_step(checksums: Sequence[list[int]]) -> bool:
-    """Whether two copies of a function varied in the same way, for as long as both ran."""
-    pairs = combinations(filter(None, checksums), 2)
-    return any(one[: len(other)] == other[: len(one)] for one, other in pairs)
-
-
-def unfit_for_workers(label: str) -> StatefulFunctionError:
-    return StatefulFunctionError(
-        f"{label} {_CAUSE}. Each worker would advance its own copy of that, and the result would "
-        "be wrong. Draw from the rng argument alone, or use workers=1"
-    )
+        checksums: list[int] = []
+        varied, deadline = False, 0.0
+        with globals_restored() if seed_globals else nullcontext():
+            while len(checksums) < (_MOST_DRAWS if varied else draws_if_steady):
+                stream = len(checksums) % 2
+                if seed_globals:
+                    reseed_globals(np.full(10, stream, np.uint32))
+                try:
+                    rows = to_host(self._draw(function, stream))
+                except SamplingError:
+                    if not varied:
+                        raise
+                    break  # Its data may have run out.
+                checksums.append(zlib.crc32(rows))
+                if len(firsts) < 2:
+                    firsts.append(rows)
+                    deadline = monotonic() + _PROBE_SECONDS
+                    continue
+                varied |= checksums[-1] != checksums[stream] and not alike(rows, firsts[stream])
+                if monotonic() > deadline:
+                    break
+        return Probe(np.array(firsts), checksums, varied)
 
 
 class PathCopies:

@@ -120,28 +120,35 @@ class _GloballySeeded:
     def __call__(self, x: Any, rng: np.random.Generator, *count: int) -> Any:
         words = rng.integers(1 << 32, size=10, dtype=np.uint32)
         spare = x.clone() if is_tensor(x) else x.copy() if is_array(x) else x
-        with globals_seeded(words) as generators:
+        with globals_restored():
+            generators = len(_torch_generators())
+            reseed_globals(words)
             result = self.f(x, *count)
         if len(_torch_generators()) == generators:
             return result
         # That call loaded PyTorch or started CUDA, and so drew from an unseeded generator.
-        with globals_seeded(words):
+        with globals_restored():
+            reseed_globals(words)
             return self.f(spare, *count)
 
 
 @contextmanager
-def globals_seeded(words: Any) -> Iterator[int]:
-    """Seed the global generators from ten words, for a block. Yields how many PyTorch has."""
+def globals_restored() -> Iterator[None]:
+    """Have the global generators alone for a block, and then put their states back."""
     with _globals_lock, ExitStack() as restore:  # The threads of a Dask worker share them.
         restore.callback(random.setstate, random.getstate())
-        random.seed(words[:4].tobytes())
         restore.callback(np.random.set_state, np.random.get_state(legacy=False))
-        np.random.seed(words[4:8])
-        generators = _torch_generators()
-        for offset, generator in enumerate(generators):
+        for generator in _torch_generators():
             restore.callback(generator.set_state, generator.get_state())
-            generator.manual_seed((int(words[8]) << 32 | int(words[9])) ^ offset)
-        yield len(generators)
+        yield
+
+
+def reseed_globals(words: Any) -> None:
+    """Seed the global generators from ten 32-bit words."""
+    random.seed(words[:4].tobytes())
+    np.random.seed(words[4:8])
+    for offset, generator in enumerate(_torch_generators()):
+        generator.manual_seed((int(words[8]) << 32 | int(words[9])) ^ offset)
 
 
 def _torch_generators() -> list[Any]:

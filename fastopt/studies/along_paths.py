@@ -8,7 +8,6 @@ from typing import Any
 
 from fastopt import _checks
 from fastopt._state.checkpoint import open_checkpoint
-from fastopt._state.loop import run_job
 from fastopt.first_order.adam import EpsMode
 from fastopt.first_order.optimizer import Schedule
 from fastopt.stochastic.layout import Layout
@@ -127,7 +126,7 @@ def compare(
         study.exact_gradient(x)
         plan.objective_at(x)
         job = CompareJob(plan, _settings(plan, replicates, seed), callback, file)
-        return issue_warnings(run_job(job, file, workers, progress))
+        return issue_warnings(job.run(workers, progress))
 
 
 def _settings(plan: PathPlan, replicates: int, seed: int) -> dict[str, Any]:

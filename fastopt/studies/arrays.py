@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
 from fastopt._intake import Call
 from fastopt_kernels.arrays import Array, to_host
-
-Tree = TypeVar("Tree")
 
 
 def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
@@ -21,6 +18,16 @@ def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Ar
         return np.array(to_host(call.read(name, value, dtype=np.float64, shape=shape)))
 
 
-def deep_copy(tree: Tree) -> Tree:
-    """`copy.deepcopy`, which takes several times as long over many small arrays."""
-    return cast(Tree, pickle.loads(pickle.dumps(tree, pickle.HIGHEST_PROTOCOL)))
+def deep_copy(tree: Any) -> Any:
+    """Copy arrays, and the lists, dicts and objects that hold them, faster than `copy.deepcopy`."""
+    if type(tree) is np.ndarray:
+        return tree.copy()
+    if type(tree) is list:
+        return [deep_copy(item) for item in tree]
+    if type(tree) is dict:
+        return {key: deep_copy(item) for key, item in tree.items()}
+    if not hasattr(tree, "__dict__"):
+        return tree
+    other = object.__new__(type(tree))
+    vars(other).update(deep_copy(vars(tree)))
+    return other

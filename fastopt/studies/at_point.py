@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from fastopt import _checks
 from fastopt._state.checkpoint import Checkpoint, open_checkpoint
 from fastopt._state.fields import SavedFields
-from fastopt._state.loop import run_job
 from fastopt._workers import Pool
 from fastopt.stochastic.drawing import Drawer, Draws, Request, draw_on
 from fastopt.stochastic.layout import Layout
@@ -20,9 +19,9 @@ from fastopt.studies.arrays import deep_copy
 from fastopt.studies.batch import Batch, Calls
 from fastopt.studies.inference.summary import findings_at_point, issue_warnings, summarise
 from fastopt.studies.inference.sums import PointSums
-from fastopt.studies.job import StudyJob
 from fastopt.studies.plan import ESTIMATOR_LABEL, Estimators, Reference, StudyPlan
 from fastopt.studies.result import Study
+from fastopt.studies.saving import StudyJob
 from fastopt_kernels.arrays import Array, ieee_silently
 
 # Samples are reduced in chunks whose size depends only on the size of x. These fix the bits.
@@ -103,7 +102,7 @@ def measure(
             default = min(1 << max(1, (n_samples // _FEWEST_CALLS).bit_length() - 1), _rows(plan))
             batch_size = file.saved("settings", "batch_size") if resuming else default
         job = _MeasureJob(plan, x, n_samples, batch_size, seed, file)
-        return issue_warnings(run_job(job, file, workers, progress))
+        return issue_warnings(job.run(workers, progress))
 
 
 def _rows(plan: StudyPlan) -> int:

@@ -91,7 +91,7 @@ class MeasuredPath:
         """A path that can go on without changing this one."""
         other = copy.copy(self)
         other.adam, other.objectives = self.adam.copy(), self.objectives.copy()
-        other.sums, other.window_sums = deep_copy((self.sums, self.window_sums))
+        other.sums, other.window_sums = deep_copy(self.sums), deep_copy(self.window_sums)
         other.witnesses = self.witnesses and self.witnesses.copy()
         return other
 

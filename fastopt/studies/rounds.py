@@ -21,9 +21,9 @@ from fastopt.stochastic.streams import derive_seed
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.inference.paths import findings_along_paths
 from fastopt.studies.inference.summary import summarise
-from fastopt.studies.job import StudyJob
 from fastopt.studies.measured_path import Advanced, MeasuredPath, PathDrawer, PathPlan
 from fastopt.studies.result import Study
+from fastopt.studies.saving import StudyJob
 
 _ROUND_SECONDS = 0.25  # For each path.
 # A path's records grow with its steps and travel in each round, so later rounds last longer.
@@ -94,7 +94,8 @@ class CompareJob(StudyJob):
         for path in self._paths:
             if path.replicate == 0 and path.objective_x is not None:
                 saved = path.objectives[self.done // plan.record_every - 1]
-                self.check("objective", saved, partial(plan.objective_at, path.objective_x))
+                objective = partial(plan.objective_at, path.objective_x)
+                self.resume_check.check_result("objective", saved, objective)
         super().check_results(pool)
 
     def work(self, pool: Pool) -> Iterator[None]:

@@ -52,8 +52,8 @@ def test_same_bits_with_the_function_sent_once_and_nothing_left_behind(tmp_path)
 
     run = stochastic_adam(grad, X0, 6, workers=client, callback=callback, **OPTIONS)
     assert_same_bits(run, stochastic_adam(noisy_parts, X0, 6, **OPTIONS))
-    assert tally.pids("sent") == [os.getpid()]
-    assert sorted(tally.pids("received")) == sorted(worker_pids(client).values())
+    assert tally.pids("sent") == [os.getpid()] * 2  # One is for the copy that is tried here.
+    assert sorted(tally.pids("received")) == sorted([*worker_pids(client).values(), os.getpid()])
     assert (set(held), our_plugins(client)) == ({2}, [])
 
 

@@ -69,12 +69,13 @@ def test_the_function_goes_once_to_each_worker_and_there_is_no_idle_one(tmp_path
     tally = Tally(tmp_path / "tally")
 
     def grad(x, rng, held=tally):
-        return np.full(3, os.getpid())
+        return np.full(3, os.getpid()) if (x != X0).any() else x  # At X0 all must agree.
 
     run = stochastic_adam(grad, X0, 10, workers=8, **{**OPTIONS, "n_samples": 2})
-    assert tally.pids("sent") == [os.getpid()]
-    assert sorted(tally.pids("received")) == np.unique(run.samples).tolist()
-    assert len(tally.pids("received")) == 2
+    assert tally.pids("sent") == [os.getpid()] * 2  # One is for the copy that is tried here.
+    workers = np.unique(run.samples[1:]).tolist()
+    assert sorted(tally.pids("received")) == sorted([*workers, os.getpid()])
+    assert len(workers) == 2
 
 
 def test_one_sample_a_step_needs_no_process():

@@ -1,6 +1,5 @@
 """Workers compute with the user's modules and settings as they are at the call."""
 
-import decimal
 import importlib
 import os
 import sys
@@ -136,6 +135,67 @@ def test_the_variance_follows_a_modules_variable(write, workers):
     assert run.mean_variance == pytest.approx(9, rel=0.15)
 
 
+STAYS_BEHIND = {
+    "installed package": """
+        import calendar
+        def change(): calendar.setfirstweekday(2)
+        def sigma(): return 1 + calendar.firstweekday()
+    """,
+    "cache": """
+        import functools
+        SIGMA = 3
+        @functools.cache
+        def sigma(): return SIGMA
+        def change():
+            global SIGMA
+            SIGMA = sigma() - 2
+    """,
+    "connection": """
+        import sqlite3
+        DATABASE = sqlite3.connect(":memory:", check_same_thread=False)
+        def change(): DATABASE.execute("pragma user_version = 2")
+        def sigma(): return 1 + DATABASE.execute("pragma user_version").fetchone()[0]
+    """,
+}
+
+
+@pytest.mark.parametrize("source", STAYS_BEHIND.values(), ids=STAYS_BEHIND)
+def test_a_change_that_workers_cannot_get_is_refused(write, source, monkeypatch):
+    monkeypatch.setattr("calendar.c._firstweekday", 0)
+    model = write("lab.model", source)
+    model.change()
+
+    def grad(x, rng):
+        return model.sigma() * rng.normal(size=3)
+
+    options = {"n_samples": 4, "workers": shared_client()}
+    with pytest.raises(ValueError, match="grad gives other samples on a worker than here"):
+        fastopt.stochastic_adam(grad, [0] * 3, 2, **options)
+    with pytest.raises(ValueError, match="estimator 'g' gives other samples on a worker"):
+        fastopt.studies.compare({"g": grad}, [0] * 3, 2, **options)
+
+
+def test_compat_adam_runs_here_what_workers_would_get_wrong(write):
+    model = write("lab.model", STAYS_BEHIND["connection"])
+    model.change()
+    history = fastopt.compat.adam(lambda _: [model.sigma()], [0.0], 2, sample_n_var=2)
+    assert np.ravel([samples for *_, samples in history]).tolist() == [3] * 4
+
+
+def test_a_function_may_open_things_as_it_runs_or_run_only_on_workers():
+    held, here = {}, os.getpid()
+
+    def opens(x, rng):
+        return x * next(held.setdefault("twos", (2 for _ in iter(int, 1))))
+
+    def remote(x, rng):
+        assert os.getpid() != here
+        return x
+
+    for grad in (opens, opens, remote):
+        assert fastopt.stochastic_adam(grad, [1], 2, n_samples=2, workers=shared_client()).steps
+
+
 def test_an_object_that_the_task_and_a_module_both_hold_stays_one(write):
     model = write("lab.model", "BOX = []\ndef read(): return BOX")
     box = model.BOX
@@ -210,15 +270,15 @@ def test_each_thread_of_a_worker_has_its_own_module(write):
         assert list(pool.map(range(9))) == list(range(9))
 
 
-def test_numpys_and_decimals_settings_arrive_and_are_put_back():
+def test_numpys_settings_arrive_and_are_put_back():
     def settings(_):
-        return np.geterr()["divide"], decimal.getcontext().prec
+        return np.geterr()["divide"]
 
     client = shared_client()
-    with np.errstate(divide="raise"), decimal.localcontext(prec=50):
-        assert on(client, settings) == ("raise", 50)
+    with np.errstate(divide="raise"):
+        assert on(client, settings) == "raise"
     after = client.map(settings, range(8), pure=False)
-    assert set(client.gather(after)) == {("warn", 28)}
+    assert set(client.gather(after)) == {"warn"}
 
 
 def test_pytorch_and_jax_compute_as_they_do_here_and_their_settings_are_put_back(write):

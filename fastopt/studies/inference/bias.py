@@ -26,7 +26,7 @@ _TERMS_PER_RESULT = 100  # How much larger than the gradient, or than 1, its ter
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
 _ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 32
 _MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
-_FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS = 20, 6, 8
+_FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS, _DWARFED = 20, 6, 8, 10
 
 _ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
 
@@ -131,15 +131,18 @@ def _hardly_varied(residuals: Residuals) -> Array:
 def _missed_tail(moments: Moments, worth: Array) -> Array:
     """How far each component's mean may be off for want of large draws, like those that were seen.
 
-    A component may have missed some if it is skewed towards the reference. Any may have, if many
-    others hold a few draws that stand out.
+    A component may have missed some if it is skewed towards the reference, by more than a normal
+    sample would be. It may have too if others hold a few draws that stand out: many others, or any
+    whose draws dwarf its own.
     """
     n, kurtosis = moments.count, moments.kurtosis
     large_draw = np.sqrt(moments.variance * kurtosis)
-    skew = np.minimum(-np.sign(moments.mean) * moments.skewness, 2)
-    skewed = _is_dominated(moments) & (skew > 1)
-    missed = np.where(skewed, _MISSED_PER_SKEW * skew * large_draw / n, 0)
+    skew = -np.sign(moments.mean) * moments.skewness
+    skewed = _is_dominated(moments) & (skew > max(1, 3 * math.sqrt(6 / n)))
+    missed = np.where(skewed, _MISSED_PER_SKEW * np.minimum(skew, 2) * large_draw / n, 0)
     spiky = (worth / kurtosis < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
-    if spiky.sum() >= _MANY_COMPONENTS:
-        missed = np.maximum(missed, _MISSED_IF_OTHERS_SPIKY * np.median(large_draw[spiky]) / worth)
-    return missed
+    if len(spiky) < _MANY_COMPONENTS or not spiky.any():
+        return missed
+    spike = np.median(large_draw[spiky])
+    suspect = (spiky.sum() >= _MANY_COMPONENTS) | (large_draw < spike / _DWARFED)
+    return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / worth)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.studies.inference.moments import Moments
 from fastopt.studies.intervals import Interval
 from fastopt_kernels.arrays import Array
 
@@ -20,6 +21,7 @@ _TAIL = 0.025
 _RESAMPLES = 999
 _FEWEST_TO_RESAMPLE = 6  # Below this, too many resamples repeat one unit and so have no spread.
 _WIDENING = 2.0
+_HEAVY_KURTOSIS = 12
 
 # Effective samples that suffice however many were drawn. Along paths it takes more, since a rare
 # path can have a heavier tail than any that was run. Both were set by simulation.
@@ -36,6 +38,8 @@ class Evidence(NamedTuple):
         effective_samples: (Σq)² / Σq² over single squared deviations q. It is a third of the
             samples for a normal variable, and near 1 if one sample holds all the variance.
         enough: See `is_dominated`.
+        has_heavy_component: Whether a few samples dominate a component that holds much of it.
+            Averaging over the components hides that from `effective_samples`.
     """
 
     value: float
@@ -43,15 +47,24 @@ class Evidence(NamedTuple):
     counts: Array
     effective_samples: float
     enough: int = ENOUGH_AT_A_POINT
+    has_heavy_component: bool = False
 
     @property
     def is_dominated(self) -> bool:
-        return bool(is_dominated(self.effective_samples, self.counts.sum(), self.enough))
+        few = is_dominated(self.effective_samples, self.counts.sum(), self.enough)
+        return bool(few) or self.has_heavy_component
 
 
 def is_dominated(effective_samples: Any, n_samples: Any, enough: int = ENOUGH_AT_A_POINT) -> Any:
     """Whether so few samples carry a variance that its tail has probably not been seen."""
-    return effective_samples < np.clip(n_samples / 12, 20, enough)
+    return effective_samples < np.clip(n_samples / _HEAVY_KURTOSIS, 20, enough)
+
+
+def has_heavy_component(moments: Moments) -> bool:
+    """Whether a heavy tail dominates some component that holds a tenth of the variance."""
+    variance, kurtosis = moments.variance, moments.kurtosis
+    heavy = (kurtosis > _HEAVY_KURTOSIS) & is_dominated(moments.count / kurtosis, moments.count)
+    return bool((heavy & (variance > variance.sum() / 10)).any())
 
 
 def variance_interval(evidence: Evidence) -> Interval:

@@ -14,7 +14,12 @@ import numpy as np
 from fastopt.stochastic.run import Run
 from fastopt.studies.estimate import BIASED_BELOW, Estimate
 from fastopt.studies.inference.bias import BiasTest, bias_test
-from fastopt.studies.inference.confidence import Evidence, ratio_interval, variance_interval
+from fastopt.studies.inference.confidence import (
+    Evidence,
+    has_heavy_component,
+    ratio_interval,
+    variance_interval,
+)
 from fastopt.studies.inference.sums import PointSums, RunningSums, signal
 from fastopt.studies.intervals import Curve, Interval, PartVariances
 from fastopt.studies.result import ReliabilityWarning, Study
@@ -51,16 +56,20 @@ class Findings:
 @ieee_silently
 def findings_at_point(sums: PointSums) -> Findings:
     """What one estimator's samples at a single point show."""
-    values = [float(moments.variance.mean()) for moments in sums.moments]
+    evidence = [
+        sums.bins.evidence(series, float(moments.variance.mean()))
+        for series, moments in enumerate(sums.moments)
+    ]
     whole, step_evidence = sums.moments[0], None
+    evidence[0] = evidence[0]._replace(has_heavy_component=has_heavy_component(whole))
     if sums.step_bins and sums.step_moments:
         step_evidence = sums.step_bins.evidence(0, float(sums.step_moments.variance.mean()))
     return Findings(
         sums,
-        [sums.bins.evidence(series, value) for series, value in enumerate(values)],
+        evidence,
         step_evidence,
         variance=whole.variance,
-        signal=signal(whole.mean, values[0], whole.count),
+        signal=signal(whole.mean, evidence[0].value, whole.count),
         mean=whole.mean,
     )
 

@@ -7,15 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastopt._backend import backend_for
 from fastopt._state.fields import SavedFields
 from fastopt.stochastic.drawing import Cost
 from fastopt.stochastic.samples import require_same_parts
-from fastopt.stochastic.statistics import gradient_stats
 from fastopt.studies.batch import Batch
 from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.interface.statistics import STATISTICS
 
 
 class RunningSums:
@@ -139,14 +140,16 @@ class PathSums(RunningSums):
         """Take in one step's samples, and return each series' value at that step."""
         channels, k = self._begin(batch), len(batch.samples.total)
         spreads, variances = np.empty((2 * len(channels), k)), np.empty(2 * len(channels))
+        kernels = STATISTICS.on(backend_for(on_device=False))
         for channel, rows in enumerate(channels):
-            stats, norms = gradient_stats(rows), _norms(rows)
-            variances[2 * channel : 2 * channel + 2] = stats.mean_variance, stats.norm_variance
-            spreads[2 * channel] = _mean_squares(rows - stats.mean)
+            mean, variance, summary = kernels.gradient_stats(rows)
+            norms = _norms(rows)
+            variances[2 * channel : 2 * channel + 2] = summary
+            spreads[2 * channel] = _mean_squares(rows - mean)
             spreads[2 * channel + 1] = (norms - norms.sum() / k) ** 2
             if channel == 0:
-                self.variance_sum += stats.variance
-                self.signal_sum += signal(stats.mean, stats.mean_variance, k)
+                self.variance_sum += variance
+                self.signal_sum += signal(mean, float(summary[0]), k)
         self.bins.add_unit(step, variances, spreads)
         if self.step_bins is not None and (means := batch.step_means) is not None:
             means = means - means[0]  # So that a constant has a variance of exactly zero.

@@ -53,6 +53,24 @@ def test_rare_features_are_no_sign_of_bias(decay, noise):
     assert verdicts(grad, digits.x, digits.exact, 500)["biased"] <= 1
 
 
+@pytest.mark.parametrize("n", [16, 32])
+def test_a_few_spikes_in_some_components_excuse_the_quiet_ones(n):
+    digits = Digits()
+
+    def noisy_digits(x, rng, k):
+        return digits.sample(x, rng, k) + 1e-4 * rng.standard_normal((k, 64))
+
+    def spiky(x, rng, k):
+        return rng.standard_normal((k, 20)) + 100 * (rng.random((k, 20)) < 0.01)
+
+    assert verdicts(noisy_digits, digits.x, digits.exact, n)["biased"] <= 1
+    assert verdicts(spiky, np.zeros(20), np.ones_like, n)["biased"] <= 1
+
+
+def test_the_skew_of_a_small_normal_sample_is_no_excuse():
+    assert verdicts(normal_rows, [5.0], np.zeros_like, 16, repeats=100) == {"biased": 100}
+
+
 def test_rare_features_in_the_reference_are_no_sign_of_bias():
     digits = Digits()
     exact = digits.exact(digits.x)

@@ -98,7 +98,7 @@ def test_text_messages_heavy_tails_are_warned_of(n, least_coverage, most_alarms)
     problem = text_messages()
     boundary = {"boundary": problem.batched_estimators["boundary"]}
     results = repeated(boundary, problem.x0, n, 200, problem.gradient)
-    assert np.mean(["a few samples dominate" in str(result.warnings) for result in results]) > 0.98
+    assert all("a few samples dominate" in result.warnings[0] for result in results)
     assert coverage(results, "boundary", "mean_variance", 163593.6) > least_coverage
     assert alarms(results, "boundary") < most_alarms
 

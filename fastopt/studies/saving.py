@@ -9,17 +9,17 @@ from typing import Any
 
 from fastopt._state.fields import SavedFields
 from fastopt._workers import Pool
-from fastopt.stochastic.job import SamplingJob
+from fastopt.stochastic.job import Job
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.plan import StudyPlan
-from fastopt.studies.result import ReliabilityWarning
+from fastopt.studies.result import ReliabilityWarning, Study
 from fastopt_kernels.arrays import Array
 
 # A later release may go on from the file, and the baseline only affects the report.
 _NEVER_BINDING = ("fastopt", "baseline")
 
 
-class StudyJob(SamplingJob):
+class StudyJob(Job[Study]):
     plan: StudyPlan
     warning = ReliabilityWarning
 
@@ -41,7 +41,7 @@ class StudyJob(SamplingJob):
         saved = self.checkpoint.resume(start | binding)
         if saved is None:
             return None
-        self.check_data(saved)
+        self.resume_check.check_data(saved)
         groups = saved.sections("witnesses", saved.count("n_witnesses"))
         witnesses = [Witnesses.from_state(group, plan.layout) for group in groups]
         return saved.section("progress"), witnesses
@@ -52,12 +52,13 @@ class StudyJob(SamplingJob):
             "progress": self.progress(),
             "witnesses": witnesses,
             "n_witnesses": len(witnesses),
-            "data": self.saved_data(),
+            "data": self.resume_check.saved_data(),
         }
 
     def check_results(self, pool: Pool) -> None:
         for group in self.witnesses():
-            self.check_samples(pool, group)
+            self.resume_check.check_samples(pool, group)
             if group.exact is not None:
                 x = self.plan.layout.xp.asarray(group.latest[-1].x)
-                self.check("reference", group.exact, partial(self.plan.exact_gradient, x))
+                exact = partial(self.plan.exact_gradient, x)
+                self.resume_check.check_result("reference", group.exact, exact)

@@ -103,11 +103,14 @@ class Drawer:
         """On a worker: `StateDetector.on_worker` for each function."""
         return {name: self.detector(name, request).on_worker() for name in request.names}
 
-    def isolate(self, request: Request, n_driving: int) -> bool:
-        """Measure on copies of the functions that keep state, and say whether there are any."""
+    def isolate(self, request: Request, n_driving: int) -> None:
+        """From now on, measure on copies of the functions that keep state."""
         for name in request.names:
             if snapshot := self.detector(name, request).snapshot_if_stateful():
                 self._copies[name] = PathCopies(snapshot, request.seed, n_driving, self.batched)
+
+    @property
+    def has_copies(self) -> bool:
         return bool(self._copies)
 
     def detector(self, name: str, request: Request) -> StateDetector:

@@ -37,7 +37,6 @@ class Job(ABC, Generic[Result]):
         label: What the progress bar calls it.
         total: How many units of work it has.
         most_workers: How many it can keep busy.
-        has_copies: Whether some function keeps state, and so is measured on copies.
     """
 
     label: str
@@ -51,7 +50,6 @@ class Job(ABC, Generic[Result]):
         self.drawer, self.checkpoint = drawer, checkpoint
         self._first, self._n_driving = first, n_driving
         self.resume_check = ResumeCheck(drawer, checkpoint, self.warning)
-        self.has_copies = False
 
     @property
     @abstractmethod
@@ -107,7 +105,7 @@ class Job(ABC, Generic[Result]):
             self._require_same_as_here(before)
             self.resume_check.forget_buffers(pool)
         elif self.done < self.total and self._n_driving is not None:
-            self.has_copies = self.drawer.isolate(self._first, self._n_driving)
+            self.drawer.isolate(self._first, self._n_driving)
         self.check_results(pool)
         yield from self.work(pool)
         # State that seldom changes may only show now.

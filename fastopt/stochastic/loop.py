@@ -98,20 +98,7 @@ def stochastic_adam(
     """
     steps = _checks.count("steps", steps, at_least=0)
     layout, x = Layout.of("x0", x0)
-    settings = AdamSettings(
-        layout,
-        lr=lr,
-        betas=betas,
-        eps=eps,
-        eps_mode=eps_mode,
-        maximize=maximize,
-        n_samples=n_samples,
-        n_variance_samples=n_variance_samples,
-        batched=batched,
-        batch_size=batch_size,
-        trajectory_every=trajectory_every,
-        keep_samples=keep_samples,
-    )
+    settings = AdamSettings(layout, locals())
     grad = _checks.function("grad", grad)
     if callback is not None:
         _checks.function("callback", callback)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from fastopt import _checks
-from fastopt.first_order.adam import EpsMode, plain_adam
+from fastopt.first_order.adam import plain_adam
 from fastopt.first_order.optimizer import Schedule
 from fastopt.stochastic.layout import Layout
 
@@ -17,7 +18,8 @@ _TRAJECTORY_BYTES = 1 << 27  # What "auto" may keep.
 class AdamSettings:
     """What, beside the function, the start and the seed, decides a run's result.
 
-    The arguments are those of `stochastic_adam`.
+    Args:
+        given: The keywords of `stochastic_adam`, by name.
 
     Attributes:
         rule: Adam's hyper-parameters.
@@ -26,42 +28,26 @@ class AdamSettings:
         cuts: Where a step's calls begin and end, if they are batched; otherwise only its two ends.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        *,
-        lr: Schedule,
-        betas: tuple[float, float],
-        eps: float,
-        eps_mode: EpsMode,
-        maximize: bool,
-        n_samples: int,
-        n_variance_samples: int | None,
-        batched: bool,
-        batch_size: int | None,
-        trajectory_every: TrajectoryEvery,
-        keep_samples: bool,
-    ) -> None:
+    def __init__(self, layout: Layout, given: Mapping[str, Any]) -> None:
         self.layout = layout
+        lr, measured, every = given["lr"], given["n_variance_samples"], given["trajectory_every"]
         self.lr: Schedule = lr if callable(lr) else _checks.number("lr", lr, at_least=0)
-        self.rule = plain_adam(betas, eps, eps_mode, maximize)
-        self.n_samples = _checks.count("n_samples", n_samples)
+        self.rule = plain_adam(given["betas"], given["eps"], given["eps_mode"], given["maximize"])
+        self.n_samples = _checks.count("n_samples", given["n_samples"])
         self.n_variance_samples = _checks.count(
-            "n_variance_samples", n_samples if n_variance_samples is None else n_variance_samples
+            "n_variance_samples", self.n_samples if measured is None else measured
         )
         self.n_draws = max(self.n_samples, self.n_variance_samples)
-        self.batched = _checks.flag("batched", batched)
-        self.batch_size = checked_batch_size(batch_size, batched)
+        self.batched = _checks.flag("batched", given["batched"])
+        self.batch_size = checked_batch_size(given["batch_size"], self.batched)
         self.cuts = self._cuts()
-        self.keep_samples = _checks.flag("keep_samples", keep_samples)
+        self.keep_samples = _checks.flag("keep_samples", given["keep_samples"])
         self._most_points: int | None = None
-        if isinstance(trajectory_every, str):
-            _checks.choice("trajectory_every", trajectory_every, ("auto",))
+        if isinstance(every, str):
+            _checks.choice("trajectory_every", every, ("auto",))
             self._most_points = max(1, _TRAJECTORY_BYTES // (layout.size * layout.dtype.itemsize))
-            trajectory_every = 1
-        elif trajectory_every is not None:
-            trajectory_every = _checks.count("trajectory_every", trajectory_every)
-        self._every: int | None = trajectory_every
+            every = 1
+        self._every = None if every is None else _checks.count("trajectory_every", every)
 
     def kept_steps(self, step: int) -> range:
         """The steps so far whose points are kept. "auto" doubles their spacing until they fit."""

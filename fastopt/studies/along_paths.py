@@ -94,20 +94,7 @@ def compare(
     replicates = _checks.count("replicates", replicates)
     if n_variance_samples is None and _checks.count("n_samples", n_samples) == 1:
         n_variance_samples = _VARIANCE_SAMPLES
-    adam = AdamSettings(
-        layout,
-        lr=lr,
-        betas=betas,
-        eps=eps,
-        eps_mode=eps_mode,
-        maximize=maximize,
-        n_samples=n_samples,
-        n_variance_samples=n_variance_samples,
-        batched=batched,
-        batch_size=batch_size,
-        trajectory_every=trajectory_every,
-        keep_samples=keep_samples,
-    )
+    adam = AdamSettings(layout, locals())
     if record_every is not None:
         record_every = _checks.count("record_every", record_every)
     if drive is not None:

@@ -16,7 +16,7 @@ from fastopt.stochastic.settings import checked_batch_size
 from fastopt.stochastic.streams import resolve_seed
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.arrays import deep_copy
-from fastopt.studies.batch import Batch, Calls
+from fastopt.studies.batch import Batch
 from fastopt.studies.inference.summary import findings_at_point, issue_warnings, summarise
 from fastopt.studies.inference.sums import PointSums
 from fastopt.studies.plan import ESTIMATOR_LABEL, Estimators, Reference, StudyPlan
@@ -204,8 +204,7 @@ class _MeasureJob(StudyJob):
         plan, rows, before = self.plan, self._call_rows, self._totals
         count = min(self._chunk_rows, self.total - request.cuts[0])
         starts = range(0, count - rows + 1, rows) if plan.batched else None
-        calls = Calls(request.cuts, starts, rows)
-        batches = {name: Batch.of(draw, calls, count) for name, draw in draws.items()}
+        batches = {name: Batch.of(draw, count, starts, rows) for name, draw in draws.items()}
         sums, witnesses = deep_copy(before.sums), before.witnesses.copy()
         for name, batch in batches.items():
             if name not in sums:

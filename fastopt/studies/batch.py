@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,49 +12,30 @@ from fastopt.stochastic.samples import Samples
 from fastopt_kernels.arrays import Array, to_host
 
 
-class Calls(NamedTuple):
-    """How the samples of a request are drawn.
-
-    Attributes:
-        cuts: Those of the request.
-        step_starts: If batched, the first row of each independent group that is drawn as a step is.
-        step_rows: The rows in such a group.
-    """
-
-    cuts: tuple[int, ...]
-    step_starts: Sequence[int] | None = None
-    step_rows: int = 1
-
-
 class Batch(NamedTuple):
     """One estimator's samples at one point, which are all finite, and what they cost.
 
     Attributes:
-        calls: The rows in each call of a batched estimator. Rows of one call may be dependent.
-        step_means: If batched, a row for each of some independent means of a step's samples. From
-            `measure`, they are the means of the calls, but for a last one that was cut short.
+        step_means: If batched, a row for each of some independent means of `step_rows` samples.
+            From `measure`, they are the means of the calls, but for a last one that was cut short.
     """
 
     samples: Samples
     cost: Cost
-    calls: tuple[int, ...] = ()
-    step_means: Array | None = None
+    step_means: Array | None
+    step_rows: int
 
     @classmethod
-    def of(cls, draw: Draw, calls: Calls, count: int) -> Batch:
+    def of(cls, draw: Draw, count: int, step_starts: Sequence[int] | None, step_rows: int) -> Batch:
         """A draw's first `count` samples, as float64 NumPy arrays."""
-        cuts, starts, width = calls
-        total = _on_host(draw.samples.total)
+        total, means = _on_host(draw.samples.total), None
         parts = {name: _on_host(part[:count]) for name, part in draw.samples.parts.items()}
-        samples = Samples(total[:count], parts)
-        if starts is None:
-            return cls(samples, draw.cost)
-        end = cuts[0] + count
-        rows = tuple(min(stop, end) - start for start, stop in pairwise(cuts) if start < end)
-        means = np.empty((len(starts), total.shape[1]))
-        for mean, start in zip(means, starts, strict=True):
-            np.add.reduce(total[start : start + width], out=mean)
-        return cls(samples, draw.cost, rows, means / width)
+        if step_starts is not None:
+            means = np.empty((len(step_starts), total.shape[1]))
+            for mean, start in zip(means, step_starts, strict=True):
+                np.add.reduce(total[start : start + step_rows], out=mean)
+            means /= step_rows
+        return cls(Samples(total[:count], parts), draw.cost, means, step_rows)
 
 
 def _on_host(rows: Array) -> Array:

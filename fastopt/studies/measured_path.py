@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,14 +17,14 @@ from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.settings import AdamSettings
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.arrays import deep_copy
-from fastopt.studies.batch import Batch, Calls
+from fastopt.studies.batch import Batch
 from fastopt.studies.inference.paths import Replicate
 from fastopt.studies.inference.sums import PathSums
 from fastopt.studies.plan import ESTIMATOR_LABEL, StudyPlan
 from fastopt_kernels.arrays import Array, ieee_silently
 
-# A step of one row has none that depend on each other, so repeating it is only a cross-check on
-# the measured rows. At every step it would cost a third more time.
+# A lone row mostly varies as the measured rows do, though not if those share a baseline. To repeat
+# it at every step would cost a third more time.
 _STEPS_PER_SINGLE_REPEAT = 4
 
 
@@ -40,18 +40,21 @@ class PathPlan:
     objective: Callable[[Any], Any] | None
     record_every: int
 
-    def calls_at(self, step: int) -> Calls:
-        """Rows of one call may depend on each other, so only repeats show how a step varies."""
+    def calls_at(self, step: int) -> tuple[tuple[int, ...], Sequence[int] | None]:
+        """A step's cuts, and the first row of each group that is drawn as its driving rows are.
+
+        Rows of one call may depend on each other, so only such repeats show how a step varies.
+        """
         adam = self.adam
         driving, count = adam.n_samples, adam.n_draws
         if not adam.batched:
-            return Calls(adam.cuts)
+            return adam.cuts, None
         if count == 2 * driving or (adam.batch_size and count > 2 * driving):
-            return Calls(adam.cuts, range(0, count - driving + 1, driving), driving)
+            return adam.cuts, range(0, count - driving + 1, driving)
         if driving == 1 and step % _STEPS_PER_SINGLE_REPEAT != 1:
-            return Calls(adam.cuts)
+            return adam.cuts, None
         repeat = tuple(count + cut for cut in adam.cuts if 0 < cut <= driving)
-        return Calls(adam.cuts + repeat, (0, count), driving)
+        return adam.cuts + repeat, (0, count)
 
     def objective_at(self, x: Array) -> float:
         if self.objective is None:
@@ -98,10 +101,10 @@ class MeasuredPath:
     def advance(self, plan: PathPlan, draw: Callable[[Request], Draws]) -> None:
         """Take a step. If this raises, the path is spoilt."""
         x, step, settings = self.adam.x, self.adam.step + 1, plan.adam
-        calls, identity = plan.calls_at(step), (self.driver, self.replicate)
-        request = Request(self.drawn, self.adam.seed, x, step, calls.cuts, identity)
+        cuts, starts = plan.calls_at(step)
+        request = Request(self.drawn, self.adam.seed, x, step, cuts, (self.driver, self.replicate))
         draws, exact = draw(request), plan.study.exact_gradient(x)
-        self._measure(plan, draws, calls, exact)
+        self._measure(plan, draws, starts, exact)
         self.adam.advance(settings, draws[self.driver].samples.first(settings.n_draws))
         if plan.objective is not None and step % plan.record_every == 0:
             self.objectives[step // plan.record_every - 1] = plan.objective_at(self.adam.x)
@@ -149,9 +152,12 @@ class MeasuredPath:
         return -(-self.adam.step // plan.record_every)
 
     @ieee_silently
-    def _measure(self, plan: PathPlan, draws: Draws, calls: Calls, exact: Array | None) -> None:
+    def _measure(
+        self, plan: PathPlan, draws: Draws, starts: Sequence[int] | None, exact: Array | None
+    ) -> None:
         study, step, count = plan.study, self.adam.step + 1, plan.adam.n_variance_samples
-        batches = {name: Batch.of(draw, calls, count) for name, draw in draws.items()}
+        driving = plan.adam.n_samples
+        batches = {name: Batch.of(draw, count, starts, driving) for name, draw in draws.items()}
         for name in self.measured:
             if name not in self.sums:
                 self.sums[name] = PathSums(study.layout.size, list(batches[name].samples.parts))

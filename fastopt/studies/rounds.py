@@ -70,7 +70,7 @@ class CompareJob(StudyJob):
         self._shares_samples = len(self._paths) == 1 and not adam.batched
         self.total = plan.steps
         self.most_workers = adam.n_draws if self._shares_samples else len(self._paths)
-        first = Request(plan.study.names, seed, plan.x0, 1, plan.calls_at(1).cuts)
+        first = Request(plan.study.names, seed, plan.x0, 1, plan.calls_at(1)[0])
         measures_more = len(self._paths) > 1 or first.cuts[-1] > adam.n_samples
         super().__init__(self._drawer, checkpoint, first, adam.n_samples if measures_more else None)
 
@@ -145,7 +145,7 @@ class CompareJob(StudyJob):
     def _longest_stride(self) -> int:
         if self._callback is None:
             return self.total
-        if self.has_copies:  # A function's own state could not go back to an earlier stop.
+        if self.drawer.has_copies:  # A function's own state could not go back to an earlier stop.
             return 1
         return int(_CALLBACK_BYTES // (len(self._paths) * self._path_plan.x0.nbytes))
 

@@ -6,7 +6,6 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
-import cloudpickle
 import numpy as np
 import pytest
 
@@ -125,7 +124,7 @@ def test_everything_that_was_changed_since_the_import_arrives(write, workers):
         "replaced": -2.0,
         "cached": 6.0,
     }
-    assert cloudpickle.list_registry_pickle_by_value() == set()
+    assert need("cloudpickle").list_registry_pickle_by_value() == set()
 
 
 def test_the_variance_follows_a_modules_variable(write, workers):
@@ -226,7 +225,7 @@ def test_a_warm_cluster_follows_each_change_and_keeps_nothing(write, tmp_path):
         (tmp_path / "lab" / "model.py").write_text(edit)
         assert on(client, model.f, 2) == on(client, imports_inside, 2) == 7
     assert traces() == before
-    assert cloudpickle.list_registry_pickle_by_value() == set()
+    assert need("cloudpickle").list_registry_pickle_by_value() == set()
 
 
 def test_a_worker_with_another_version_of_a_file_says_so(write, tmp_path):

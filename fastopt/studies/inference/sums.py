@@ -95,13 +95,12 @@ class PointSums(RunningSums):
             spreads[:, series] = _mean_squares(rows - moments.mean)
         units, whole_calls = self.count + np.arange(len(spreads)), None
         if self.step_bins is not None and (means := batch.step_means) is not None:
-            calls = self.step_bins.count + np.arange(len(batch.calls))
-            units, whole_calls = np.repeat(calls, batch.calls), (len(means), batch.calls[0])
+            units, whole_calls = units // batch.step_rows, (len(means), batch.step_rows)
             self.step_moments = self.step_moments or Moments.empty(self.size)
             if len(means):
                 self.step_moments.add(means)
                 step_spreads = _mean_squares(means - self.step_moments.mean)
-                self.step_bins.deal(calls[: len(means)], step_spreads[:, None])
+                self.step_bins.deal(units[0] + np.arange(len(means)), step_spreads[:, None])
         self.bins.deal(units, spreads)
         if reference is not None:
             self.residuals.add(channels[0], reference, whole_calls)

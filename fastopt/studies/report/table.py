@@ -74,6 +74,7 @@ def _sections(study: StudyFigures) -> list[_Section]:
     versus = f"ratio to {printable(study.settings['baseline'])}"
     main = [["estimator", "mean variance", versus, "bias"]]
     rows_in_mean = study.settings.get("n_samples" if "steps" in study.settings else "batch_size")
+    show_means = rows_in_mean != 1 or any(map(_lone_row_differs, study.values()))
     means = [["estimator", f"variance of a mean of {rows_in_mean}", versus]]
     norms = [["estimator", "norm variance", versus, "signal/noise"]]
     costs = [["estimator", f"final {objective_name(study)}", "time/sample", "variance x seconds"]]
@@ -83,7 +84,7 @@ def _sections(study: StudyFigures) -> list[_Section]:
         verdict = "reference" if name == study.settings["reference"] else _verdict(found)
         main.append([shown, *map(_interval, (found.mean_variance, found.mean_variance_ratio))])
         main[-1].append(verdict)
-        if found.step_variance and found.step_variance_ratio and rows_in_mean != 1:
+        if found.step_variance and found.step_variance_ratio and show_means:
             means.append([shown, *map(_interval, (found.step_variance, found.step_variance_ratio))])
         norms.append([shown, *map(_interval, (found.norm_variance, found.norm_variance_ratio))])
         norms[-1].append(_number(found.signal_to_noise))
@@ -95,6 +96,11 @@ def _sections(study: StudyFigures) -> list[_Section]:
     if all(found.objective is None for found in study.values()):
         costs = [[row[0], *row[2:]] for row in costs]
     return [_Section(rows) for rows in (main, means, norms, costs, parts) if len(rows) > 1]
+
+
+def _lone_row_differs(found: Estimate) -> bool:
+    lone, measured = found.step_variance, found.mean_variance
+    return lone is not None and (lone.low > measured.high or lone.high < measured.low)
 
 
 def objective_name(study: StudyFigures) -> str:

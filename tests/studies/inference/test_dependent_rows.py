@@ -78,3 +78,12 @@ def test_the_step_variance_is_reported_only_if_batched():
 
     unbatched = studies.measure({"g": lambda x, rng: x}, [1.0], n_samples=5)
     assert unbatched["g"].step_variance is unbatched["g"].step_variance_ratio is None
+
+
+def test_the_table_shows_a_step_of_one_row_only_if_it_varies_unlike_the_measured_rows():
+    def with_a_baseline(x, rng, k):
+        return normal_rows(x, rng, k) * (10 if k == 1 else 0.1)
+
+    for grad, shown in [(normal_rows, False), (with_a_baseline, True)]:
+        result = studies.compare({"g": grad}, np.ones(3), 20, batched=True, seed=0)
+        assert ("variance of a mean of 1" in str(result)) is shown

@@ -1,6 +1,6 @@
 """Array intake: the one place where callers' arrays are checked, viewed and converted."""
 
-from fastopt._intake.call import FLOATS, Call
+from fastopt._intake.call import FLOATS, Call, conforms
 from fastopt._intake.repeated import RepeatedInputs, are_plain, pick
 from fastopt._intake.snapshot import Snapshot
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
@@ -11,6 +11,7 @@ __all__ = [
     "RepeatedInputs",
     "Snapshot",
     "are_plain",
+    "conforms",
     "is_array",
     "is_plain",
     "is_tensor",

@@ -36,7 +36,7 @@ class Snapshot:
 
     Args:
         arrays: The caller's arrays.
-        slots: PyTorch tensors that are laid out as those are. Only their extent is watched.
+        slots: PyTorch tensors kept beside those. Only their address and size are watched.
     """
 
     def __init__(self, arrays: Sequence[Any], slots: Sequence[Any] = ()) -> None:

@@ -14,12 +14,12 @@ import numpy as np
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._backend import backend_for
-from fastopt._intake import Call, are_plain
+from fastopt._intake import Call, are_plain, conforms
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
-from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors, are_dense_alike
-from fastopt_kernels.arrays import LARGEST, Array
+from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors
+from fastopt_kernels.arrays import LARGEST, Array, is_dense
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 
 __all__ = ["Coefficients", "Optimizer", "Rule", "Schedule", "Slot", "step_array"]
@@ -92,13 +92,14 @@ def step_array(
         arrays: list[Array] = []
         for name, value in zip(names, written, strict=False):
             arrays.append(call.written(name, value, arrays[0] if arrays else None))
-        grad = call.read("grad", grad, arrays[0], any_layout=call.would_tile(arrays[0]))
-        coefficients = rule.coefficients(lr, step, arrays[0].dtype)
-        # Views of tensors may be plain too. A converted gradient hides where the original lies.
-        if not (plain := are_plain([grad, *arrays]) and not grad.flags.owndata):
+        param, *slots = arrays
+        grad = call.read("grad", grad, param, any_layout=call.would_tile(param))
+        coefficients = rule.coefficients(lr, step, param.dtype)
+        plain = are_plain([grad, *arrays])  # As the views of PyTorch's tensors usually are.
+        if not plain or grad.flags.owndata:  # If it is a copy, the original may still overlap.
             call.refuse_overlaps()
         kernels = FIRST_ORDER.on(backend := call.backend)
-        dense = plain or (grad.dtype == arrays[0].dtype and are_dense_alike([*arrays, grad]))
+        dense = plain or (is_dense(param) and all(conforms(a, param) for a in (grad, *slots)))
         # One kernel cannot be interrupted, but the others write one array after another.
         with nullcontext() if dense and backend != "generic" else uninterrupted():
             (kernels.step if dense else kernels.step_strided)(coefficients, grad, arrays)

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import Call, RepeatedInputs, Snapshot, is_tensor, mark_changed, pick
+from fastopt._intake import Call, RepeatedInputs, Snapshot, conforms, is_tensor, mark_changed, pick
 from fastopt.first_order.clipping import clip_factor, fetch, joint_norm
 from fastopt.first_order.settings import FLAG, POSITIVE, CheckedSettings, optional
-from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
+from fastopt_kernels.arrays import Array, is_dense
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.interface.norms import NORMS
 from fastopt_kernels.table import Column
@@ -83,12 +83,6 @@ class _Batch(NamedTuple):
         return _Batch(self.dense, pick(self.indices, positions), self.params.take(positions), slots)
 
 
-def are_dense_alike(arrays: Sequence[Array]) -> bool:
-    """Whether one tensor's arrays can all be walked as one flat range."""
-    first, *others = arrays
-    return is_dense(first) and all(same_layout(first, a) and is_aligned(a) for a in others)
-
-
 class Tensors:
     """Parameters and their slots, checked once, and sorted into batches.
 
@@ -116,7 +110,7 @@ class Tensors:
                 }
                 self.params.append(param)
                 slots.append(views)
-                dense = are_dense_alike([param, *views.values()])
+                dense = is_dense(param) and all(conforms(view, param) for view in views.values())
                 alike.setdefault((param.dtype, dense, tuple(views)), []).append(index)
             self._inputs = RepeatedInputs([e.grad_label for e in entries], call.footprint())
             call.nothing_written()

@@ -24,10 +24,11 @@ from fastopt.first_order.settings import (
 Preset: TypeAlias = Literal["current", "classic"]
 
 _SHARED = {"mu0": 0.0, "beta": 0.999, "window": 20, "zero_debias": True, "sparsity_debias": False}
-_ON_NOW = ("log_smooth", "ramp", "adaptive_clip")
+_CLASSIC = {"log_smooth": False, "ramp": False, "adaptive_clip": False, "smooth_lr_mu": True}
+_CURRENT = {"log_smooth": True, "ramp": True, "adaptive_clip": True, "smooth_lr_mu": False}
 _PRESETS: dict[Preset, dict[str, Any]] = {
-    "current": {"lr0": 1e-4, "eps": 1e-6, "smooth_lr_mu": False, **dict.fromkeys(_ON_NOW, True)},
-    "classic": {"lr0": 0.1, "eps": 0.0, "smooth_lr_mu": True, **dict.fromkeys(_ON_NOW, False)},
+    "current": {"lr0": 1e-4, "eps": 1e-6, **_CURRENT, **_SHARED},
+    "classic": {"lr0": 0.1, "eps": 0.0, **_CLASSIC, **_SHARED},
 }
 
 # The saved keys of a `Tuning`.
@@ -54,7 +55,7 @@ class TunerSettings(CheckedSettings):
     @staticmethod
     def from_preset(arguments: Mapping[str, Any]) -> TunerSettings:
         """A constructor's arguments, with its preset's value for each that is None."""
-        preset = _SHARED | _PRESETS[_checks.choice("preset", arguments["preset"], _PRESETS)]
+        preset = _PRESETS[_checks.choice("preset", arguments["preset"], _PRESETS)]
         unset = {key: value for key, value in preset.items() if arguments[key] is None}
         return TunerSettings({**arguments, **unset})
 
@@ -93,13 +94,9 @@ class Tuning(NamedTuple):
     accumulators: Accumulators = Accumulators()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            **{
-                key: getattr(self, key)
-                for key in ("lr", "momentum", "steps", *_ESTIMATES, "recent")
-            },
-            "accumulators": {key: getattr(self.accumulators, key) for key in _ACCUMULATORS},
-        }
+        keys = ("lr", "momentum", "steps", *_ESTIMATES, "recent")
+        sums = {key: getattr(self.accumulators, key) for key in _ACCUMULATORS}
+        return {**{key: getattr(self, key) for key in keys}, "accumulators": sums}
 
     @staticmethod
     def loaded(saved: SavedFields) -> Tuning:
@@ -177,14 +174,13 @@ def _estimate(settings: TunerSettings, old: Tuning, measured: Measurement, scale
     if not math.isfinite(square_of_mean):
         raise OverflowError
     kappa = density if settings.sparsity_debias else 1.0
+    root_kappa = math.sqrt(kappa) + eps if settings.sparsity_debias else 1.0
     return old._replace(
         steps=steps,
         h_min=kappa * lowest,
         h_max=kappa * highest,
         variance=kappa * max(eps, mean_square - square_of_mean),
-        distance=distance_sum
-        / debias
-        / (math.sqrt(kappa) + eps if settings.sparsity_debias else 1),
+        distance=distance_sum / debias / root_kappa,
         recent=recent,
         accumulators=Accumulators._make([*sums, distance_sum]),
     )

@@ -135,7 +135,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             states: list[Any] = list(map(self.state.get, params))
             kept = _slot_tensors(states, slots)
             if kept is None:
-                params, states = self._members_among(params, slots, members.unsaved_states)
+                params, states = _members_among(params, states, slots, members.unsaved_states)
                 kept = _slot_tensors(states, slots)
             members.slots.extend(kept or ())
             members.params.extend(params)
@@ -143,22 +143,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             members.states.extend(states)
             members.group_indices.extend([index] * len(params))
         return members
-
-    def _members_among(
-        self, params: list[torch.Tensor], slots: Sequence[Slot], unsaved: States
-    ) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
-        """Those with all their slots, and those with a gradient, which are given what they lack."""
-        keys, members, states = {slot.key for slot in slots}, [], []
-        for param in params:
-            state = self.state.get(param)
-            if state is None or not state.keys() >= keys:
-                if param.grad is None:
-                    continue
-                fresh = {slot.key: torch.zeros_like(param).add_(slot.start) for slot in slots}
-                state = unsaved[param] = fresh | (state or {})
-            members.append(param)
-            states.append(state)
-        return members, states
 
     def _entries(self, members: Members, settings: list[Any]) -> list[Entry]:
         labels = {
@@ -182,6 +166,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 def outgrown_key(slot_key: str, like: torch.Tensor) -> str:
     """Where a state dict keeps sums in our own form, whose scale depends on the dtype."""
     return f"{slot_key}_outgrown_float{8 * like.itemsize}"
+
+
+def _members_among(
+    params: list[torch.Tensor], states: list[Any], slots: Sequence[Slot], unsaved: States
+) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
+    """Those with all their slots, and those with a gradient, which are given what they lack."""
+    keys, members, their_states = {slot.key for slot in slots}, [], []
+    for param, state in zip(params, states, strict=True):
+        if state is None or not state.keys() >= keys:
+            if param.grad is None:
+                continue
+            fresh = {slot.key: torch.zeros_like(param).add_(slot.start) for slot in slots}
+            state = unsaved[param] = fresh | (state or {})
+        members.append(param)
+        their_states.append(state)
+    return members, their_states
 
 
 def _slot_tensors(states: list[Any], slots: Sequence[Slot]) -> list[torch.Tensor] | None:

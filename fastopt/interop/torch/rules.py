@@ -114,7 +114,8 @@ class SGD(RuleOptimizer):
         super().__init__(locals())
 
     def _steps_taken(self, members: Members) -> list[int]:
-        return [int("momentum_buffer" in self.state.get(param, ())) for param in members.params]
+        new = set(map(id, members.unsaved_states))  # Hashing a tensor is slow.
+        return [0 if id(param) in new else 1 for param in members.params]
 
 
 class Adam(RuleOptimizer):

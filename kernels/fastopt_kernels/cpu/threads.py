@@ -54,7 +54,8 @@ _SPINS = 1500  # Some 50 µs: enough to bridge two kernels of one call, and then
 _BLOCK = 128
 _TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _CORE, _FLOAT_MODES = range(0, 64, 8)
 _STATE, _WAKE_UP, _CHUNKS_TAKEN = range(0, 24, 8)
-_IDLE, _INVITED, _WORKING, _AWAITED, _ASLEEP = np.arange(5)  # Numba compiles anew for an `int`.
+# NumPy's integers, since Numba would compile a callee anew for each Python constant.
+_IDLE, _INVITED, _WORKING, _AWAITED, _ASLEEP = np.arange(5)
 
 _SYMBOL = "fastopt_thread_team"
 _get_float_modes = types.ExternalFunction("fegetenv", types.intc(types.intp))
@@ -82,7 +83,7 @@ def most_threads() -> int:
 
 @numba.njit  # type: ignore[untyped-decorator]  # It cannot be cached.
 def _numba_threads() -> int:
-    """Called from Python, this would take a lock that forked processes share."""
+    """Compiled, because from Python this call takes a lock that forked processes share."""
     return numba.get_num_threads()  # type: ignore[no-any-return]
 
 
@@ -222,14 +223,14 @@ class _Team:
         self.size = 1
 
     def grow(self, size: int) -> None:
-        # Before any helper starts, so that none compiles while the interpreter exits or forks.
+        # Compile here, so that no helper is compiling when the interpreter exits or forks.
         helper = _help.compile((types.int64, types.int64))  # type: ignore[attr-defined]
         with self._growing:
             while self.size < size:
                 seat = self._add_seat(self.size)
                 self.size += 1
-                # `threading` would list the helpers, for programs that join every thread to hang
-                # on. A seat that no thread could be started for simply never accepts.
+                # Not `threading`: a program that joins every thread it lists would hang. If no
+                # thread can be started, the seat stays empty and the others do its share.
                 with contextlib.suppress(RuntimeError):
                     _thread.start_new_thread(helper, (self._job, seat))
 

@@ -62,7 +62,7 @@ class ResumeCheck:
                 if digest.shape in [each.shape for each in now] and not digest.is_among(now):
                     raise self._checkpoint.refusal(
                         f"{self._drawer.labels[name]} holds an array of shape {digest.shape} whose "
-                        "data have changed"
+                        "data have changed (if it does not use that array, take it out)"
                     )
 
     def check_samples(self, pool: Pool, witnesses: Witnesses) -> None:

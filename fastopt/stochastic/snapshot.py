@@ -21,6 +21,7 @@ Span = tuple[int, int]  # Addresses, from the first to beyond the last.
 
 # Classes are among these since cloudpickle would write a copy's attributes over the original's.
 _SHARED = (type, ModuleType, random.SystemRandom, type(threading.Lock()), type(threading.RLock()))
+_MANY_EXAMPLES = 1000
 
 
 class FunctionSnapshot:
@@ -30,7 +31,8 @@ class FunctionSnapshot:
         largest: Arrays with more elements are taken for data, and are not copied.
 
     Attributes:
-        shared: By id, the objects that every copy shares with the original.
+        shared: By id, the objects that every copy shares with the original. Of a long list of
+            examples, a copy has its own list, which it may shuffle, and shares the items.
         error: Why it cannot be copied, or None.
     """
 
@@ -66,10 +68,15 @@ class FunctionSnapshot:
         generator_types, global_generators = _generators()
         generators: dict[int, Any] = {}
         arrays: dict[int, Any] = {}
+        keeping_ids: list[Any] = []  # A list that pickling made would otherwise give up its id.
 
         def persistent_id(_: object, value: Any) -> int | None:
             if type(value) in (float, int, str):  # There may be millions.
                 return None
+            if _is_list_of_examples(value):
+                self.shared[id(value)] = list(value)
+                keeping_ids.append(value)
+                return id(value)
             if is_array(type(value)):
                 arrays[id(value)] = value
                 shared = math.prod(value.shape) > self.largest or _span(value) in aliased
@@ -97,10 +104,16 @@ class FunctionSnapshot:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, shared: dict[int, Any]) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._shared = shared
+        self._shared = {key: list(v) if type(v) is list else v for key, v in shared.items()}
 
     def persistent_load(self, key: int) -> Any:
         return self._shared[key]
+
+
+def _is_list_of_examples(value: Any) -> bool:
+    if type(value) is not list or len(value) <= _MANY_EXAMPLES:
+        return False
+    return isinstance(value[0], (tuple, list, dict)) or is_array(type(value[0]))
 
 
 def _is_parameter(array: Any) -> bool:

@@ -263,3 +263,18 @@ def test_a_baseline_that_seldom_moves_is_not_moved_by_measuring(monkeypatch):
     monkeypatch.setattr(statefulness, "_PROBE_SECONDS", 60)  # A busy machine draws few in time.
     run = stochastic_adam(Reinforce(every=50), X0, 60, n_variance_samples=3, **OPTIONS)
     assert_array_equal(run.x, stochastic_adam(Reinforce(every=50), X0, 60, **OPTIONS).x)
+
+
+def test_copies_share_the_examples_of_a_long_list_but_not_their_order():
+    def make():
+        uncopyable = (letter for letter in "ab")
+        examples = [(np.full(3, number), uncopyable) for number in range(2000)]
+
+        def grad(x, rng):
+            examples.append(examples.pop(0))
+            return x - examples[0][0]
+
+        return grad
+
+    run = stochastic_adam(make(), X0, 5, n_variance_samples=3, **OPTIONS)
+    assert_array_equal(run.x, stochastic_adam(make(), X0, 5, **OPTIONS).x)

@@ -1,7 +1,5 @@
 """A drop-in for the Adam loop published with Lee, Yu and Yang (NeurIPS 2018)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

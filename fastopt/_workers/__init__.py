@@ -1,7 +1,5 @@
 """Pools that map messages to results through one task: here, in processes, or on a Dask cluster."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

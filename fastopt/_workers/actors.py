@@ -1,7 +1,5 @@
 """Objects that live on a Dask cluster's workers, one on each, and are called in step."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

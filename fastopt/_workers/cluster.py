@@ -1,7 +1,5 @@
 """A pool on the workers of a Dask cluster."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib

@@ -1,7 +1,5 @@
 """How sampling and workers fail."""
 
-from __future__ import annotations
-
 import pickle
 import traceback
 from typing import Any

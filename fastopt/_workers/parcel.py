@@ -1,7 +1,5 @@
 """A task on its way to the workers, with the modules and settings that it has in this process."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import os

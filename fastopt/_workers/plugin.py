@@ -1,7 +1,5 @@
 """The part of a cluster pool that lives on Dask's workers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker

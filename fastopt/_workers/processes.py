@@ -4,8 +4,6 @@ pathos's own pools are cached between calls, pickle the function again for each 
 for ever if a worker dies. So this one uses only pathos's processes and pipes.
 """
 
-from __future__ import annotations
-
 import math
 import pickle
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """What every pool offers, and how results and failures travel back from a worker."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """The pool of one worker, which is this process."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Libraries' settings that change what a function computes, and that workers must share."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

@@ -4,8 +4,6 @@ A worker imports such a module, so that whatever the import opens or registers w
 exists there too. It then overwrites the module's variables with the values that they have here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import inspect

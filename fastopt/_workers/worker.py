@@ -1,7 +1,5 @@
 """The life of one worker process, and the parent's handle on it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

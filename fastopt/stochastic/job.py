@@ -1,7 +1,5 @@
 """The one loop that draws samples on workers, saves itself as it goes, and resumes."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress

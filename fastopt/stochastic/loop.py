@@ -1,7 +1,5 @@
 """Adam on sampled gradients, with their variance measured at every step."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from typing import Any

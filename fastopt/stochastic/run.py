@@ -1,7 +1,5 @@
 """What the sampling loop reports."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

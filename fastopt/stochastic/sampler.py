@@ -1,7 +1,5 @@
 """Drawing samples from a gradient function in this process, and checking them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The checked settings of the sampling loop."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """A user's function with all that it holds, to be copied within this process."""
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

@@ -4,8 +4,6 @@ Workers would each advance a copy of that state, so there such a function is ref
 process it drives its own path, and whatever is only measured is drawn from copies of it.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress

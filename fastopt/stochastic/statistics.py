@@ -1,7 +1,5 @@
 """The mean and the variances of a batch of gradient samples."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Comparing estimators along Adam's paths."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Arrays as the studies hold them: on the host, in float64."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Comparing estimators at one point."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A study's figures, as inference makes them and reports read them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal

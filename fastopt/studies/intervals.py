@@ -1,7 +1,5 @@
 """Estimates that come with a 95% confidence interval."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from fastopt_kernels.arrays import Array

@@ -1,7 +1,5 @@
 """The checked arguments that every study has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a study returns."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

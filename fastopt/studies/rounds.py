@@ -4,8 +4,6 @@ After each round every path is at the same step, so that is where a study is sav
 reported in part. The numbers do not depend on where the rounds end, which leaves that to the clock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """What the jobs of `measure` and `compare` share: the layout of their checkpoints."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial

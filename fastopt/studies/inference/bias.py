@@ -5,8 +5,6 @@ rounding, or of draws too rare to have come up. So a component's alarm counts on
 be its cause, and if all the alarms are set aside, the test is inconclusive.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ each is Σa / Σb over independent units (bins of samples, or whole replicates),
 serves for all. docs/studies.md gives its measured coverage.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple

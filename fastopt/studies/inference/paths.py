@@ -1,7 +1,5 @@
 """What the replicates of a study along paths found, taken together."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """From running sums to estimates, intervals and warnings."""
 
-from __future__ import annotations
-
 import functools
 import math
 import warnings

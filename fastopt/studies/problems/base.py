@@ -4,8 +4,6 @@ The estimators are those of Lee, Yu and Yang, "Reparameterization Gradient for N
 Models" (NeurIPS 2018). Each draws its ε first, so on one stream all three see the same z.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from abc import ABC, abstractmethod

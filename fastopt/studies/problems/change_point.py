@@ -1,7 +1,5 @@
 """A Poisson rate that changes once, at an unknown time."""
 
-from __future__ import annotations
-
 import math
 from importlib import resources
 from typing import Any

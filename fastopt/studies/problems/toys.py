@@ -1,7 +1,5 @@
 """Two small problems with a single jump, for which the variances have closed forms too."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

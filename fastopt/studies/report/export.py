@@ -1,7 +1,5 @@
 """A study as tidy CSV or JSON: one figure to a row, with the settings on every row."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,7 +1,5 @@
 """A study as a picture."""
 
-from __future__ import annotations
-
 import io
 from typing import Any
 

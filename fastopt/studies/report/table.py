@@ -1,11 +1,8 @@
 """A study as a table for people: plain text for terminals, and HTML for notebooks."""
 
-from __future__ import annotations
-
 import html
 import math
 import textwrap
-from typing import NamedTuple
 
 from fastopt.studies.estimate import BIASED_BELOW, Estimate, StudyFigures
 from fastopt.studies.intervals import Interval
@@ -13,38 +10,18 @@ from fastopt.studies.intervals import Interval
 _MISSING = "n/a"
 _WIDTH = 100
 
-
-class _Section(NamedTuple):
-    """Rows of cells. The first row is the header, and the first column names the estimator."""
-
-    rows: list[list[str]]
-
-    def as_text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
-        lines = [
-            "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-            for row in [self.rows[0], ["-" * width for width in widths], *self.rows[1:]]
-        ]
-        return "\n".join(lines)
-
-    def as_html(self) -> str:
-        def line(row: list[str], tag: str) -> str:
-            cells = (f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
-            return f"<tr>{''.join(cells)}</tr>"
-
-        body = "".join(line(row, "td") for row in self.rows[1:])
-        return f"<table><thead>{line(self.rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+Section = list[list[str]]  # Rows of cells. The first is the header, and each starts with a name.
 
 
 def as_text(study: StudyFigures) -> str:
     heading, *notes = (textwrap.fill(text, _WIDTH) for text in [_heading(study), *_notes(study)])
-    sections = [section.as_text() for section in _sections(study)]
+    sections = [_text_table(section) for section in _sections(study)]
     return "\n\n".join([heading, *sections, "\n".join(notes)])
 
 
 def as_html(study: StudyFigures) -> str:
     heading, *notes = (f"<p>{html.escape(text)}</p>" for text in [_heading(study), *_notes(study)])
-    sections = [section.as_html() for section in _sections(study)]
+    sections = [_html_table(section) for section in _sections(study)]
     # The classes keep MathJax from reading a name with dollar signs as a formula.
     body = "".join([heading, *sections, *notes])
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
@@ -53,6 +30,24 @@ def as_html(study: StudyFigures) -> str:
 def printable(name: str) -> str:
     """A name that keeps to one line and cannot steer a terminal."""
     return name if name.isprintable() else repr(name)
+
+
+def _text_table(rows: Section) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in [rows[0], ["-" * width for width in widths], *rows[1:]]
+    ]
+    return "\n".join(lines)
+
+
+def _html_table(rows: Section) -> str:
+    def line(row: list[str], tag: str) -> str:
+        cells = (f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line(row, "td") for row in rows[1:])
+    return f"<table><thead>{line(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
 
 
 def _heading(study: StudyFigures) -> str:
@@ -70,7 +65,7 @@ def _heading(study: StudyFigures) -> str:
     )
 
 
-def _sections(study: StudyFigures) -> list[_Section]:
+def _sections(study: StudyFigures) -> list[Section]:
     versus = f"ratio to {printable(study.settings['baseline'])}"
     main = [["estimator", "mean variance", versus, "bias"]]
     rows_in_mean = study.settings.get("n_samples" if "steps" in study.settings else "batch_size")
@@ -95,7 +90,7 @@ def _sections(study: StudyFigures) -> list[_Section]:
             parts.append([shown, printable(part), *map(_interval, variances)])
     if all(found.objective is None for found in study.values()):
         costs = [[row[0], *row[2:]] for row in costs]
-    return [_Section(rows) for rows in (main, means, norms, costs, parts) if len(rows) > 1]
+    return [rows for rows in (main, means, norms, costs, parts) if len(rows) > 1]
 
 
 def _lone_row_differs(found: Estimate) -> bool:

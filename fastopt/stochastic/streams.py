@@ -1,5 +1,7 @@
 """A random stream for each sample, which depends only on the seed, the step and the index."""
 
+from __future__ import annotations
+
 import random
 import sys
 import threading

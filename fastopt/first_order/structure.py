@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -31,10 +32,14 @@ class Structure:
     def refresh(self) -> list[Any]:
         """Read `values` again, since the caller may have put other arrays in the dict or list."""
         try:
-            self.values = [self._collection[key] for key in self.keys]
+            values = [self._collection[key] for key in self.keys]
         except LookupError as error:
             raise ValueError(f"{self._name} has lost an entry that it had ({error!r})") from None
-        return self.values
+        grown = not self._keyed and len(self._collection) > len(values)
+        if grown and any(map(operator.is_not, values, self.values)):
+            raise ValueError(f"{self._name} has grown, and its entries have changed places")
+        self.values = values
+        return values
 
     def labels(self, name: str) -> list[str]:
         """What to call each tensor of such a collection in an error."""

@@ -63,6 +63,17 @@ def test_a_parameter_that_no_longer_fits_is_refused(
     np.testing.assert_equal((params, optimizer.state_dict()), before)
 
 
+def test_a_list_may_grow_at_its_end_but_not_shift_its_parameters():
+    params = [np.ones(1)]
+    optimizer = fastopt.SGD(params, lr=0.5)
+    params.append(np.ones(1))
+    optimizer.step([[1]])
+    params.insert(0, np.ones(1))
+    with pytest.raises(ValueError, match="changed places"):
+        optimizer.step([[1]])
+    np.testing.assert_equal(params, [[1], [0.5], [1]])
+
+
 def test_a_parameter_without_slots_is_followed_when_it_is_resized():
     x = np.ones(1_000_000)
     optimizer = fastopt.SGD(x, lr=0.5)

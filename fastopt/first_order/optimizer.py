@@ -153,7 +153,7 @@ class ArrayOptimizer:
     def _call(self) -> Call:
         return Call(**{self._labels[0]: self._params.values[0]})
 
-    def _count_arrays(self) -> str:
+    def _params_repr(self) -> str:
         return "<1 array>" if len(self._labels) == 1 else f"<{len(self._labels)} arrays>"
 
 

@@ -147,7 +147,7 @@ class Optimizer(ArrayOptimizer):
     def __repr__(self) -> str:
         settings = {"lr": self.lr, **self._rule.as_dict(), **self._guard.as_dict()}
         listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        return f"{type(self).__name__}({self._count_arrays()}, {listed})"
+        return f"{type(self).__name__}({self._params_repr()}, {listed})"
 
     def _apply(self, tensors: Tensors, grads: list[Any], rate: float) -> StepInfo:
         def coefficients(taken: int, dtype: np.dtype[Any]) -> Coefficients:

@@ -91,6 +91,7 @@ class Tensors:
         exposed_slots: Those of their slots that the caller can reach, and so may change.
 
     Attributes:
+        call: Makes a `Call` on the parameters' device.
         params: The parameters as NumPy's or CuPy's arrays.
         snapshot: This object keeps addresses, so it is valid only while the snapshot holds.
     """

@@ -102,7 +102,7 @@ class YellowFin(Tuned, ArrayOptimizer):
 
     def __repr__(self) -> str:
         return (
-            f"YellowFin({self._count_arrays()}, steps={self.steps}, lr={self.lr:.3g}, "
+            f"YellowFin({self._params_repr()}, steps={self.steps}, lr={self.lr:.3g}, "
             f"momentum={self.momentum:.3g})"
         )
 

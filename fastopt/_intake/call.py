@@ -13,7 +13,7 @@ from fastopt._backend import backend_for
 from fastopt._intake import views
 from fastopt._intake.overlap import Footprint, overlaps_itself
 from fastopt._intake.streams import DeviceScope
-from fastopt_kernels.arrays import Array, is_aligned, is_dense, same_layout
+from fastopt_kernels.arrays import Array, ieee_silently, is_aligned, is_dense, same_layout
 from fastopt_kernels.interface import Backend, Family, Kernels
 from fastopt_kernels.interface.layouts import LAYOUTS
 
@@ -139,6 +139,8 @@ class Call:
         """The array, or else a copy, that `conforms` to `like`."""
         if conforms(array, like):
             return array
+        if like.flags.c_contiguous and not self.would_tile(like):
+            return _in_c_order(array, like.dtype)
         return self.copy(array, self.xp.empty_like(like, order="K" if is_dense(like) else "C"))
 
     def copy(self, source: Array, target: Array) -> Array:
@@ -231,6 +233,11 @@ def conforms(array: Array, like: Array) -> bool:
         return False
     follows_like = not like.flags.c_contiguous and is_dense(like)
     return same_layout(array, like) if follows_like else bool(array.flags.c_contiguous)
+
+
+@ieee_silently
+def _in_c_order(array: Array, dtype: DTypeLike) -> Array:
+    return array.astype(dtype, "C")
 
 
 def _from_numbers(name: str, value: object) -> Array:

@@ -101,7 +101,8 @@ class RepeatedInputs:
             for i, index in enumerate(indices):
                 if layouts[i] != self._fit_layouts[index] or not starts[i]:
                     given, starts[i] = starts[i], address(array_at(i))
-                    if not (dense and conforms(arrays[i], likes[i])):
+                    copied = given and starts[i] != given  # And so made to conform.
+                    if not (dense and (copied or conforms(arrays[i], likes[i]))):
                         strided.append(i)
                     elif starts[i] == given:
                         self._fit_layouts[index] = layouts[i]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastopt import _checks
@@ -12,6 +12,7 @@ from fastopt._intake import Call
 from fastopt.first_order.structure import Structure
 from fastopt_kernels.arrays import Array, is_dense, to_host
 from fastopt_kernels.interface.norms import NORMS
+from fastopt_kernels.table import Column
 
 
 def global_norm(arrays: Any) -> float:
@@ -31,7 +32,7 @@ def global_norm(arrays: Any) -> float:
     named = _named(arrays)
     with Call(**named) as call:
         views = [call.read(name, value, any_layout=True) for name, value in named.items()]
-        return _norm(call, _densified(call, views))
+        return _norm(call, _by_dtype(_densified(call, views)))
 
 
 def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
@@ -56,10 +57,11 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
         views = [call.written(name, value) for name, value in named.items()]
         call.refuse_overlaps()
         dense = _densified(call, views)
-        norm = _norm(call, dense)
+        groups = _by_dtype(dense)
+        norm = _norm(call, groups)
         if max_norm < norm < math.inf:
             with uninterrupted():
-                for group in _by_dtype(dense):
+                for group in groups:
                     NORMS.on(call.backend).scale(group, clip_factor(norm, max_norm))
                 for view, scaled in zip(views, dense, strict=True):
                     if scaled is not view:
@@ -95,14 +97,14 @@ def _densified(call: Call, arrays: list[Array]) -> list[Array]:
     return [a if is_dense(a) else call.copy(a, call.xp.empty_like(a)) for a in arrays]
 
 
-def _norm(call: Call, arrays: list[Array]) -> float:
-    norms = [NORMS.on(call.backend).global_norm(group) for group in _by_dtype(arrays)]
+def _norm(call: Call, groups: list[Column]) -> float:
+    norms = [NORMS.on(call.backend).global_norm(group) for group in groups]
     return joint_norm(fetch(call, norms))
 
 
-def _by_dtype(arrays: list[Array]) -> Iterable[list[Array]]:
+def _by_dtype(arrays: list[Array]) -> list[Column]:
     """The arrays that one kernel call can take together."""
     groups: dict[object, list[Array]] = {}
     for array in arrays:
         groups.setdefault(array.dtype, []).append(array)
-    return groups.values()
+    return list(map(Column.of, groups.values()))

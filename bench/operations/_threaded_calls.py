@@ -111,7 +111,7 @@ CALLS: dict[str, tuple[Callable[[int], Action], int]] = {
     "lbfgs_hv": (_lbfgs_hv, 400_000),
     "modified_damping": (_damping, 150_000),
     "minimize": (_minimize, 70_000),
-    "KBFGS": (_kbfgs, 150_000),
+    "KBFGS": (_kbfgs, 300_000),
     "dense_solve": (_dense_solve, 300_000),
     "sparse_solve": (_sparse_solve, 40_000),
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -84,15 +85,21 @@ class RepeatedInputs:
             conform: Copy every input that lacks the layout and dtype of its written array.
 
         Returns:
-            The arrays, and the positions of those that a dense kernel cannot take.
+            The arrays, and the positions of those that the dense kernel cannot take after all.
         """
+        if not dense:
+            names, read = pick(self._names, indices), partial(call.read, any_layout=not conform)
+            checked = Column.of(list(map(read, names, values, likes)))
+            call.refuse_inputs_in(self._footprint)
+            return checked, []
+
         arrays: dict[int, Array] = {}
         strided = []
 
         def array_at(i: int) -> Array:
             if i not in arrays:
                 name, like = self._names[indices[i]], likes[i]
-                any_layout = not conform and (not dense or call.would_tile(like))
+                any_layout = not conform and call.would_tile(like)
                 arrays[i] = call.read(name, values[i], like, any_layout=any_layout)
             return arrays[i]
 
@@ -102,7 +109,7 @@ class RepeatedInputs:
                 if layouts[i] != self._fit_layouts[index] or not starts[i]:
                     given, starts[i] = starts[i], address(array_at(i))
                     copied = given and starts[i] != given  # And so made to conform.
-                    if not (dense and (copied or conforms(arrays[i], likes[i]))):
+                    if not (copied or conforms(arrays[i], likes[i])):
                         strided.append(i)
                     elif starts[i] == given:
                         self._fit_layouts[index] = layouts[i]

@@ -17,7 +17,7 @@ from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.formulas.kbfgs import flushed
 from fastopt_kernels.interface.kbfgs import Blend
 
-_THREADED_FROM = 1 << 17
+_THREADED_FROM = 1 << 18
 _STRIP = 256  # The columns that a thread sums at once. Narrower strips are read slowly.
 
 

@@ -6,6 +6,7 @@ parameter and then its slots. Values in slots smaller than the least normal numb
 zero, since arithmetic on them is many times slower.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
@@ -49,6 +50,7 @@ class FirstOrder(Protocol):
 FIRST_ORDER = Family[FirstOrder]("first_order")
 
 
+@functools.lru_cache(maxsize=1)  # Strided tensors each ask for the same.
 def split_scale(scale: float) -> tuple[float, float]:
     """Two factors to apply in turn, since a clip factor can be too small for float32 to hold."""
     power_of_two = math.ldexp(1.0, math.frexp(scale)[1] // 2)

@@ -108,8 +108,7 @@ class RepeatedInputs:
             for i, index in enumerate(indices):
                 if layouts[i] != self._fit_layouts[index] or not starts[i]:
                     given, starts[i] = starts[i], address(array_at(i))
-                    copied = given and starts[i] != given  # And so made to conform.
-                    if not (copied or conforms(arrays[i], likes[i])):
+                    if not conforms(arrays[i], likes[i]):
                         strided.append(i)
                     elif starts[i] == given:
                         self._fit_layouts[index] = layouts[i]

@@ -6,6 +6,7 @@ import pytest
 import fastopt
 from tests.support.backends import only
 from tests.support.memory import peak_bytes
+from tests.support.optional import need
 
 SHAPES = [(9001,), (3001, 3), (33, 513), (515, 31), (7, 40, 3, 11), (1, 600, 1, 500)]
 
@@ -85,3 +86,11 @@ def test_a_transposed_float64_gradient_is_not_copied():
     optimizer = fastopt.Adam(x)
     optimizer.step(grad)
     assert peak_bytes(lambda: optimizer.step(grad)) < x.nbytes / 4
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [("f4", True), ("f8", False)])
+def test_a_tensor_that_is_widened_on_the_way_in_is_still_read_by_its_own_layout(dtype, transposed):
+    values = need("torch").arange(10_000).remainder(97).reshape(100, 100).bfloat16()
+    grad, x = values.T if transposed else values, np.zeros((100, 100), dtype)
+    fastopt.SGD([x], lr=1.0).step([grad])
+    np.testing.assert_array_equal(x, -grad.float().numpy())

@@ -1,15 +1,19 @@
 """Array intake: the one place where callers' arrays are checked, viewed and converted."""
 
 from fastopt._intake.call import FLOATS, Call, conforms
+from fastopt._intake.packing import Packing
 from fastopt._intake.repeated import RepeatedInputs, are_plain, pick
 from fastopt._intake.snapshot import Snapshot
+from fastopt._intake.trees import Tree
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
 
 __all__ = [
     "FLOATS",
     "Call",
+    "Packing",
     "RepeatedInputs",
     "Snapshot",
+    "Tree",
     "are_plain",
     "conforms",
     "is_array",

@@ -22,7 +22,7 @@ def global_norm(arrays: Any) -> float:
     it does not fit in a float64.
 
     Args:
-        arrays: An array, or a sequence or dict of arrays. Entries that are None are passed over.
+        arrays: An array, or nested dicts, lists and tuples of them. A None is passed over.
 
     Example:
         >>> import fastopt, numpy as np
@@ -42,7 +42,7 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
     the norm. If the norm is infinite or NaN, it is returned and the arrays are left alone.
 
     Args:
-        arrays: An array, or a sequence or dict of arrays. Entries that are None are passed over.
+        arrays: An array, or nested dicts, lists and tuples of them. A None is passed over.
         max_norm: The limit, above zero.
 
     Example:

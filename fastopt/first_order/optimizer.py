@@ -11,8 +11,9 @@ import numpy as np
 from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
 from fastopt._intake import Call
+from fastopt._intake.trees import require_keys
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.structure import Structure, require_keys
+from fastopt.first_order.structure import Structure
 from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
 from fastopt_kernels.arrays import Array, is_dense, namespace
 
@@ -39,7 +40,7 @@ def saved_schedule(name: str, saved: SavedFields, current: Schedule) -> Schedule
 
 
 class ArrayOptimizer:
-    """Steps the caller's array, or sequence or dict of arrays, and keeps slots beside each."""
+    """Steps the caller's array, or tree of arrays, and keeps slots beside each."""
 
     _SCHEDULE: ClassVar[str]  # Its keyword, which is also its saved key.
     _guard: Guard

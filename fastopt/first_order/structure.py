@@ -1,92 +1,64 @@
-"""The three ways to pass tensors: one array, a sequence of them, or a dict of them."""
+"""The tree of tensors that an optimizer was given, as the caller holds it now."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from fastopt._intake import is_array
+from fastopt._intake.trees import Branch, Tree, as_list, is_one_array
 
 
 class Structure:
-    """How a collection of tensors was passed, so that a second one can be matched to it.
+    """One array, a tree of arrays, or any iterable of trees, such as a module's parameters.
 
     Attributes:
-        keys: The dict's keys, or else positions.
+        keys: Each leaf's key in saved state: its own in a flat dict or list, or else its name.
         values: The tensors, in the order of `keys`.
     """
 
     def __init__(self, name: str, tensors: Any) -> None:
-        self._name = name
-        self._single = _is_one_array(tensors)
-        self._keyed = hasattr(tensors, "keys") and not self._single  # As `dict` decides.
-        if self._keyed:
-            self.values = list(tensors.values())
-        else:
-            self.values = [tensors] if self._single else _as_list(name, tensors)
-        self.keys = list(tensors) if self._keyed else list(range(len(self.values)))
-        indexable = hasattr(tensors, "__getitem__") and not self._single
-        self._collection = tensors if indexable else self.values
+        single = is_one_array(tensors)
+        if not single and not hasattr(tensors, "__getitem__"):
+            tensors = as_list(name, tensors)
+        self._name, self._tensors = name, tensors
+        self._tree = tree = Tree(name, tensors, split=not single)
+        self.values = tree.leaves(name, tensors)
+        places = zip(tree.paths, tree.names, strict=True)
+        self.keys = [0] if single else [path[0] if len(path) == 1 else n for path, n in places]
 
     def refresh(self) -> list[Any]:
-        """Read `values` again, since the caller may have put other arrays in the dict or list."""
+        """Read `values` again, since the caller may have put other arrays in a dict or list."""
+        if self._tree.root is None:
+            return self.values
+        grown: list[Branch] = []
         try:
-            values = [self._collection[key] for key in self.keys]
+            values = _reread(self._tree.root, self._tensors, grown)
         except LookupError as error:
             raise ValueError(f"{self._name} has lost an entry that it had ({error!r})") from None
-        grown = not self._keyed and len(self._collection) > len(values)
         if grown and any(map(operator.is_not, values, self.values)):
             raise ValueError(f"{self._name} has grown, and its entries have changed places")
         self.values = values
         return values
 
     def labels(self, name: str) -> list[str]:
-        """What to call each tensor of such a collection in an error."""
-        return [name] if self._single else [f"{name}[{key!r}]" for key in self.keys]
+        """What to call each tensor of such a tree in an error."""
+        return self._tree.labels(name)
 
     def match(self, name: str, tensors: Any) -> list[Any]:
-        """The tensors of a collection that mirrors this one, in the order of `keys`."""
-        if self._single:
-            return [tensors]
-        if self._keyed:
-            if not isinstance(tensors, Mapping):
-                kind = type(tensors).__name__
-                raise TypeError(f"{name} must be a dict, as {self._name} is; got {kind}")
-            require_keys(name, tensors, self.keys)
-            return [tensors[key] for key in self.keys]
-        if _is_one_array(tensors) or isinstance(tensors, Mapping):
-            kind = type(tensors).__name__
-            raise TypeError(f"{name} must be a sequence, as {self._name} is; got {kind}")
-        values = _as_list(name, tensors)
-        if len(values) != len(self.keys):
-            raise ValueError(
-                f"{name} has {len(values)} entries; it must have {len(self.keys)}, "
-                f"as {self._name} has"
-            )
-        return values
+        """The tensors of a tree that mirrors this one, in the order of `keys`."""
+        return self._tree.leaves(name, tensors)
 
 
-def require_keys(name: str, mapping: Mapping[Any, Any], keys: list[Any]) -> None:
-    """Refuse a dict that does not have one entry for each parameter."""
-    missing = [key for key in keys if key not in mapping]
-    if missing or len(mapping) != len(keys):
-        unknown = [key for key in mapping if key not in keys]
-        raise ValueError(
-            f"{name} must have an entry for each parameter and no other; "
-            f"missing {missing}, unknown {unknown}"
-        )
-
-
-def _is_one_array(tensors: object) -> bool:
-    # Iterating over an array-like need not give its values: a DataFrame gives its labels.
-    return is_array(tensors) or hasattr(tensors, "__array__")
-
-
-def _as_list(name: str, tensors: object) -> list[Any]:
-    if not isinstance(tensors, Iterable) or isinstance(tensors, (str, bytes, Set)):
-        raise TypeError(
-            f"{name} must be an array, or a sequence or dict of arrays; "
-            f"got {type(tensors).__name__}"
-        )
-    return list(tensors)
+def _reread(branch: Branch, collection: Any, grown: list[Branch]) -> list[Any]:
+    """The leaves now at a branch's keys. Lists that have got longer are added to `grown`."""
+    entries = [collection[key] for key in branch.keys]
+    if branch.kind is not dict and len(collection) > len(entries):
+        grown.append(branch)
+    if not any(branch.children):
+        return entries
+    leaves: list[Any] = []
+    for key, child, entry in zip(branch.keys, branch.children, entries, strict=True):
+        if child is not None and (entry is None or is_one_array(entry)):
+            raise LookupError(key)
+        leaves += [entry] if child is None else _reread(child, entry, grown)
+    return leaves

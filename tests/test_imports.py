@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # Each list runs from the top layer down. A module may import its own group and the layers below,
 # but no other group of its layer. It belongs to the longest name that it falls under.
-PACKAGES = [["bench"], ["fastopt"], ["fastopt_kernels"]]
+PACKAGES = [["fastopt_bench"], ["fastopt"], ["fastopt_kernels"]]
 FASTOPT = [
     ["fastopt.__main__"],
     ["fastopt.cli"],
@@ -40,7 +40,11 @@ KERNELS = [
 def imports():
     """For each module of the project, the project's modules that it names in an import."""
     files = {}
-    for folder in (ROOT / "fastopt", ROOT / "bench", ROOT / "kernels" / "fastopt_kernels"):
+    for folder in (
+        ROOT / "fastopt",
+        ROOT / "bench/fastopt_bench",
+        ROOT / "kernels/fastopt_kernels",
+    ):
         for path in folder.rglob("*.py"):
             parts = path.relative_to(folder.parent).with_suffix("").parts
             files[".".join(parts).removesuffix(".__init__")] = path

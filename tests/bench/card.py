@@ -34,4 +34,4 @@ def equip(cupy, monkeypatch):
         for name, value in additions.items():
             monkeypatch.setattr(module, name, value, raising=False)
     # On a real card, PyTorch would otherwise be timed by these events.
-    monkeypatch.setattr("bench.runner._torch_sees_a_card", lambda: False)
+    monkeypatch.setattr("fastopt_bench.runner._torch_sees_a_card", lambda: False)

@@ -1,6 +1,6 @@
 """A clock that tests drive, and results made up for rendering."""
 
-from bench.results import CaseResult, Conditions, Results, Verdict
+from fastopt_bench.results import CaseResult, Conditions, Results, Verdict
 
 
 class FakeClock:

@@ -1,6 +1,6 @@
-from bench.registry import BASELINE, discover
-from bench.runner import Plan, run_case
-from bench.timing import Effort
+from fastopt_bench.registry import BASELINE, discover
+from fastopt_bench.runner import Plan, run_case
+from fastopt_bench.timing import Effort
 
 
 def against(tmp_path, source):

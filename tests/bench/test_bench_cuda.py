@@ -1,7 +1,7 @@
 import sys
 from types import SimpleNamespace
 
-from bench import cli, machine, memory, results
+from fastopt_bench import cli, machine, memory, results
 from tests.bench import card
 from tests.support.backends import only
 from tests.support.optional import need

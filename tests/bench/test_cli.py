@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from bench import cli, machine, operations
-from bench.registry import Case, Size
+from fastopt_bench import cli, machine, operations
+from fastopt_bench.registry import Case, Size
 from fastopt_kernels.cores import usable_cores
 
 ROOT = Path(__file__).parents[2]
 
 FAMILY = """
-from bench.registry import Case, Contest, Rival, Size, Trial, operation
-from bench.targets import AtMost
+from fastopt_bench.registry import Case, Contest, Rival, Size, Trial, operation
+from fastopt_bench.targets import AtMost
 
 @operation(
     Case(AtMost("extra_bytes", 1e9), n=Size(1_000_000)),
@@ -45,7 +45,7 @@ def bench(tmp_path, monkeypatch, capsys):
         return cli.main(command.split()), *capsys.readouterr()
 
     yield run
-    sys.modules.pop("bench.operations.toy", None)
+    sys.modules.pop("fastopt_bench.operations.toy", None)
 
 
 def test_one_operation_is_run_by_its_name(bench):
@@ -119,11 +119,11 @@ def test_threads_are_set_before_any_pool_starts_and_optional_packages_are_not_ne
         import sys
         for name in ("pathos", "dask", "distributed", "optax", "jax", "matplotlib", "torch"):
             sys.modules[name] = None
-        from bench.cli import main
+        from fastopt_bench.cli import main
 
         assert "numpy" not in sys.modules
         assert main(["--list", "--device", "cuda", "--threads", "1"]) == 0
-        import bench.runner, numba, threadpoolctl
+        import fastopt_bench.runner, numba, threadpoolctl
 
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
         assert {numba.config.NUMBA_NUM_THREADS, *pools} == {1}
@@ -133,7 +133,7 @@ def test_threads_are_set_before_any_pool_starts_and_optional_packages_are_not_ne
 
 
 def test_without_a_card_cuda_is_refused_in_one_line():
-    script = "import sys, bench.cli; sys.exit(bench.cli.main(['--device', 'cuda']))"
+    script = "import sys, fastopt_bench.cli; sys.exit(fastopt_bench.cli.main(['--device', 'cuda']))"
     done = python(script, CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()

@@ -6,8 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from bench.operations import kbfgs
-from bench.runner import Plan, run_case
+from fastopt_bench.operations import kbfgs
+from fastopt_bench.runner import Plan, run_case
 from tests.support.optional import need
 
 

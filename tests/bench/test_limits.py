@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from bench import limit_loops
-from bench.limits import byte_limit
-from bench.registry import Sweep
+from fastopt_bench import limit_loops
+from fastopt_bench.limits import byte_limit
+from fastopt_bench.registry import Sweep
 
 STEP = Sweep(1000, reads=1, updates=3)
 

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from bench import memory
+from fastopt_bench import memory
 
 
 def test_a_small_temporary_is_seen():

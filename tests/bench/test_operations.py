@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from bench.registry import Case, discover
-from bench.runner import Plan, run_case
+from fastopt_bench.registry import Case, discover
+from fastopt_bench.runner import Plan, run_case
 from tests.bench import card
 from tests.support.backends import only
 

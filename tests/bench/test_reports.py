@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from bench import markdown, results, terminal, units
-from bench.results import Verdict
+from fastopt_bench import markdown, results, terminal, units
+from fastopt_bench.results import Verdict
 from tests.bench.support import case_result, results_of
 from tests.support.optional import need
 
@@ -94,7 +94,7 @@ def test_durations_pick_their_unit_after_rounding(seconds, text):
 
 def test_the_plot_takes_the_fastest_outside_rival_and_keeps_losses(tmp_path):
     need("matplotlib")
-    from bench import plot
+    from fastopt_bench import plot
 
     won, lost = case_result(), case_result("n=1000", ours=4e-3, verdicts=[])
     won.figures["fastopt variant"] = won.figures["generic"] = {"seconds": 1e-4}

@@ -3,13 +3,13 @@ import math
 import numpy as np
 import pytest
 
-from bench import runner
-from bench.data import relative_error
-from bench.registry import Case, Contest, Limit, Operation, Report, Rival, Size, Trial
-from bench.runner import Plan, run_case
-from bench.targets import AtMost, Finite, ShareOfLimit, Speedup
-from bench.timing import Effort
 from fastopt._backend import backend_for
+from fastopt_bench import runner
+from fastopt_bench.data import relative_error
+from fastopt_bench.registry import Case, Contest, Limit, Operation, Report, Rival, Size, Trial
+from fastopt_bench.runner import Plan, run_case
+from fastopt_bench.targets import AtMost, Finite, ShareOfLimit, Speedup
+from fastopt_bench.timing import Effort
 from tests.bench.support import FakeClock
 
 

@@ -3,9 +3,9 @@ from statistics import median
 
 import pytest
 
-from bench import clocks
-from bench.registry import Report, Trial
-from bench.timing import GLANCE, Contender, Effort, spread, take_turns
+from fastopt_bench import clocks
+from fastopt_bench.registry import Report, Trial
+from fastopt_bench.timing import GLANCE, Contender, Effort, spread, take_turns
 from tests.bench.support import FakeClock
 
 

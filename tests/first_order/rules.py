@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastopt
-from bench.operations._rules import RULES, RuleRow
+from fastopt_bench.operations._rules import RULES, RuleRow
 
 
 class Setting(NamedTuple):

@@ -7,8 +7,8 @@ import pytest
 import scipy.optimize
 
 import fastopt
-from bench.problems import MORE_GARBOW_HILLSTROM, logistic_regression
 from fastopt import SolverStatus
+from fastopt_bench.problems import MORE_GARBOW_HILLSTROM, logistic_regression
 from tests.minimize.objectives import CENTRE, START, bowl, float32_regression, on, rosenbrock
 from tests.quasi_newton.curvature_support import positive_definite
 from tests.support.backends import only

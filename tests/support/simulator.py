@@ -28,7 +28,8 @@ _arrays_by_address = {}
 
 def run_simulated(*modules):
     """What is wrong with each case of these modules, or None, by the case's name."""
-    path = os.pathsep.join([str(_ROOT), str(_ROOT / "kernels"), os.environ.get("PYTHONPATH", "")])
+    folders = [_ROOT, _ROOT / "kernels", _ROOT / "bench", os.environ.get("PYTHONPATH", "")]
+    path = os.pathsep.join(map(str, folders))
     environment = os.environ | {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": path}
     command = [sys.executable, "-m", __spec__.name, *modules]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

@@ -1,0 +1,1 @@
+"""The benchmark, which `fastopt bench` runs. Its public names are in `fastopt.bench`."""

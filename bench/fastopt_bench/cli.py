@@ -1,0 +1,142 @@
+"""The command line. It loads no numerical library until the thread count has been set."""
+
+import argparse
+import importlib.util
+import math
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastopt_bench import machine, results, terminal
+from fastopt_bench.registry import Case, Operation, discover
+from fastopt_bench.results import Results
+from fastopt_bench.selection import Selection
+from fastopt_kernels.cores import usable_cores
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 if anything raised, and 2 for a request that cannot be met. A miss is no error."""
+    argv = sys.argv[1:] if argv is None else argv
+    options = _parser().parse_intermixed_args(argv)
+    try:
+        return _obey(options, shlex.join(["python", "-m", "bench", *argv]))
+    except (OSError, ValueError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+
+
+def _obey(options: argparse.Namespace, command: str) -> int:
+    _check_outputs(options)
+    selection = Selection(options.names, options.k)
+    if options.load:
+        found = results.load(options.load)
+        found.cases = selection.saved(found.cases)
+        print("\n".join(map(terminal.case_table, found.cases)))
+    else:
+        chosen = _get_ready(options, selection)
+        if options.list:
+            print("\n".join(_listed(operation, case) for operation, case in chosen))
+            return 0
+        found = _run(chosen, options, command)
+    print(terminal.summary(found.cases))
+    _write_outputs(found, options)
+    return int(any(case.failures for case in found.cases))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Time fastopt's public calls beside their rivals and their byte limits.",
+    )
+    add = parser.add_argument_group("what to run").add_argument
+    add("names", nargs="*", metavar="NAME", help="operations or families (default: all)")
+    add("-k", default="", metavar="TEXT", help="only cases with this in their title, as n=1e6")
+    add("--list", action="store_true", help="show the cases and their targets, and stop")
+    add("--long", action="store_true", help="include the cases that take minutes")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--no-rivals", action="store_true", help="time only fastopt and the byte limit")
+    add("--baseline", type=_checkout, metavar="DIR", help="also time the fastopt in this checkout")
+    group = parser.add_argument_group("how to run it")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--scale", type=_positive, default=1, metavar="X", help="use X times as much data")
+    add("--tiny", action="store_true", help="use tiny sizes, only to see that everything runs")
+    add = group.add_argument
+    add("--threads", type=int, metavar="N", help="threads for every contender (default: all cores)")
+    add("--effort", type=int, default=1, metavar="N", help="take N times as many turns")
+    add = parser.add_argument_group("results").add_argument
+    add("--json", type=Path, metavar="FILE", help="save every figure, with hardware and versions")
+    add("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups (needs matplotlib)")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="show saved runs instead of running")
+    return parser
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
+def _checkout(text: str) -> Path:
+    if not Path(text, "fastopt", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of fastopt")
+    return Path(text).resolve()
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Find out now, not after minutes of timing, that the results cannot be written."""
+    for path in filter(None, (options.json, options.markdown, options.plot)):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib, which is not installed")
+
+
+def _get_ready(options: argparse.Namespace, selection: Selection) -> list[tuple[Operation, Case]]:
+    cores = usable_cores()
+    options.threads = cores if options.threads is None else options.threads
+    if not 1 <= options.threads <= cores:
+        raise ValueError(f"--threads must be from 1 to {cores}, the cores available")
+    if options.effort < 1:
+        raise ValueError("--effort must be at least 1")
+    machine.level_the_field(options.threads)
+    if options.device == "cuda" and not options.list and (reason := machine.why_no_card()):
+        raise ValueError(f"cannot time on a card, because {reason}")
+    return selection.cases(discover(), device=options.device, long=options.long or options.list)
+
+
+def _listed(operation: Operation, case: Case) -> str:
+    title = f"{operation.family}: {operation.name} {case.name()}{' (--long)' if case.long else ''}"
+    return "\n    ".join([title, *(target.describe() for target in case.targets)])
+
+
+def _run(
+    chosen: Sequence[tuple[Operation, Case]], options: argparse.Namespace, command: str
+) -> Results:
+    from fastopt_bench.runner import Plan, run_case
+    from fastopt_bench.timing import Effort
+
+    effort = Effort().times(options.effort)
+    plan = Plan(options.scale, options.tiny, not options.no_rivals, effort, options.baseline)
+    found = Results([], [])
+    for operation, case in chosen:
+        found.cases.append(run_case(operation, case, plan))
+        print(terminal.case_table(found.cases[-1]), flush=True)
+        found.conditions = [machine.describe(command, options.device, options.threads)]
+        if options.json:  # After every case, so that an interrupted run keeps what it measured.
+            results.save(found, options.json)
+    return found
+
+
+def _write_outputs(found: Results, options: argparse.Namespace) -> None:
+    if options.json:
+        results.save(found, options.json)
+    if options.markdown:
+        from fastopt_bench import markdown
+
+        markdown.write(found, options.markdown)
+    if options.plot:
+        from fastopt_bench import plot
+
+        plot.draw(found, options.plot)

@@ -1,0 +1,1 @@
+"""One module for each family. Every `@operation` in them is found by `registry.discover`."""

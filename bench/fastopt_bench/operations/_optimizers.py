@@ -1,0 +1,204 @@
+"""Parameters and gradients, and each library's optimizer set up to step them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastopt_bench.data import copy_to, normal, to_numpy
+from fastopt_bench.limits import byte_limit
+from fastopt_bench.registry import Limit, Rival, Sweep, Trial
+
+_SAMPLED = 10_000
+_GENERIC_UP_TO = 10_000_000  # On the host, its temporaries would take most of the run's time.
+
+
+@functools.lru_cache(maxsize=2)
+def _random(n: int, seed: int) -> NDArray[Any]:
+    """Shared by successive cases of one size, and so never written."""
+    return normal(n, "float32", seed=seed)
+
+
+class Weights:
+    """Random float32 parameters of these sizes, and a gradient for each.
+
+    A trial's result is a sample of the parameters after its first step, and then one of the moment
+    that it names. Adam's first step is ±lr whatever the gradient's scale, so only the moment would
+    show that clipping had been left out.
+    """
+
+    def __init__(self, sizes: Sequence[int], device: str) -> None:
+        self.device = device
+        self.size = sum(sizes)
+        self.suit_generic = device != "cpu" or self.size <= _GENERIC_UP_TO
+        self.params = [_random(n, 2 * i) for i, n in enumerate(sizes)]
+        self.grads = [_random(n, 2 * i + 1) for i, n in enumerate(sizes)]
+
+    def copies(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+        return [copy_to(self.device, array) for array in arrays]
+
+    def zeros(self) -> Any:
+        """A moment for the first parameter."""
+        return copy_to(self.device, np.zeros(self.params[0].shape, "float32"))
+
+    def sample(self, arrays: Sequence[Any]) -> NDArray[np.float64]:
+        """Evenly spaced elements. A float64 step over them all would take longer than the case."""
+        stride = self.size // _SAMPLED + 1
+        return np.concatenate([to_numpy(array[::stride]) for array in arrays], dtype=np.float64)
+
+    def grad_norm(self) -> float:
+        squares = (np.einsum("i,i", grad, grad, dtype=np.float64) for grad in self.grads)
+        return float(np.sqrt(sum(squares)))
+
+    def limit(self, *, updates: int, reads_first: int = 0) -> Limit:
+        """A pass that reads the gradient and updates some arrays, perhaps after one that reads."""
+        first = [Sweep(self.size, reads=reads_first)] if reads_first else []
+        step = Sweep(self.size, reads=1, updates=updates)
+        return byte_limit(*first, step, dtype="float32", device=self.device)
+
+    def tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+        import torch
+
+        return [torch.tensor(array, device=self.device) for array in arrays]
+
+    def torch_parameters(self) -> list[Any]:
+        """Copies of the parameters that carry copies of their gradients."""
+        params = self.tensors(self.params)
+        for param, grad in zip(params, self.tensors(self.grads), strict=True):
+            param.requires_grad_().grad = grad
+        return params
+
+
+def fastopt_trial(weights: Weights, make: Callable[[Any], Any], moment: str | None) -> Trial:
+    """One of our optimizer classes, which `make` builds from the parameters."""
+    params, grads = weights.copies(weights.params), weights.copies(weights.grads)
+    optimizer = make(params)
+
+    def result() -> list[NDArray[np.float64]]:
+        if moment is None:
+            return [weights.sample(params)]
+        states = optimizer.state_dict()["params"].values()
+        return [weights.sample(params), weights.sample([state[moment] for state in states])]
+
+    return Trial(lambda: optimizer.step(grads), result)
+
+
+def torch_rival(
+    weights: Weights,
+    make: Callable[[Any, list[Any]], Any],
+    moment: str,
+    *,
+    name: str = "torch",
+    clip_to: float | None = None,
+) -> Rival:
+    """A `torch.optim.Optimizer`, which `make` builds from `torch.optim` and the parameters."""
+
+    def prepare() -> Trial:
+        import torch
+
+        params = weights.torch_parameters()
+        optimizer = make(torch.optim, params)
+
+        def clip_and_step() -> None:
+            # This rewrites the gradients whatever their norm, so every call does the same work.
+            torch.nn.utils.clip_grad_norm_(params, clip_to or 0)
+            optimizer.step()
+
+        def result() -> list[NDArray[np.float64]]:
+            moments = [optimizer.state[param][moment] for param in params]
+            return [weights.sample(params), weights.sample(moments)]
+
+        return Trial(optimizer.step if clip_to is None else clip_and_step, result)
+
+    return Rival(name, prepare, needs=["torch"])
+
+
+def optax_rivals(weights: Weights, make: Callable[[Any], Any], moment: str) -> list[Rival]:
+    """On the host, the transformation that `make` builds from the module `optax`."""
+
+    def build(optax: Any) -> Trial:
+        import jax
+
+        transformation = make(optax)
+
+        def step(carried: Any, grads: Any) -> Any:
+            params, state = carried
+            updates, state = transformation.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        def result(carried: Any) -> list[NDArray[np.float64]]:
+            params, state = carried
+            return [
+                weights.sample([np.asarray(array) for array in arrays])
+                for arrays in (params, optax.tree_utils.tree_get(state, moment))
+            ]
+
+        params = jax_copies(weights.params)
+        state = jax.jit(transformation.init)(params)  # Or each shape is compiled on its own.
+        return jitted(step, (params, state), weights.grads, result)
+
+    return with_optax(weights, build)
+
+
+def with_optax(weights: Weights, build: Callable[[Any], Trial]) -> list[Rival]:
+    """The rival that `build` makes from the module `optax`; on a card, none."""
+
+    def prepare() -> Trial:
+        import optax
+
+        return build(optax)
+
+    return [Rival("optax", prepare, needs=["jax", "optax"])] if weights.device == "cpu" else []
+
+
+def jax_copies(arrays: Sequence[NDArray[Any]]) -> list[Any]:
+    import jax
+
+    return list(jax.device_put(list(arrays), jax.devices("cpu")[0], may_alias=False))
+
+
+def jitted(
+    step: Callable[[Any, Any], Any],
+    carried: Any,
+    grads: Sequence[NDArray[Any]],
+    result: Callable[[Any], Any],
+) -> Trial:
+    """Repeat `carried = step(carried, grads)`, with the buffers donated so that XLA reuses them."""
+    import jax
+
+    compiled, placed = jax.jit(step, donate_argnums=0), jax_copies(grads)
+    # Results come back committed to a device. Inputs that were not would compile a second time.
+    carried = jax.device_put(carried, jax.devices("cpu")[0])
+
+    def run() -> None:
+        nonlocal carried
+        carried = jax.block_until_ready(compiled(carried, placed))
+
+    return Trial(run, lambda: result(carried))
+
+
+def in_place_adam(params: list[Any]) -> Callable[[list[Any]], None]:
+    """Adam with its usual settings as a careful user writes it in NumPy, with no temporaries."""
+    lr, beta1, beta2, eps = 1e-3, 0.9, 0.999, 1e-8
+    states = [[np.zeros_like(param) for _ in range(3)] for param in params]
+    steps = itertools.count(1)
+
+    def step(grads: list[Any]) -> None:
+        t = next(steps)
+        root = math.sqrt(1 - beta2**t)
+        for x, g, (m, v, scratch) in zip(params, grads, states, strict=True):
+            m *= beta1
+            m += np.multiply(g, 1 - beta1, out=scratch)
+            v *= beta2
+            np.square(g, out=scratch)
+            v += np.multiply(scratch, 1 - beta2, out=scratch)
+            np.sqrt(v, out=scratch)
+            scratch += eps * root
+            np.divide(m, scratch, out=scratch)
+            x -= np.multiply(scratch, lr * root / (1 - beta1**t), out=scratch)
+
+    return step

@@ -1,0 +1,243 @@
+"""First-order steps, norms and optimizers, all in float32."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastopt
+from fastopt_bench.limits import byte_limit
+from fastopt_bench.operations._optimizers import (
+    Weights,
+    fastopt_trial,
+    jax_copies,
+    jitted,
+    optax_rivals,
+    torch_rival,
+    with_optax,
+)
+from fastopt_bench.operations._rules import (
+    LARGE,
+    LEVEL_WITH_TORCH,
+    LR,
+    MEDIUM,
+    NO_TEMPORARY,
+    RULES,
+    RuleRow,
+    Timing,
+    on_a_card,
+)
+from fastopt_bench.registry import Case, Contest, Operation, Rival, Size, Sweep, Trial, operation
+from fastopt_bench.targets import ShareOfLimit, Speedup
+
+WEIGHT_DECAY, MAX_NORM = 1e-2, 1.0
+BETA1, BETA2, EPS = 0.9, 0.999, 1e-8
+THROUGH_TORCH = "fastopt.interop.torch"
+_our_adamw = partial(fastopt.AdamW, lr=LR, weight_decay=WEIGHT_DECAY)
+
+
+@operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), on_a_card())
+def adam_moments(n: int, device: str = "cpu") -> Contest:
+    """Adam's two float32 moments, beside PyTorch's in-place operations and jitted optax."""
+    weights = Weights([n], device)
+
+    def sampled(*moments: Any) -> list[Any]:
+        return [weights.sample([moment]) for moment in moments]
+
+    def ours() -> Trial:
+        (grad,), m, v = weights.copies(weights.grads), weights.zeros(), weights.zeros()
+        return Trial(lambda: fastopt.adam_moments(grad, m, v), lambda: sampled(m, v))
+
+    def pytorch() -> Trial:
+        (grad,) = weights.tensors(weights.grads)
+        m, v = grad.new_zeros(n), grad.new_zeros(n)
+
+        def run() -> None:
+            m.lerp_(grad, 1 - BETA1)
+            v.mul_(BETA2).addcmul_(grad, grad, value=1 - BETA2)
+
+        return Trial(run, lambda: sampled(m, v))
+
+    def jitted_optax(optax: Any) -> Trial:
+        def step(moments: Any, grads: Any) -> Any:
+            update = optax.tree_utils.tree_update_moment
+            return [update(grads[0], moments[0], BETA1, 1), update(grads[0], moments[1], BETA2, 2)]
+
+        zeros = jax_copies([weights.zeros()] * 2)
+        return jitted(step, zeros, weights.grads, lambda m: sampled(*map(np.asarray, m)))
+
+    def exact() -> list[Any]:
+        g = weights.sample(weights.grads)
+        return [(1 - BETA1) * g, (1 - BETA2) * g * g]
+
+    return Contest(
+        ours,
+        rivals=[Rival("torch", pytorch, needs=["torch"]), *with_optax(weights, jitted_optax)],
+        generic=weights.suit_generic,
+        limit=weights.limit(updates=2),
+        exact=exact,
+    )
+
+
+def _step_function(rule: RuleRow, timing: Timing, n: int, device: str = "cpu") -> Contest:
+    weights, keywords = Weights([n], device), {"lr": LR, **timing.keywords}
+    starts = rule.slots(keywords)
+    step_function = getattr(fastopt, f"{rule.name.lower()}_step")
+
+    def ours() -> Trial:
+        x, grad = weights.copies(weights.params + weights.grads)
+        slots, steps = [weights.zeros() + start for start in starts.values()], itertools.count(1)
+        return Trial(
+            lambda: step_function(x, grad, *slots, step=next(steps), **keywords),
+            lambda: [weights.sample([x]), weights.sample(slots[:1])],
+        )
+
+    def pytorch(optim: Any, params: list[Any]) -> Any:
+        fastest = "fused" if device in timing.fused_on else "foreach"
+        return getattr(optim, rule.name)(params, **keywords, **{fastest: True})
+
+    def exact() -> list[Any]:
+        x, grad = weights.sample(weights.params), weights.sample(weights.grads)
+        slots = [np.full_like(x, start) for start in starts.values()]
+        with fastopt.use_backend("generic"):
+            step_function(x, grad, *slots, step=1, **keywords)
+        return [x, slots[0]]
+
+    return Contest(
+        ours,
+        rivals=[
+            torch_rival(weights, pytorch, next(iter(starts))),
+            *optax_rivals(weights, timing.optax, timing.optax_slot),
+        ],
+        generic=weights.suit_generic,
+        limit=weights.limit(updates=1 + len(starts)),
+        exact=exact,
+    )
+
+
+for _rule in RULES:
+    if _rule.timing:
+        _name, _build = f"{_rule.name.lower()}_step", partial(_step_function, _rule, _rule.timing)
+        _options = "".join(f" with {key} {value}" for key, value in _rule.timing.keywords.items())
+        _caption = f"A float32 {_rule.name} step{_options}, beside PyTorch's fastest and optax."
+        globals()[_name] = Operation(_name, "first_order", _caption, _build, _rule.timing.cases)
+
+
+@operation(Case(n=MEDIUM), Case(n=LARGE), on_a_card())
+def global_norm(n: int, device: str = "cpu") -> Contest:
+    """A float32 gradient's norm. fastopt sums in float64, and the rivals in float32."""
+    weights = Weights([n], device)
+
+    def ours() -> Trial:
+        grads = weights.copies(weights.grads)
+        return Trial(lambda: fastopt.global_norm(grads))
+
+    def pytorch() -> Trial:
+        from torch.nn.utils import get_total_norm
+
+        grads = weights.tensors(weights.grads)
+        return Trial(lambda: float(get_total_norm(grads)))
+
+    def jitted_optax(optax: Any) -> Trial:
+        import jax
+
+        norm, grads = jax.jit(optax.tree_utils.tree_norm), jax_copies(weights.grads)
+        return Trial(lambda: float(norm(grads)))
+
+    blas = Rival("numpy", lambda: Trial(lambda: np.linalg.norm(weights.grads[0])))
+    return Contest(
+        ours,
+        rivals=[
+            Rival("torch", pytorch, needs=["torch"]),
+            *with_optax(weights, jitted_optax),
+            *([blas] if device == "cpu" else []),
+        ],
+        generic=weights.suit_generic,
+        limit=byte_limit(Sweep(n, reads=1), dtype="float32", device=device),
+        exact=weights.grad_norm,
+    )
+
+
+@operation(Case(Speedup(1.3, over="torch"), NO_TEMPORARY, n=LARGE), on_a_card(LEVEL_WITH_TORCH))
+def clipped_adamw(n: int, device: str = "cpu") -> Contest:
+    """`AdamW` with `max_grad_norm` in float32, beside `clip_grad_norm_` and then the fused step."""
+    weights = Weights([n], device)
+
+    def chain(optax: Any) -> Any:
+        return optax.chain(optax.clip_by_global_norm(MAX_NORM), _optax_adamw(optax))
+
+    return Contest(
+        lambda: fastopt_trial(weights, partial(_our_adamw, max_grad_norm=MAX_NORM), "exp_avg"),
+        rivals=[
+            torch_rival(weights, _fused_adamw, "exp_avg", clip_to=MAX_NORM),
+            *optax_rivals(weights, chain, "mu"),
+        ],
+        generic=weights.suit_generic,
+        limit=weights.limit(reads_first=1, updates=3),
+        exact=lambda: _first_adam_step(
+            weights, WEIGHT_DECAY, grad_scale=min(1, MAX_NORM / weights.grad_norm())
+        ),
+    )
+
+
+_SPACINGS: dict[str, Callable[..., Any]] = {"geometric": np.geomspace, "even": np.linspace}
+_TENSORS = Size(200, tiny=2)
+_OVER_MANY = (Speedup(1.8, over="torch"), Speedup(1.3, over="torch", of=THROUGH_TORCH))
+
+
+@operation(
+    Case(*_OVER_MANY, tensors=_TENSORS, spacing="geometric"),
+    Case(*_OVER_MANY, tensors=_TENSORS, spacing="even"),
+    # XLA takes a quarter of a minute to compile a step of this many shapes.
+    Case(tensors=_TENSORS, spacing="geometric", optax=True, long=True),
+    Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),
+)
+def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "cpu") -> Contest:
+    """`AdamW` over many float32 tensors, of 64 to 50,000 elements, in a random order."""
+    sizes = _SPACINGS[spacing](64, 50_000, tensors).round().astype(int)
+    weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), device)
+
+    def through_torch(_: Any, params: list[Any]) -> Any:
+        from fastopt.interop.torch import AdamW
+
+        return AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY)
+
+    return Contest(
+        lambda: fastopt_trial(weights, _our_adamw, "exp_avg"),
+        rivals=[
+            torch_rival(weights, through_torch, "exp_avg", name=THROUGH_TORCH),
+            torch_rival(weights, _fused_adamw, "exp_avg"),
+            *(optax_rivals(weights, _optax_adamw, "mu") if optax else []),
+        ],
+        generic=weights.suit_generic,
+        limit=weights.limit(updates=3),
+        exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
+    )
+
+
+@operation(Case(n=MEDIUM), Case(ShareOfLimit(0.8), NO_TEMPORARY, n=LARGE), on_a_card())
+def yellowfin(n: int, device: str = "cpu") -> Contest:
+    """A float32 `YellowFin` step: a pass over the gradient and its average, then the update."""
+    weights = Weights([n], device)
+    return Contest(
+        lambda: fastopt_trial(weights, lambda params: fastopt.YellowFin(params, lr0=LR), None),
+        generic=weights.suit_generic,
+        limit=weights.limit(reads_first=2, updates=3),
+        exact=lambda: [weights.sample(weights.params) - LR * weights.sample(weights.grads)],
+    )
+
+
+def _fused_adamw(optim: Any, params: list[Any]) -> Any:
+    return optim.AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY, fused=True)
+
+
+def _optax_adamw(optax: Any) -> Any:
+    return optax.adamw(LR, weight_decay=WEIGHT_DECAY)
+
+
+def _first_adam_step(weights: Weights, decay: float, grad_scale: float = 1.0) -> list[Any]:
+    """The parameters and the first moment. At t = 1 the corrected moments are g and g²."""
+    x, g = weights.sample(weights.params), grad_scale * weights.sample(weights.grads)
+    return [x - LR * (g / (np.abs(g) + EPS) + decay * x), (1 - BETA1) * g]

@@ -1,0 +1,195 @@
+"""Whole loops, in which fastopt's threads take turns with those of another library."""
+
+import functools
+import itertools
+import math
+import operator
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import fastopt
+from fastopt_bench.clocks import wait_for_idle_threads
+from fastopt_bench.data import normal
+from fastopt_bench.operations._optimizers import in_place_adam
+from fastopt_bench.operations._threaded_calls import CALLS, Action
+from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from fastopt_bench.targets import AtMost, Speedup
+
+_TURN_SECONDS = 0.015
+_WIDTH = Size(1024, tiny=8, power=2)
+_SMALL_BATCH, _LARGE_BATCH = Size(32, tiny=4, power=0), Size(128, tiny=4, power=0)
+
+
+@operation(
+    *(
+        Case(
+            AtMost("worst", 1.15),
+            call=name,
+            n=Size(n * growth, tiny=256),
+            rounds=Size(15, tiny=1, power=0),
+            once=True,
+        )
+        for name, (_, n) in CALLS.items()
+        for growth in (1, 10)
+    )
+)
+def in_turn(call: str, n: int, rounds: int) -> Contest:
+    """A call and each library's matrix product in turn: the time over that with one kernel thread.
+
+    The time shown is that of the loop with NumPy.
+    """
+
+    def ours() -> Trial:
+        kernel, products = CALLS[call][0](n), _products()
+        for action in (kernel, *products.values()):
+            action()
+
+        def run() -> Report:
+            times = {name: _race(kernel, product, rounds) for name, product in products.items()}
+            ratios = {name: ratio for name, (_, ratio) in times.items()}
+            return Report(times["numpy"][0], ratios | {"worst": max(ratios.values())})
+
+        return Trial(run)
+
+    return Contest(ours, needs=["torch", "jax"])
+
+
+def _products() -> dict[str, Action]:
+    """The gradient of a linear layer, which each library spreads over its threads."""
+    import jax
+    import torch
+
+    def gradient(X: Any, W: Any) -> Any:
+        return X.T @ (X @ W)
+
+    arrays = normal((64, 512), "float32", seed=0), normal((512, 512), "float32", seed=1)
+    jitted, placed = jax.jit(gradient), jax.device_put(arrays, jax.devices("cpu")[0])
+    return {
+        "numpy": functools.partial(gradient, *arrays),
+        "torch": functools.partial(gradient, *map(torch.tensor, arrays)),
+        "jax": lambda: jitted(*placed).block_until_ready(),
+    }
+
+
+def _race(kernel: Action, product: Action, rounds: int) -> tuple[float, float]:
+    """The loop's seconds, and the median of their ratio to those with a single kernel thread."""
+    import numba
+
+    wait_for_idle_threads()
+    usual = numba.get_num_threads()
+    turns: list[list[float]] = [[], []]
+    try:
+        for round_ in range(rounds):
+            for serial in (round_ % 2, 1 - round_ % 2):
+                numba.set_num_threads(1 if serial else usual)
+                turns[serial].append(_mean_seconds(lambda: (kernel(), product())))
+    finally:
+        numba.set_num_threads(usual)
+    return median(turns[0]), median(map(operator.truediv, *turns))
+
+
+def _mean_seconds(action: Action, seconds: float = _TURN_SECONDS) -> float:
+    """The mean, since a median of calls would hide the few that wait for a whole time slice."""
+    action()
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds or not calls:
+        action()
+        calls += 1
+    return elapsed / calls
+
+
+@operation(
+    Case(Speedup(1.7, over="numpy"), width=_WIDTH, batch=_SMALL_BATCH),
+    Case(width=_WIDTH, batch=_LARGE_BATCH),  # The gradient alone is two thirds of NumPy's step.
+)
+def numpy_network(width: int, batch: int) -> Contest:
+    """A training step of a 64-n-n-10 NumPy network on the digits: `Adam`, or NumPy in place."""
+
+    def training(make: Callable[[list[Any]], Callable[[list[Any]], object]]) -> Trial:
+        params, batches = _initial_parameters(width), itertools.cycle(_batches(batch))
+        step = make(params)
+        return _training_trial(lambda: step(_gradients(params, *next(batches))))
+
+    return Contest(
+        lambda: training(lambda params: fastopt.Adam(params).step),
+        rivals=[Rival("numpy", lambda: training(in_place_adam))],
+        needs=["sklearn"],
+    )
+
+
+@operation(
+    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_SMALL_BATCH),
+    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_LARGE_BATCH),
+)
+def torch_network(width: int, batch: int) -> Contest:
+    """The same network in PyTorch, with `interop.torch.AdamW` or with `fused=True`."""
+
+    def training(fused: bool) -> Trial:
+        import torch
+        from torch.nn.functional import cross_entropy
+
+        from fastopt.interop.torch import AdamW
+
+        params = [torch.tensor(array, requires_grad=True) for array in _initial_parameters(width)]
+        optimizer = torch.optim.AdamW(params, fused=True) if fused else AdamW(params)
+        batches = itertools.cycle([tuple(map(torch.tensor, pair)) for pair in _batches(batch)])
+        W1, b1, W2, b2, W3, b3 = params
+
+        def step() -> None:
+            images, labels = next(batches)
+            optimizer.zero_grad()
+            hidden = b2.addmm(b1.addmm(images, W1).relu(), W2).relu()
+            loss: Any = cross_entropy(b3.addmm(hidden, W3), labels)
+            loss.backward()
+            optimizer.step()
+
+        return _training_trial(step)
+
+    return Contest(
+        lambda: training(fused=False),
+        rivals=[Rival("torch", lambda: training(fused=True))],
+        needs=["torch", "sklearn"],
+    )
+
+
+def _training_trial(step: Action) -> Trial:
+    return Trial(lambda: Report(_mean_seconds(step, 2 * _TURN_SECONDS)))
+
+
+def _batches(size: int) -> list[tuple[Any, Any]]:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    images = (images / 16).astype("float32")
+    starts = range(0, len(labels) - size + 1, size)
+    return [(images[i : i + size], labels[i : i + size]) for i in starts]
+
+
+def _initial_parameters(width: int) -> list[Any]:
+    params = []
+    for seed, shape in enumerate(itertools.pairwise((64, width, width, 10))):
+        weights = normal(shape, "float32", seed=seed) * math.sqrt(2 / shape[0])
+        params += [weights, np.zeros(shape[1], "float32")]
+    return params
+
+
+def _gradients(params: list[Any], images: Any, labels: Any) -> list[Any]:
+    """Backpropagation of the mean cross-entropy through ReLU layers."""
+    weights, biases, inputs = params[::2], params[1::2], [images]
+    for W, b in zip(weights[:-1], biases, strict=False):
+        inputs.append(np.maximum(inputs[-1] @ W + b, 0))
+    logits = inputs[-1] @ weights[-1] + biases[-1]
+    delta = np.exp(logits - logits.max(axis=1, keepdims=True))
+    delta /= delta.sum(axis=1, keepdims=True)
+    delta[np.arange(len(labels)), labels] -= 1
+    delta /= len(labels)
+    grads: list[Any] = []
+    for W, h in zip(weights[::-1], inputs[::-1], strict=True):
+        grads = [h.T @ delta, delta.sum(axis=0), *grads]
+        if h is not images:
+            delta = (delta @ W.T) * (h > 0)
+    return grads

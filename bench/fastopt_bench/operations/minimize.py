@@ -1,0 +1,169 @@
+"""`minimize`: its time outside the objective, and how many evaluations it needs."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+import fastopt
+from fastopt_bench.data import copy_to, normal
+from fastopt_bench.limits import byte_limit
+from fastopt_bench.problems import MORE_GARBOW_HILLSTROM, Problem, logistic_regression
+from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Sweep, Trial, operation
+from fastopt_bench.targets import AtMost, Speedup
+
+_MEMORY = 10
+_GTOL = 1e-5
+_ITERATIONS = Size(25, tiny=2, power=0)
+_FASTER = (Speedup(4, over="scipy"), Speedup(2, over="torch"))
+
+
+class _TimedQuadratic:
+    """An objective that is too ill-conditioned to finish early, and that times itself."""
+
+    def __init__(self, curvatures: Any, *, blas: bool) -> None:
+        self._curvatures = curvatures
+        self._blas = blas
+        self._calls: list[tuple[float, float]] = []
+
+    def __call__(self, x: Any) -> tuple[float, Any]:
+        begun = time.perf_counter()
+        gradient = self._curvatures * x
+        value = float(gradient @ x if self._blas else np.einsum("i,i", gradient, x)) / 2
+        self._calls.append((begun, time.perf_counter()))
+        return value, gradient
+
+    def trial(self, solve: Callable[[int], int], iterations: int) -> Trial:
+        """Time the iterations that follow the filling of the history.
+
+        `solve(maxiter)` returns the number of iterations that it made. A shorter run first tells
+        at which evaluation the clock is to start.
+        """
+        filling = solve(_MEMORY + 1)
+        first = len(self._calls) - 1
+
+        def run() -> Report:
+            self._calls.clear()
+            timed = solve(filling + iterations) - filling
+            gaps = (begun - ended for (_, ended), (begun, _) in pairwise(self._calls[first:]))
+            return Report(seconds=sum(gaps) / timed)
+
+        return Trial(run)
+
+
+@operation(
+    Case(Speedup(1.3, over="scipy"), n=Size(10), iterations=_ITERATIONS),
+    Case(n=Size(100), iterations=_ITERATIONS),
+    Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS),
+    Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS, blas=True, long=True),
+    Case(n=Size(10_000_000), iterations=_ITERATIONS, blas=True, device="cuda"),
+)
+def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str = "cpu") -> Contest:
+    """Time an L-BFGS iteration outside the objective: float64, with a full history of 10 pairs.
+
+    With `blas` the objective calls BLAS, whose idle threads then spin against the solver's.
+    The limit only reads the history twice, as every contender must.
+    """
+    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
+
+    def ours() -> Trial:
+        fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
+        options: dict[str, Any] = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
+
+        def solve(maxiter: int) -> int:
+            return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)
+
+        return fun.trial(solve, iterations)
+
+    def scipy() -> Trial:
+        from scipy.optimize import minimize
+
+        fun = _TimedQuadratic(curvatures, blas=blas)
+
+        def solve(maxiter: int) -> int:
+            options = {"gtol": 0, "ftol": 0, "maxiter": maxiter, "maxcor": _MEMORY}
+            return int(minimize(fun, x0, jac=True, method="L-BFGS-B", options=options).nit)
+
+        return fun.trial(solve, iterations)
+
+    def pytorch() -> Trial:
+        import torch
+
+        on_host = device == "cpu"
+        weights = curvatures if on_host else torch.tensor(curvatures, device=device)
+        fun = _TimedQuadratic(weights, blas=blas)
+
+        def solve(maxiter: int) -> int:
+            x = torch.tensor(x0, device=device)
+            optimizer: Any = torch.optim.LBFGS(
+                [x],
+                max_iter=maxiter,
+                max_eval=25 * maxiter,
+                tolerance_grad=0,
+                tolerance_change=0,
+                history_size=_MEMORY,
+                line_search_fn="strong_wolfe",
+            )
+
+            def closure() -> float:
+                value, gradient = fun(x.numpy() if on_host else x)
+                x.grad = torch.as_tensor(gradient)
+                return value
+
+            optimizer.step(closure)
+            return int(optimizer.state[x]["n_iter"])
+
+        return fun.trial(solve, iterations)
+
+    host_rivals = [Rival("scipy", scipy)] if device == "cpu" else []
+    history = Sweep(n, reads=2 * _MEMORY)
+    return Contest(
+        ours,
+        rivals=[*host_rivals, Rival("torch", pytorch, needs=["torch"])],
+        limit=byte_limit(history, history, dtype="float64", device=device),
+    )
+
+
+_AS_FEW = (AtMost("evaluations", 1.15, times="scipy"), AtMost("unsolved", 0))
+
+
+@operation(
+    Case(*_AS_FEW, method="lbfgs", problems=Size(19, tiny=2, power=0), once=True),
+    Case(AtMost("unsolved", 0), method="bfgs", problems=Size(19, tiny=2, power=0), once=True),
+)
+def minimize_evaluations(method: Literal["lbfgs", "bfgs"], problems: int) -> Contest:
+    """Evaluations to reach max|g| <= 1e-5 on 16 Moré-Garbow-Hillstrom problems and 3 regressions.
+
+    The regressions are logistic, on real data. SciPy runs L-BFGS-B with `ftol=0`, or BFGS.
+    """
+    regressions = map(logistic_regression, ("wine", "breast_cancer", "digits"))
+    chosen = [*MORE_GARBOW_HILLSTROM, *regressions][:problems]
+
+    def counted(solve: Callable[[Problem], Any]) -> Trial:
+        def run() -> Report:
+            results = [solve(problem) for problem in chosen]
+            evaluations = sum(result.nfev for result in results)
+            unsolved = sum(not abs(result.jac).max() <= _GTOL for result in results)
+            return Report(figures={"evaluations": evaluations, "unsolved": unsolved})
+
+        return Trial(run)
+
+    def ours(problem: Problem) -> Any:
+        return fastopt.minimize(problem.fun, problem.x0, jac=True, method=method, gtol=_GTOL)
+
+    def scipy(problem: Problem) -> Any:
+        from scipy.optimize import minimize
+
+        name, options = ("L-BFGS-B", {"ftol": 0}) if method == "lbfgs" else ("BFGS", {})
+        return minimize(
+            problem.fun, problem.x0, jac=True, method=name, options={"gtol": _GTOL, **options}
+        )
+
+    def compiled() -> Trial:
+        trial = counted(ours)
+        trial.run()  # Or the single timed call would be mostly compilation.
+        return trial
+
+    return Contest(compiled, [Rival("scipy", lambda: counted(scipy))], needs=["sklearn"])

@@ -1,0 +1,265 @@
+"""Overlapping group lasso, on the synthetic data of Chen, Lin, Kim, Carbonell and Xing (2012)."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastopt import primal_dual
+from fastopt_bench.data import copy_to, normal
+from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from fastopt_bench.targets import AtMost, Speedup
+
+_GROUP, _SHARED = 100, 10
+_GAP = 1e-6
+_MOST_STEPS = 2_000
+
+Watcher = Callable[[Any], None]
+Solver = Callable[[int, Watcher | None], Any]
+"""Does its set-up and takes so many steps, showing each x to the watcher. It returns the last."""
+
+
+class _Data:
+    """Groups of 100 consecutive variables, of which neighbours share 10."""
+
+    def __init__(self, n: int, groups: int, lam: float, dtype: str = "float64") -> None:
+        self.members = np.arange(groups)[:, None] * (_GROUP - _SHARED) + np.arange(_GROUP)
+        self.p = int(self.members.max()) + 1
+        self.lam, self.radius = lam, lam * math.sqrt(_GROUP)
+        j = np.arange(self.p)
+        truth = -((-1.0) ** j) * np.exp(-j / 100)
+        self.A = normal((n, self.p), dtype, seed=0)
+        self.b = self.A @ truth.astype(dtype) + normal(n, dtype, seed=1)
+
+    def solve(self, **keywords: Any) -> Any:
+        penalty = primal_dual.GroupLasso(self.lam, self.members)
+        return primal_dual.solve(self.A, self.b, penalty, progress=False, **keywords)
+
+    def objective(self, x: Any) -> float:
+        residual = self.A @ x - self.b
+        penalty = self.radius * np.linalg.norm(x[self.members], axis=1).sum()
+        return float(0.5 * residual @ residual + penalty)
+
+    def rough_norm(self) -> float:
+        """‖A‖ for a rival, from a few power steps and a margin.
+
+        SciPy's `svds` would handicap it: SciPy has a BLAS of its own, whose idle threads would
+        then spin against NumPy's for the whole solve.
+        """
+        vector = normal(self.p, "float64", seed=2)
+        for _ in range(10):
+            vector = (self.A @ (vector / np.linalg.norm(vector))) @ self.A
+        return 1.05 * math.sqrt(np.linalg.norm(vector))
+
+
+def _fastopt(data: _Data) -> Solver:
+    def solve(steps: int, watch: Watcher | None) -> Any:
+        callback = None if watch is None else lambda state: watch(state.x)
+        return data.solve(tol=0.0, maxiter=steps, callback=callback).x
+
+    return solve
+
+
+def _copt(data: _Data) -> Solver:
+    """Adaptive three-operator splitting, over the odd and the even groups, which are disjoint."""
+    import copt
+
+    def loss(x: Any, return_gradient: bool = True) -> Any:
+        residual = data.A @ x - data.b
+        value = 0.5 * residual @ residual
+        return (value, residual @ data.A) if return_gradient else value
+
+    def prox_of(members: Any) -> Callable[[Any, float], Any]:
+        # Vectorised, which copt's own GroupL1 is not.
+        def prox(x: Any, step: float) -> Any:
+            blocks, shrunk = x[members], x.copy()
+            threshold = step * data.radius
+            norms = np.maximum(np.linalg.norm(blocks, axis=1, keepdims=True), threshold)
+            shrunk[members] = blocks * (1 - threshold / norms)
+            return shrunk
+
+        return prox
+
+    def solve(steps: int, watch: Watcher | None) -> Any:
+        return copt.minimize_three_split(
+            loss,
+            np.zeros(data.p),
+            prox_of(data.members[::2]),
+            prox_of(data.members[1::2]),
+            tol=0,
+            max_iter=steps,
+            h_Lipschitz=0,  # Lets the step grow, which was the fastest setting.
+            callback=None if watch is None else lambda state: watch(state["x"]),
+        ).x
+
+    return solve
+
+
+def _pyproximal(data: _Data) -> Solver:
+    """Chambolle-Pock on K = [A; cD], with c and the ratio of its steps tuned for these data."""
+    # PyLops would import CuPy's linear algebra, which fails where there is no cuBLAS.
+    os.environ.setdefault("CUPY_PYLOPS", "0")
+    import pylops
+    import pyproximal
+    from pyproximal.optimization.primaldual import PrimalDual
+    from scipy.sparse import csr_array
+
+    n, m = len(data.b), data.members.size
+    share, ratio = 0.7, 12.0  # The best of a grid search.
+
+    def solve(steps: int, watch: Watcher | None) -> Any:
+        norm = data.rough_norm()
+        c = share * norm / math.sqrt(2)
+        D = csr_array((np.full(m, c), data.members.T.ravel(), np.arange(m + 1)), (m, data.p))
+        K = pylops.VStack([pylops.MatrixMult(data.A), pylops.MatrixMult(D)])
+        terms = [pyproximal.L2(b=data.b), pyproximal.L21(ndim=_GROUP, sigma=data.radius / c)]
+        step = 1 / (norm * math.hypot(1, share))
+        return PrimalDual(
+            pyproximal.Box(),
+            pyproximal.VStack(terms, nn=[n, m]),
+            K,
+            np.zeros(data.p),
+            tau=step / ratio,
+            mu=step * ratio,
+            niter=steps,
+            callback=watch,
+        )
+
+    return solve
+
+
+class _ReachedError(Exception):
+    pass
+
+
+def _steps_to_gap(solve: Solver, gap: Callable[[Any], float]) -> int:
+    steps = 0
+
+    def watch(x: Any) -> None:
+        nonlocal steps
+        steps += 1
+        if gap(x) <= _GAP:
+            raise _ReachedError
+
+    with contextlib.suppress(_ReachedError):
+        solve(_MOST_STEPS, watch)
+    return steps
+
+
+@operation(
+    Case(
+        Speedup(2, over=["pyproximal", "copt"]),
+        AtMost("gap", _GAP),
+        n=Size(1_000, tiny=200, power=2),
+        groups=Size(22, tiny=2, power=2),
+    )
+)
+def group_lasso_solve(n: int, groups: int) -> Contest:
+    """Set-up and steps to a relative gap of 1e-6, for overlapping groups with λ = 10.
+
+    Each solver is told how many steps it needs, which an untimed run finds. "fastopt certified" is
+    the default call, which is not told, and goes on until it can vouch for the gap.
+    """
+    data = _Data(n, groups, lam=10.0)
+    optimum = data.solve(tol=1e-10).fun
+
+    def gap(x: Any) -> float:
+        return float(data.objective(x) / optimum - 1)
+
+    def report(solve: Callable[[], tuple[Any, int]]) -> Trial:
+        def run() -> Report:
+            start = time.perf_counter()
+            x, steps = solve()
+            seconds = time.perf_counter() - start
+            if not figures:  # Once, or the gap's product would leave BLAS's threads spinning.
+                figures.update(steps=steps, gap=gap(x))
+            return Report(seconds, figures)
+
+        figures: dict[str, float] = {}
+        return Trial(run)
+
+    def told(make: Callable[[_Data], Solver]) -> Callable[[], Trial]:
+        def prepare() -> Trial:
+            solve = make(data)
+            steps = _steps_to_gap(solve, gap)
+            return report(lambda: (solve(steps, None), steps))
+
+        return prepare
+
+    def certified() -> tuple[Any, int]:
+        result = data.solve()
+        return result.x, result.nit
+
+    return Contest(
+        told(_fastopt),
+        rivals=[
+            Rival("fastopt certified", lambda: report(certified)),
+            Rival("pyproximal", told(_pyproximal), needs=["pyproximal"]),
+            Rival("copt", told(_copt), needs=["copt"]),
+        ],
+    )
+
+
+_PAPER: dict[str, Any] = {
+    "n": Size(5_000, tiny=60, power=2),
+    "groups": Size(100, tiny=2, power=2),
+}
+_STEPS = Size(20, tiny=1, power=0)
+_NEAR_ITS_PRODUCTS = AtMost("seconds", 1.2, times="products")
+
+
+@operation(
+    Case(_NEAR_ITS_PRODUCTS, **_PAPER, steps=_STEPS, dtype="float64"),
+    Case(_NEAR_ITS_PRODUCTS, **_PAPER, steps=_STEPS, dtype="float32", long=True),
+    Case(**_PAPER, steps=_STEPS, dtype="float64", device="cuda"),
+    Case(**_PAPER, steps=_STEPS, dtype="float32", device="cuda"),
+)
+def group_lasso_iteration(
+    n: int, groups: int, steps: int, dtype: str, device: str = "cpu"
+) -> Contest:
+    """One step, with its share of the checks, at the paper's size of 5000 × 9010, with λ = 1."""
+    data = _Data(n, groups, lam=1.0, dtype=dtype)
+    if device != "cpu":
+        data.A, data.b = copy_to(device, data.A), copy_to(device, data.b)
+
+    def stepping(method: str) -> Callable[[], Trial]:
+        def run() -> Report:
+            # Both ends are checks, at which a card has finished its work.
+            clock: dict[int, float] = {}
+            data.solve(
+                method=method,
+                tol=0.0,
+                maxiter=interval + steps,
+                check_every=interval,
+                callback=lambda state: clock.setdefault(state.step, time.perf_counter()),
+            )
+            return Report((clock[interval + steps] - clock[interval]) / steps)
+
+        interval = min(10, steps)
+        return lambda: Trial(run)
+
+    def products() -> Trial:
+        x = copy_to(device, normal(data.p, dtype, seed=2))
+        return Trial(lambda: (data.A @ x) @ data.A)
+
+    return Contest(
+        stepping("auto"),
+        rivals=[Rival("fastopt restarted", stepping("restarted")), Rival("products", products)],
+        generic=device != "cpu",
+    )
+
+
+@operation(Case(AtMost("gap_bound", _GAP), **_PAPER, once=True, long=True))
+def group_lasso_paper(n: int, groups: int) -> Contest:
+    """The default call, set-up included, at the paper's size of 5000 × 9010, with λ = 1."""
+    data = _Data(n, groups, lam=1.0)
+
+    def run() -> Report:
+        result = data.solve()
+        return Report(figures={"steps": result.nit, "gap_bound": result.error})
+
+    return Contest(lambda: Trial(run))

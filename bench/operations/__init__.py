@@ -1,1 +1,0 @@
-"""One module for each family. Every `@operation` in them is found by `bench.registry.discover`."""

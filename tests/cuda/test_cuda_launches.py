@@ -1,7 +1,5 @@
 """What the public calls cost a card, and the shapes at which the kernels change their plan."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -71,7 +69,9 @@ def test_blocks_that_take_several_tiles_miss_none(cuda_backend, monkeypatch):
     assert float(norms.global_norm(on_device[0])) == pytest.approx(expected[0], rel=1e-14)
 
 
-@pytest.mark.parametrize("most_blocks", [1056, 3], ids=["full grid", "blocks loop"])
+@pytest.mark.parametrize(
+    "most_blocks", [statistics.MOST_PARTIALS, 3], ids=["full grid", "blocks loop"]
+)
 @pytest.mark.parametrize(
     ("shape", "launches"),
     [
@@ -116,22 +116,14 @@ def test_launches_go_to_the_current_stream(cuda_backend):
         assert fastopt.global_norm(cuda_backend.array([3.0, 4.0])) == 5
 
 
-def test_small_grids_are_not_warned_of_and_numba_keeps_its_setting(cuda_backend):
-    before = runtime.settings.CUDA_LOW_OCCUPANCY_WARNINGS
-    with warnings.catch_warnings(action="error"):
-        fastopt.global_norm(cuda_backend.array([3.0, 4.0]))
-    assert before == runtime.settings.CUDA_LOW_OCCUPANCY_WARNINGS
-
-
 @only("cuda-forwards", "cuda-card")
 def test_a_kernel_compiled_earlier_is_loaded_from_disk(backend, monkeypatch):
     values = backend.array([3.0, 4.0])
     fastopt.global_norm(values)
     fresh = runtime.jit_kernel(norms._norm_tiles.dispatcher.py_func)
     monkeypatch.setattr(norms._norm_tiles, "dispatcher", fresh)
-    runtime._configured.cache_clear()
+    monkeypatch.setattr(norms._norm_tiles, "loaded", {})
     assert fastopt.global_norm(values) == 5
-    runtime._configured.cache_clear()
     assert (len(fresh._cache_hits), len(fresh._cache_misses)) == (1, 0)
 
 

@@ -12,8 +12,8 @@ from tests.support.strict_cupy.activity import counting
 from tests.support.strict_cupyx.scipy import sparse
 
 # What the stand-in's modules import for their own use.
-TOOLS = {"ContextVar", "SimpleNamespace", "activity", "itertools", "np", "scipy", "strict_cupy"}
-TOOLS |= {"on_device", "unwrapped"}
+TOOLS = {"defaultdict", "SimpleNamespace", "activity", "itertools", "np", "scipy", "strict_cupy"}
+TOOLS |= {"on_device", "threading", "unwrapped"}
 
 
 def missing_from(real, stand_in):

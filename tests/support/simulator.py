@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from fastopt_kernels import arrays, selfcheck
+from fastopt_kernels.cuda.parameters import Narrowed
 from fastopt_kernels.selfcheck.comparison import disagreement
 from tests.support import strict_cupy
 
@@ -171,18 +172,20 @@ def _install():
         is_launch = threading.current_thread() is threading.main_thread()
         return in_kernel_modules(function, simulated_cuda) if is_launch else nullcontext()
 
-    def configured(kernel, blocks, stream):
-        return lambda *arguments: kernel.dispatcher[blocks, runtime.BLOCK](*_checked(arguments))
+    def queue(kernel, blocks, arguments):
+        kernel.dispatcher[blocks, runtime.BLOCK](*_checked(arguments))
 
     simulator.kernel.swapped_cuda_module = swapped
     simulator.kernel.BlockManager.run = _run_block
     simulator.kernelapi.FakeCUDAShared.array = _shared_array
-    runtime._configured = configured
+    runtime.Kernel.queue = queue
     strict_cupy.ndarray.data = property(_recorded_address)
     arrays.DEVICE_MODULE = strict_cupy.__name__
 
 
 def _checked(value):
+    if isinstance(value, Narrowed):
+        return value.cast()
     if isinstance(value, tuple):
         return tuple.__new__(type(value), map(_checked, value))
     if isinstance(value, strict_cupy.ndarray):

@@ -38,8 +38,11 @@ from fastopt_kernels.cuda.runtime import (
     thread_index,
 )
 
-MOST_PARTIALS = 1056
-"""Eight blocks for each multiprocessor of an H100. It is fixed, so the bits suit every card."""
+MOST_PARTIALS = 528
+"""Four blocks for each multiprocessor of an H100, which all run at once with up to 64 registers.
+
+More would end on a part-filled wave. The number is fixed, so that the bits suit every card.
+"""
 
 Squares = tuple[float, float, float]
 NO_SQUARES: Squares = (0.0, 0.0, 0.0)

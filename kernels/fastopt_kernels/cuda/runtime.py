@@ -14,41 +14,78 @@ device and stream without waiting for it::
         launch(_scale, blocks_for(values.size), values, values.dtype.type(factor))
 
 Arguments are CuPy arrays, scalars, and tuples or named tuples of those. A Python float is a
-float64, so narrow it first. For shared memory and barriers, import `cuda` from here. Warp shuffles
-and float atomics are not used: the simulator lacks the first, and the second are not reproducible.
+float64, so narrow it first, or a tuple of them with `narrowed`. A scratch array may be dropped once
+its launch is queued, since CuPy's pool gives its memory only to later work on the same stream.
+
+For shared memory and barriers, import `cuda` from here. Warp shuffles and float atomics are not
+used: the simulator lacks the first, and the second are not reproducible.
 """
 
-import functools
-import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from fastopt_kernels.arrays import device_module, is_device_array
+from fastopt_kernels.arrays import device_module
+from fastopt_kernels.cuda.parameters import Slots, flatten, layout_of, numba_type
+from fastopt_kernels.cuda.parameters import narrowed as narrowed
 from fastopt_kernels.cuda.toolchain import cuda as cuda
-from fastopt_kernels.cuda.toolchain import jit_kernel, settings
+from fastopt_kernels.cuda.toolchain import driver, jit_kernel, load
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Numbers = TypeVar("Numbers", bound=tuple[float, ...])
 
 BLOCK = 256
 WARP = 32
 _ITEMS_PER_THREAD = 4
 _MOST_BLOCKS = 1 << 20
-_configuring = threading.Lock()
+_idle_slots: list[Slots] = []
+
+
+class _Loaded(NamedTuple):
+    """A kernel on one device, for one set of argument types."""
+
+    handle: Any
+    layout: struct.Struct
 
 
 class Kernel:
-    """A function to `launch`. It is compiled on first use, for each set of argument types."""
+    """A function to `launch`. It is compiled on first use, for each set of argument types.
+
+    Numba only compiles and loads it. Its dispatcher would take twenty times as long to launch it.
+    """
 
     def __init__(self, function: Callable[..., None], *, widens: bool) -> None:
         family = function.__module__.rpartition(".")[2]
         self.name = f"{family}.{function.__name__.lstrip('_')}"
         self.widens = widens
         self.dispatcher = jit_kernel(function)
+        self.loaded: dict[tuple[object, ...], _Loaded] = {}
         KERNELS.append(self)
+
+    def queue(self, blocks: int, arguments: Sequence[object]) -> None:
+        cupy = device_module()
+        device = cupy.cuda.runtime.getDevice()
+        cupy.cuda.runtime.setDevice(device)  # A new thread has no context for the driver to use.
+        kinds: list[object] = [device]
+        values: list[object] = []
+        flatten(arguments, cupy.ndarray, kinds, values)
+        if (loaded := self.loaded.get(key := tuple(kinds))) is None:
+            signature = tuple(map(numba_type, arguments))
+            loaded = _Loaded(load(self.dispatcher, signature), layout_of(signature))
+            self.loaded[key] = loaded
+        stream = cupy.cuda.get_current_stream(device).ptr
+        try:
+            slots = _idle_slots.pop()  # Atomic, so no thread or signal handler shares them.
+        except IndexError:
+            slots = Slots()
+        loaded.layout.pack_into(slots.memory, 0, *values)
+        (status,) = driver.cuLaunchKernel(
+            loaded.handle, blocks, 1, 1, BLOCK, 1, 1, 0, stream, slots.address, 0
+        )
+        _idle_slots.append(slots)  # The driver has copied them.
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"the CUDA kernel {self.name} could not be launched: {status.name}")
 
 
 KERNELS: list[Kernel] = []
@@ -87,38 +124,7 @@ def blocks_for(size: int, per_block: int = BLOCK * _ITEMS_PER_THREAD) -> int:
     return max(1, min(-(-size // per_block), _MOST_BLOCKS))
 
 
-def narrowed(numbers: Numbers, dtype: DTypeLike) -> Numbers:
-    """A tuple of Python floats, named or not, with each one cast to `dtype`."""
-    with np.errstate(over="ignore"):
-        return tuple.__new__(type(numbers), np.array(numbers, dtype))
-
-
 def launch(function: Kernel, blocks: int, *arguments: object) -> None:
     """Queue a kernel on CuPy's current stream. With no blocks, do nothing."""
     if blocks:
-        stream = device_module().cuda.get_current_stream().ptr
-        configured = _configured(function, blocks, stream)
-        try:
-            configured(*arguments)
-        except OverflowError:  # Raised while packing the arguments, so nothing was queued.
-            configured(*map(_without_reversed_axes, arguments))
-
-
-def _without_reversed_axes(argument: Any) -> Any:
-    """CuPy's DLPack garbles negative strides. Even in C order, a length of 0 or 1 may have one."""
-    if not (is_device_array(argument) and argument.flags.c_contiguous):
-        return argument
-    if argument.size:
-        return argument.squeeze().reshape(argument.shape)
-    return device_module().empty(argument.shape, argument.dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _configured(function: Kernel, blocks: int, stream: int) -> Any:
-    # Small grids are meant. Numba would warn of them, and warning filters are not thread-safe.
-    with _configuring:
-        warns, settings.CUDA_LOW_OCCUPANCY_WARNINGS = settings.CUDA_LOW_OCCUPANCY_WARNINGS, False
-        try:
-            return function.dispatcher[blocks, BLOCK, stream and cuda.external_stream(stream)]
-        finally:
-            settings.CUDA_LOW_OCCUPANCY_WARNINGS = warns
+        function.queue(blocks, arguments)

@@ -3,6 +3,7 @@
 Importing this raises an `ImportError` that gives the reason, if kernels cannot be compiled.
 """
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ def _load_compilers(libraries: Any) -> None:
 
 cuda: Any = _import_numba_cuda()
 settings: Any = cuda.core.config
+driver: Any = importlib.import_module("cuda.bindings.driver")  # numba-cuda requires it.
 
 
 def jit_kernel(function: Callable[..., None]) -> Any:
@@ -48,6 +50,12 @@ def jit_kernel(function: Callable[..., None]) -> Any:
     jit = cuda.jit(lto=False)
     # The values that a closure captures have no name that lasts from one process to the next.
     return jit(function) if function.__closure__ else cached_on_disk(jit, function)
+
+
+def load(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
+    """The driver's handle for a kernel on the current device. The dispatcher keeps it loaded."""
+    function = dispatcher.compile(signature).library.get_cufunc()
+    return driver.CUfunction(int(function.handle))  # The driver launches a CUkernel as one.
 
 
 def _link_each_function_once() -> None:

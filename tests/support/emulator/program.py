@@ -31,11 +31,11 @@ class Program:
         module = llvm.parse_assembly(sources[0])
         for source in sources[1:]:
             module.link_in(llvm.parse_assembly(source))
-        self._parameters = [str(each.type) for each in module.get_function(entry_name).arguments]
+        parameters = [str(each.type) for each in module.get_function(entry_name).arguments]
         shared_arrays = dict(_SHARED_ARRAY.findall("\n".join(sources)))
         for name in shared_arrays:
             module.get_global_variable(name.strip('@"')).linkage = "external"
-        module.link_in(llvm.parse_assembly(_entry_point(entry_name, self._parameters)))
+        module.link_in(llvm.parse_assembly(_entry_point(entry_name, parameters)))
         module.link_in(llvm.parse_assembly(_poisoner(shared_arrays)))
         module.triple = llvm.get_process_triple()
         module.verify()
@@ -47,11 +47,9 @@ class Program:
             for name in ("emulator_entry", "emulator_poison")
         ]
 
-    def run(self, arguments, blocks, threads, backwards):
-        """Run a grid on the arguments that numba-cuda packed for the driver."""
-        assert len(arguments) == len(self._parameters)
-        values = [ctypes.c_int64(each) if isinstance(each, int) else each for each in arguments]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    def run(self, parameters, blocks, threads, backwards):
+        """Run a grid. As the driver does, it takes the address of a pointer to each parameter."""
+        pointers = ctypes.c_void_p(parameters)
         with _one_grid_at_a_time:
             converged = self._scheduler.emulator_launch(
                 *self._entry_points, pointers, blocks, threads, ctypes.c_bool(backwards)

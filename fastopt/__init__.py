@@ -11,6 +11,8 @@ from fastopt._workers.errors import SamplingError
 from fastopt.first_order.adagrad import Adagrad, adagrad_step
 from fastopt.first_order.adam import Adam, AdamW, adam_moments, adam_step
 from fastopt.first_order.clipping import clip_by_global_norm, global_norm
+from fastopt.first_order.lion import Lion, lion_step
+from fastopt.first_order.rmsprop import RMSprop, rmsprop_step
 from fastopt.first_order.sgd import SGD, sgd_step
 from fastopt.first_order.tensors import StepInfo
 from fastopt.first_order.yellowfin.optimizer import YellowFin
@@ -38,6 +40,8 @@ __all__ = [
     "AdamW",
     "DampedPair",
     "GradientStats",
+    "Lion",
+    "RMSprop",
     "Run",
     "SamplingError",
     "SolverStatus",
@@ -55,11 +59,13 @@ __all__ = [
     "gradient_stats",
     "interop",
     "lbfgs_hv",
+    "lion_step",
     "load_state",
     "minimize",
     "modified_damping",
     "powell_damping",
     "primal_dual",
+    "rmsprop_step",
     "save_state",
     "seed_globals",
     "sgd_step",

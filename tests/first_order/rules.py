@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastopt
-from fastopt_bench.operations._rules import RULES, RuleRow
+from fastopt_bench.operations._rules import RULES, RuleRow, pytorch_class
 
 
 class Setting(NamedTuple):
@@ -48,7 +48,7 @@ def assert_close(actual, expected):
 def pytorch_result(torch, setting, params, grads_by_step, max_norm=None):
     """The parameters after unfused PyTorch has taken these steps. The fused one ignores strides."""
     tensors = [torch.tensor(param) for param in params]
-    optimizer = getattr(torch.optim, setting.name)(tensors, foreach=False, **setting.keywords)
+    optimizer = pytorch_class(setting.name)(tensors, foreach=False, **setting.keywords)
     for grads in grads_by_step:
         norm = np.sqrt(sum(np.square(g, dtype=float).sum() for g in grads if g is not None))
         factor = float(min(1, (max_norm or norm) / norm)) if norm else 1.0

@@ -10,6 +10,7 @@ from tests.first_order.rules import (
     RULE_NAMES,
     assert_close,
     every_setting,
+    pytorch_class,
     pytorch_result,
 )
 from tests.support.layouts import laid_out, untouched_around
@@ -62,7 +63,7 @@ def test_the_defaults_are_pytorchs(name):
     state = getattr(fastopt, name)(np.ones(1)).state_dict()
     ours = {"lr": state["lr"], **state["settings"]}
     ours.pop("eps_mode", None)
-    theirs = getattr(torch.optim, name)([torch.ones(1)]).defaults
+    theirs = pytorch_class(name)([torch.ones(1)]).defaults
     assert ours == {key: theirs[key] for key in ours}
 
 

@@ -34,6 +34,8 @@ def test_any_layout_gives_generics_result_in_the_callers_memory(
 ):
     rng = np.random.default_rng(seed)
     values = [np.asarray(rng.random(shape), dtype) for _ in range(2 + setting.moment_count)]
+    for first_moment in values[2:3]:
+        first_moment += 1  # Or centered RMSprop's variance could be all rounding.
     choices = [other_layout, layout, *[other_layout if moments_differ else layout] * 3]
     placed = [laid_out(backend, *pair) for pair in zip(values, choices, strict=False)]
     grad, param, *moments = (view for view, _ in placed)
@@ -99,6 +101,8 @@ def test_adagrads_epsilon_goes_where_it_is_told(backend, mode, share):
 @every_setting
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_nan_and_infinity_pass_through_as_in_pytorch(backend, setting):
+    if setting.name == "Lion":
+        pytest.skip("torch.sign turns NaN into 0, so optax is Lion's oracle for this")
     start = np.array([1, 1, 1, np.inf, np.nan, 1], "float32")
     grads = [np.array([np.nan, np.inf, 1e18, 1, 1, 1], "float32")]
     param = backend.array(start)

@@ -16,6 +16,8 @@ OPERATIONS = {
     "adam_step": lambda x, g, a, b: fastopt.adam_step(x, g, a, b, step=1),
     "sgd_step": lambda x, g, a, b: fastopt.sgd_step(x, g, a, lr=0.1, momentum=0.9),
     "adagrad_step": lambda x, g, a, b: fastopt.adagrad_step(x, g, a, lr=0.1),
+    "rmsprop_step": lambda x, g, a, b: fastopt.rmsprop_step(x, g, a, lr=0.1),
+    "lion_step": lambda x, g, a, b: fastopt.lion_step(x, g, a, lr=0.1),
 }
 every_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 

@@ -3,17 +3,19 @@ import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import fastopt
 from fastopt_kernels.generic import first_order as generic
-from tests.first_order.rules import CLASS_NAMES, RULE_NAMES, every_setting
+from tests.first_order.rules import CLASS_NAMES, RULE_NAMES, every_setting, pytorch_class
 from tests.support.interrupts import interrupted
 from tests.support.optional import need
 
 torch = need("torch")
 ours = fastopt.interop.torch
+theirs = SimpleNamespace(**{name: pytorch_class(name) for name in RULE_NAMES})
 every_class = pytest.mark.parametrize("name", CLASS_NAMES)
 SAVED = Path(__file__).parents[1] / "data/state"
 
@@ -55,7 +57,7 @@ def assert_same(model, other, tolerance=1e-12):
 @every_setting
 def test_groups_schedulers_and_closures_give_pytorchs_results(setting):
     models = network(), network()
-    for library, model in zip((ours, torch.optim), models, strict=True):
+    for library, model in zip((ours, theirs), models, strict=True):
         groups = [{"params": model[0].parameters(), "lr": 0.03, "weight_decay": 0.01}]
         optimizer = getattr(library, setting.name)(groups, **setting.keywords)
         assert isinstance(optimizer, torch.optim.Optimizer)
@@ -68,9 +70,7 @@ def test_groups_schedulers_and_closures_give_pytorchs_results(setting):
 
 
 @every_setting
-@pytest.mark.parametrize(
-    "libraries", [(ours, torch.optim), (torch.optim, ours)], ids=["to", "from"]
-)
+@pytest.mark.parametrize("libraries", [(ours, theirs), (theirs, ours)], ids=["to", "from"])
 def test_state_dicts_load_to_and_from_pytorchs(setting, libraries):
     model = network()
     optimizer = getattr(libraries[0], setting.name)(model.parameters(), **setting.keywords)
@@ -264,8 +264,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
 
 @pytest.mark.parametrize("name", RULE_NAMES)
 def test_the_defaults_are_pytorchs(name):
-    defaults, theirs = (getattr(lib, name)([torch.ones(1)]).defaults for lib in (ours, torch.optim))
-    assert all(theirs[key] == value for key, value in defaults.items() if key != "eps_mode")
+    defaults, expected = (getattr(lib, name)([torch.ones(1)]).defaults for lib in (ours, theirs))
+    assert all(expected[key] == value for key, value in defaults.items() if key != "eps_mode")
 
 
 def stepped_once(name="Adam"):

@@ -15,8 +15,11 @@ RULES = {
     "Adam": {"amsgrad": True},
     "AdamW": {},
     "Adagrad": {},
+    "RMSprop": {"momentum": 0.9, "centered": True},
+    "Lion": {},
     "YellowFin": {},
 }
+NEWER_KINDS = {"RMSprop", "Lion"}
 MEMORIES = ({}, {"memory": 2, "input_memory": 2})
 
 
@@ -105,7 +108,8 @@ def saved(value, listed, parent=()):
 def kind_of(state):
     if "kind" in state:
         return state["kind"]
-    (group, *_), marks = state["param_groups"], {"momentum": "SGD", "betas": "Adam"}
+    group = state["param_groups"][0]
+    marks = {"alpha": "RMSprop", "momentum": "SGD", "amsgrad": "Adam", "betas": "Lion"}
     return "torch." + next((kind for key, kind in marks.items() if key in group), "Adagrad")
 
 
@@ -130,5 +134,5 @@ def test_every_kind_saves_just_the_listed_keys(in_torch, tmp_path):
 def test_the_first_releases_files_hold_only_keys_that_are_listed_as_theirs():
     files = (ROOT / "tests" / "data" / "state").glob("*.npz")
     found, listed = compare(map(fastopt.load_state, files), without="+")
-    assert found.keys() == KINDS.keys()
+    assert {kind.removeprefix("torch.") for kind in KINDS.keys() - found.keys()} == NEWER_KINDS
     assert [(kind, *path) for kind in found for path in found[kind] - listed[kind]] == []

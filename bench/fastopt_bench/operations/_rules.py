@@ -16,6 +16,7 @@ NO_TEMPORARY = AtMost("extra_bytes", 1e6)
 LR = 1e-3
 
 Keywords = Mapping[str, Any]
+FUSED, FOREACH = {"fused": True}, {"foreach": True}
 
 
 def on_a_card(*targets: Target) -> Case:
@@ -30,7 +31,8 @@ class Timing(NamedTuple):
     keywords: Keywords
     optax: Callable[[Any], Any]  # Builds the same rule from the module.
     optax_slot: str  # Its name for our first slot.
-    fused_on: Sequence[str] = ("cpu", "cuda")  # Elsewhere, PyTorch's `foreach` form is the rival.
+    # By device, the keywords that select PyTorch's fastest form.
+    fastest: Mapping[str, Keywords] = {"cpu": FUSED, "cuda": FUSED}
     cases: Sequence[Case] = (
         Case(n=MEDIUM),
         Case(LEVEL_WITH_TORCH, ShareOfLimit(0.9), n=LARGE),
@@ -39,7 +41,7 @@ class Timing(NamedTuple):
 
 
 class RuleRow(NamedTuple):
-    name: str  # Of its class in `fastopt`, `fastopt.interop.torch` and `torch.optim`.
+    name: str  # Of its class in `fastopt`, `fastopt.interop.torch` and `pytorch_class`.
     step: Callable[..., None]  # Takes (param, grad, *slots), `step` and the class's keywords.
     tested: Mapping[str, Keywords]  # By a label for the test.
     timing: Timing | None = None
@@ -52,6 +54,20 @@ class RuleRow(NamedTuple):
 
 def _adam_step(*arrays: Any, amsgrad: bool = False, **keywords: Any) -> None:
     fastopt.adam_step(*arrays[:4], max_exp_avg_sq=arrays[4] if amsgrad else None, **keywords)
+
+
+def _rmsprop_step(*arrays: Any, centered: bool = False, **keywords: Any) -> None:
+    keywords["momentum_buffer"] = arrays[3] if keywords.get("momentum") else None
+    fastopt.rmsprop_step(*arrays[:3], grad_avg=arrays[-1] if centered else None, **keywords)
+
+
+def pytorch_class(name: str) -> Any:
+    """The optimizer that PyTorch's users would otherwise have."""
+    import torch
+
+    from fastopt_bench.operations._torch_lion import Lion
+
+    return Lion if name == "Lion" else getattr(torch.optim, name)
 
 
 RULES = [
@@ -94,6 +110,44 @@ RULES = [
         "Adagrad",
         fastopt.adagrad_step,
         {"adagrad": {"lr_decay": 0.2, "weight_decay": 0.1}},
-        Timing({}, lambda optax: optax.adagrad(LR, 0.0, 1e-20), "sum_of_squares", ["cpu"]),
+        Timing(
+            {},
+            lambda optax: optax.adagrad(LR, 0.0, 1e-20),
+            "sum_of_squares",
+            {"cpu": FUSED, "cuda": FOREACH},
+        ),
+    ),
+    RuleRow(
+        "RMSprop",
+        _rmsprop_step,
+        {
+            "rmsprop": {"alpha": 0.8, "weight_decay": 0.1, "maximize": True},
+            "rmsprop-momentum": {"lr": 0.01, "momentum": 0.7, "eps": 0.01},
+            "centered": {"lr": 0.01, "centered": True},
+            "centered-momentum": {"lr": 0.01, "centered": True, "momentum": 0.5, "alpha": 0.9},
+        },
+        Timing(
+            {},
+            lambda optax: optax.rmsprop(LR, 0.99, eps_in_sqrt=False),
+            "nu",
+            {"cpu": {"foreach": False}, "cuda": FOREACH},
+            [Case(n=MEDIUM), Case(Speedup(3.5, over="torch"), n=LARGE), on_a_card()],
+        ),
+    ),
+    RuleRow(
+        "Lion",
+        fastopt.lion_step,
+        {"lion": {"betas": (0.8, 0.6), "weight_decay": 0.3, "maximize": True}},
+        Timing(
+            {},
+            lambda optax: optax.lion(LR, weight_decay=0.0),
+            "mu",
+            {"cpu": {}, "cuda": {}},
+            [
+                Case(n=MEDIUM),
+                Case(ShareOfLimit(0.9), Speedup(1, over="optax"), n=LARGE),
+                on_a_card(),
+            ],
+        ),
     ),
 ]

@@ -28,6 +28,7 @@ from fastopt_bench.operations._rules import (
     RuleRow,
     Timing,
     on_a_card,
+    pytorch_class,
 )
 from fastopt_bench.registry import Case, Contest, Operation, Rival, Size, Sweep, Trial, operation
 from fastopt_bench.targets import ShareOfLimit, Speedup
@@ -94,9 +95,8 @@ def _step_function(rule: RuleRow, timing: Timing, n: int, device: str = "cpu") -
             lambda: [weights.sample([x]), weights.sample(slots[:1])],
         )
 
-    def pytorch(optim: Any, params: list[Any]) -> Any:
-        fastest = "fused" if device in timing.fused_on else "foreach"
-        return getattr(optim, rule.name)(params, **keywords, **{fastest: True})
+    def pytorch(_: Any, params: list[Any]) -> Any:
+        return pytorch_class(rule.name)(params, **keywords, **timing.fastest[device])
 
     def exact() -> list[Any]:
         x, grad = weights.sample(weights.params), weights.sample(weights.grads)

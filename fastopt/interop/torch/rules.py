@@ -11,6 +11,8 @@ from torch.optim.optimizer import ParamsT
 from fastopt import _checks
 from fastopt._state.format import ADDED_LATER
 from fastopt.first_order import adagrad, adam
+from fastopt.first_order.lion import LionRule
+from fastopt.first_order.rmsprop import RMSpropRule
 from fastopt.first_order.rule import Rule, Slot
 from fastopt.first_order.sgd import SGDRule
 from fastopt.first_order.tensors import Guard, StepInfo, Tensors
@@ -192,6 +194,47 @@ class Adagrad(RuleOptimizer):
         eps: float | None = None,
         *,
         eps_mode: adagrad.EpsMode = "outside",
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class RMSprop(RuleOptimizer):
+    """`torch.optim.RMSprop` on fastopt's kernels. The keywords are those of `fastopt.RMSprop`."""
+
+    _rule_type = RMSpropRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Lion(RuleOptimizer):
+    """`fastopt.Lion` for PyTorch, with its keywords."""
+
+    _rule_type = LionRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,

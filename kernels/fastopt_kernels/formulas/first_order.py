@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.formulas.elementwise import constants, larger_sum
-from fastopt_kernels.formulas.squares import add_square, over_root
+from fastopt_kernels.formulas.elementwise import constants, larger_sum, where
+from fastopt_kernels.formulas.squares import add_square, less_square, over_root
 
 Values = tuple[Array, ...]
 Record = TypeVar("Record")
@@ -138,6 +138,70 @@ def adagrad(c: AdagradCoefficients, g: Array, x: Array, total: Array) -> Values:
     total = add_square(total, one, g)
     inside = add_square(total, c.eps_inside, one) if c.eps_inside else total
     return x - c.lr * over_root(g, inside, one, c.eps_outside), total
+
+
+class RMSpropCoefficients(NamedTuple):
+    sign: float
+    weight_decay: float
+    lr: float
+    alpha: float
+    gain: float  # One minus alpha.
+    eps: float
+    momentum: float
+
+
+def _over_root_mean_square(c: RMSpropCoefficients, g: Array, v: Array) -> Values:
+    v = add_square(c.alpha * v, c.gain, g)
+    return over_root(g, v, constants(g).one, c.eps), v
+
+
+def _over_deviation(c: RMSpropCoefficients, g: Array, v: Array, m: Array) -> Values:
+    v, m = add_square(c.alpha * v, c.gain, g), c.alpha * m + c.gain * g
+    return over_root(g, less_square(v, m), constants(g).one, c.eps), v, m
+
+
+@formula(RMSpropCoefficients)
+def rmsprop(c: RMSpropCoefficients, g: Array, x: Array, v: Array) -> Values:
+    direction, v = _over_root_mean_square(c, _decayed(c, g, x), v)
+    return x - c.lr * direction, v
+
+
+@formula(RMSpropCoefficients)
+def rmsprop_momentum(c: RMSpropCoefficients, g: Array, x: Array, v: Array, z: Array) -> Values:
+    direction, v = _over_root_mean_square(c, _decayed(c, g, x), v)
+    z = c.momentum * z + direction
+    return x - c.lr * z, v, z
+
+
+@formula(RMSpropCoefficients)
+def centered_rmsprop(c: RMSpropCoefficients, g: Array, x: Array, v: Array, m: Array) -> Values:
+    direction, v, m = _over_deviation(c, _decayed(c, g, x), v, m)
+    return x - c.lr * direction, v, m
+
+
+@formula(RMSpropCoefficients)
+def centered_momentum(
+    c: RMSpropCoefficients, g: Array, x: Array, v: Array, z: Array, m: Array
+) -> Values:
+    direction, v, m = _over_deviation(c, _decayed(c, g, x), v, m)
+    z = c.momentum * z + direction
+    return x - c.lr * z, v, z, m
+
+
+class LionCoefficients(NamedTuple):
+    shrink: float  # Decoupled decay: 1 - lr * weight_decay.
+    lr: float
+    beta1: float
+    gain1: float  # One minus its beta, negated for ascent.
+    beta2: float
+    gain2: float
+
+
+@formula(LionCoefficients)
+def lion(c: LionCoefficients, g: Array, x: Array, m: Array) -> Values:
+    blend, zero = c.beta1 * m + c.gain1 * g, constants(g).zero
+    move = where(blend > zero, c.lr, where(blend < zero, -c.lr, blend))  # 0 and NaN stay so.
+    return c.shrink * x - move, c.beta2 * m + c.gain2 * g
 
 
 class YellowFinCoefficients(NamedTuple):

@@ -25,6 +25,15 @@ def add_square(total: Array, gain: Array, g: Array) -> Array:
     return where((full > k.largest) & (shrunk < k.largest), -shrunk, full)
 
 
+def less_square(total: Array, mean: Array) -> Array:
+    """|total − mean²|, stored as `total` is. Rounding can leave a variance just below zero."""
+    k = constants(total)
+    if none_negative(total):
+        return abs(total - mean * mean)
+    shrunk = mean * k.shrink
+    return where(total < k.zero, -abs(total + shrunk * shrunk), abs(total - mean * mean))
+
+
 def over_root(numerator: Array, total: Array, factor: Array, eps: Array) -> Array:
     """numerator / (√total · factor + eps)."""
     k = constants(total)

@@ -51,8 +51,8 @@ class Inputs:
     def normal(self, *shape: int) -> Array:
         return self.array(self.rng.standard_normal(shape))
 
-    def positive(self, *shape: int) -> Array:
-        return self.array(self.rng.uniform(0.5, 1.5, shape))
+    def positive(self, *shape: int, scale: float = 1.0) -> Array:
+        return self.array(self.rng.uniform(0.5 * scale, 1.5 * scale, shape))
 
 
 @dataclass(frozen=True)

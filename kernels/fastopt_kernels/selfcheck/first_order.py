@@ -17,17 +17,20 @@ def _coefficients(formula: Any, make: Inputs) -> Coefficients:
 
 
 def _cases_for(formula: Any) -> Iterator[SelfCheck]:
-    name, roles = formula.__name__, formula.function.__code__.co_argcount - 2
+    name, code = formula.__name__, formula.function.__code__
+    roles = code.co_argcount - 2
+    # A mean square stays well above any squared mean, or their difference would be all rounding.
+    scales = [100 if role == "v" else 1 for role in code.co_varnames[2 : code.co_argcount]]
 
     def one(kernels: FirstOrder, make: Inputs) -> object:
-        written = [make.positive(4200) for _ in range(roles)]
+        written = [make.positive(4200, scale=scale) for scale in scales]
         kernels.step(_coefficients(formula, make), make.normal(4200), written)
         return written
 
     def many(kernels: FirstOrder, make: Inputs) -> object:
         coefficients = [_coefficients(formula, make) for _ in range(2)]
         grads = [make.normal(*shape) for shape in _SHAPES]
-        written = [[make.positive(*shape) for shape in _SHAPES] for _ in range(roles)]
+        written = [[make.positive(*shape, scale=scale) for shape in _SHAPES] for scale in scales]
         kernels.step_many(coefficients, [1, 0, 0, 1], grads, written, 0.3)
         return written
 

@@ -52,8 +52,8 @@ def take_step(
 
 
 @device_function
-def _along(origin: float, heading: float, step: float) -> float:
-    """One expression for both kernels, so that the compiler contracts it alike."""
+def along(origin: float, heading: float, step: float) -> float:
+    """One expression for every kernel, so that the compiler contracts it alike."""
     return np.float64(origin) - step * np.float64(heading)
 
 
@@ -65,7 +65,7 @@ def _place(
     for i in range(thread_index(), x.size, grid_size()):
         heading = direction[i]
         dot += np.float64(gradient[i]) * np.float64(heading)
-        value = x.dtype.type(_along(x[i], heading, step))
+        value = x.dtype.type(along(x[i], heading, step))
         out[i] = value
         if not math.isfinite(value):
             non_finite += 1.0
@@ -100,6 +100,6 @@ def _summarise(partials: Array, summary: Array) -> None:
 def _move(x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array) -> None:
     for i in range(thread_index(), x.size, grid_size()):
         old_x, new_gradient = x[i], new[i]
-        new_x = x.dtype.type(_along(old_x, direction[i], step))
+        new_x = x.dtype.type(along(old_x, direction[i], step))
         direction[i], y[i] = new_x - old_x, new_gradient - gradient[i]
         x[i], gradient[i] = new_x, new_gradient

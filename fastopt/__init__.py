@@ -4,6 +4,7 @@ __version__ = "0.1.0"
 
 from fastopt import compat, interop, primal_dual, studies
 from fastopt._backend import use_backend
+from fastopt._minimize.box import Bounds
 from fastopt._minimize.driver import minimize
 from fastopt._state.file import load_state, save_state
 from fastopt._status import SolverStatus
@@ -38,6 +39,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Bounds",
     "DampedPair",
     "GradientStats",
     "Lion",

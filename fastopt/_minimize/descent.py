@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastopt import _checks
-from fastopt._intake import FLOATS
+from fastopt._minimize.box import Box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.search_line import SearchLine
@@ -15,49 +14,56 @@ from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt_kernels.arrays import Array, namespace
 
 _PATIENCE = 20
-# The share of a value that may be rounding error: trust three quarters of its digits.
-_NOISE = {dtype: float(np.finfo(dtype).eps) ** 0.75 for dtype in FLOATS}
+# A bound that cuts a step to less than this share leaves a y that may be all rounding error.
+_LEAST_SHARE = 1e-4
 
 
 class Descent:
     """Everything on which the rest of a run depends. All vectors are flat, and its own.
 
+    In a box, H acts on the projected gradient, and learns only from the variables that move. While
+    the same variables stay on their bounds, that is the free method on the others.
+
     Attributes:
         x: The current point.
         value: The objective there.
         gradient: Its gradient.
-        gradient_size: max|gradient|.
+        gradient_size: The largest magnitude of the gradient, or in a box of the projected gradient.
         inverse: The inverse Hessian H, as learnt so far.
         nit: How many iterations are finished.
     """
 
-    def __init__(self, x0: Array, inverse: SelfScalingInverse | LimitedInverse) -> None:
+    def __init__(
+        self, x0: Array, inverse: SelfScalingInverse | LimitedInverse, box: Box | None = None
+    ) -> None:
         self.shape: tuple[int, ...] = x0.shape
         self.x: Array = x0.reshape(-1).copy()
         self.value = self.gradient_size = math.nan
         self.gradient: Array = namespace(x0).zeros_like(self.x)
-        self.inverse = inverse
+        self.inverse, self.box = inverse, box
         self.nit = 0
         # H · gradient, so that the search goes the opposite way. Unused while H is empty.
         self._direction: Array = namespace(x0).zeros_like(self.x)
         # How far a steepest-descent search looks first.
         self._stride = 1.0
-        # Whether the objective has been found to work in float32, although x is float64.
-        self._coarse_values = False
+        # The largest difference of two values that the searches have found to be noise.
+        self._noise = 0.0
         self._lowest_value = self._lowest_gradient_size = math.inf
         self._last_improved = 0
 
     def start(self, line: SearchLine) -> None:
-        """Evaluate the current point. A loaded run may have been that of another objective."""
-        value, gradient = line.objective(self.x.reshape(self.shape).copy())
-        _, self.gradient_size = line.measure(gradient, self._direction)
-        if value == self.value and bool((gradient == self.gradient).all()):
-            return
-        self.value, self.gradient[...] = value, gradient
-        if not self.inverse.is_empty:
-            self.inverse.apply(self.gradient, self._direction)
-        self._lowest_value = self._lowest_gradient_size = math.inf
-        self._note_new_lows()
+        """Evaluate the current point. A loaded run may have had another objective, or box."""
+        if self.box is not None:
+            self.box.clip(self.x)
+        value, gradient = line.objective(self.x.copy())
+        self.gradient_size = line.size_of(gradient)
+        changed = value != self.value or not bool((gradient == self.gradient).all())
+        if changed:
+            self.value, self.gradient[...], self._noise = value, gradient, 0.0
+            self._lowest_value = self._lowest_gradient_size = math.inf
+            self._note_new_lows()
+        if (changed or self.box is not None) and not self.inverse.is_empty:
+            self.inverse.apply(self._projected_gradient(), self._direction)
 
     @property
     def is_finite(self) -> bool:
@@ -74,33 +80,32 @@ class Descent:
 
     def iterate(self, line: SearchLine) -> Failure | None:
         """Move to the next point, or say why that is impossible."""
-        direction = self._direction
-        if self.inverse.is_empty or self._search(line, direction, 1.0) is not None:
+        step, value, noise = 1.0, self.value, self._noise
+        if self.inverse.is_empty or line.search(self._direction, step, value, noise) is not None:
             # Scaled, since the gradient's own square might overflow or vanish.
             with np.errstate(under="ignore"):
-                wide = self.gradient.astype("float64") / self.gradient_size
+                wide = self._projected_gradient().astype("float64") / self.gradient_size
                 direction = wide.astype(self.x.dtype, copy=False)
-            length = math.sqrt(line.measure(direction, direction)[0])
-            if failure := self._search(line, direction, self._stride / length):
+            length = line.length_of(direction)
+            step = self._stride / length
+            if failure := line.search(direction, step, value, noise):
                 return failure
-            self._stride = line.last.step * length
+            if line.last.step != line.bend:
+                self._stride = line.last.step * length
             self.inverse.clear()
 
-        self.value, self.gradient_size = line.last.value, line.gradient_size
-        s, y = line.take_step()
-        self.inverse.update_and_apply(s, y, self.gradient, self._direction)
+        self.value, self.gradient_size, self._noise = line.last.value, line.gradient_size, line.noise
+        s, y, projected = line.take_step()
+        if line.last.step == line.bend < _LEAST_SHARE * step:
+            self.inverse.apply(projected, self._direction)
+        else:
+            self.inverse.update_and_apply(s, y, projected, self._direction)
         self.nit += 1
         self._note_new_lows()
         return None
 
-    def _search(self, line: SearchLine, direction: Array, step: float) -> Failure | None:
-        """If values seem to contradict slopes, try trusting them only as far as float32's."""
-        noise = _NOISE[FLOATS[0] if self._coarse_values else self.x.dtype]
-        failure = line.search(direction, step, self.value, noise * abs(self.value))
-        if failure is Failure.NO_DECREASE and noise < _NOISE[FLOATS[0]]:
-            failure = line.search(direction, step, self.value, _NOISE[FLOATS[0]] * abs(self.value))
-            self._coarse_values = failure is None
-        return failure
+    def _projected_gradient(self) -> Array:
+        return self.gradient if self.box is None else self.box.projected(self.x, self.gradient)
 
     def _note_new_lows(self) -> None:
         if self.value < self._lowest_value:
@@ -123,7 +128,8 @@ class Descent:
             "curvature": curvature,
             "nit": self.nit,
             "stride": self._stride,
-            "coarse_values": self._coarse_values,
+            "noise": self._noise,
+            "bounded": self.box is not None,
             "lowest_value": self._lowest_value,
             "lowest_gradient_size": self._lowest_gradient_size,
             "last_improved": self._last_improved,
@@ -146,9 +152,11 @@ class Descent:
             self.inverse.load(saved, "curvature")
         elif saved.section("curvature")["matrix"] is not None:
             self.inverse.load(saved.section("curvature"), "matrix")
+        if saved["bounded"] and self.box is None and not self.inverse.is_empty:
+            self.inverse.apply(self.gradient, self._direction)
         self.nit = saved.count("nit")
         self._stride = saved.number("stride", above=0, finite=False)
-        self._coarse_values = _checks.flag(f"{saved.name}['coarse_values']", saved["coarse_values"])
+        self._noise = saved.number("noise", at_least=0, finite=False)
         self._lowest_value = saved.number("lowest_value")
         self._lowest_gradient_size = saved.number("lowest_gradient_size", at_least=0)
         self._last_improved = saved.count("last_improved")

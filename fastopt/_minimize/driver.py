@@ -1,24 +1,32 @@
-"""Unconstrained minimisation by L-BFGS or BFGS: the arguments, and when to stop."""
+"""Minimisation by L-BFGS or BFGS: the arguments and the result."""
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from numpy.typing import DTypeLike
+
 from fastopt import _checks
-from fastopt._intake import Call
+from fastopt._intake import Packing
+from fastopt._minimize.box import read_box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.descent import Descent
-from fastopt._minimize.line_search import Failure
-from fastopt._minimize.objective import Objective, OutOfEvaluations
+from fastopt._minimize.line_search import Wolfe
+from fastopt._minimize.objective import Objective
 from fastopt._minimize.search_line import SearchLine
+from fastopt._minimize.stopping import run_until_stopped
 from fastopt._state.fields import SavedFields
 from fastopt._status import SolverStatus
+from fastopt.quasi_newton.lbfgs import LBFGS
 from fastopt.quasi_newton.limited import LimitedInverse
 
 _KIND = "minimize"
 _DEFAULT_MEMORY = 10
+_METHODS = {"lbfgs": "lbfgs", "bfgs": "bfgs", "L-BFGS-B": "lbfgs", "BFGS": "bfgs"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +53,12 @@ class MinimizeResult:
     """Where `minimize` stopped, and why.
 
     Attributes:
-        x: The last accepted point, of the kind, shape and dtype of `x0`.
+        x: The last accepted point, as an array or tree like `x0`.
         fun: The objective there.
         jac: Its gradient.
         nit: The number of iterations, those before a resumption included.
         nfev: The number of calls of the objective, likewise.
-        success: Whether max|jac| <= gtol was reached.
+        success: Whether the gradient, projected if there are bounds, came within `gtol`.
         status: Why the run ended.
         message: The same in words.
     """
@@ -64,10 +72,25 @@ class MinimizeResult:
     status: SolverStatus
     message: str
     _descent: Descent = field(repr=False)
+    _packing: Packing = field(repr=False)
+
+    @functools.cached_property
+    def hess_inv(self) -> Any:
+        """The inverse Hessian as learnt, over the flattened variables.
+
+        It is an `LBFGS` for "lbfgs", and a matrix for "bfgs".
+        """
+        inverse = self._descent.inverse
+        with self._packing.call() as call:
+            if isinstance(inverse, LimitedInverse):
+                return LBFGS._wrapping(copy.deepcopy(inverse))
+            return call.result(inverse.matrix.copy())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run needs to go on, for `save_state` and `resume=`."""
-        return {"kind": _KIND, "nfev": self.nfev, **self._descent.state_dict()}
+        with self._packing.call():
+            descent = self._descent.state_dict()
+        return {"kind": _KIND, "nfev": self.nfev, "leaves": _leaves(self._packing), **descent}
 
 
 def minimize(
@@ -75,16 +98,20 @@ def minimize(
     x0: Any,
     *,
     jac: bool | Callable[..., Any],
-    method: Literal["lbfgs", "bfgs"] = "lbfgs",
+    method: Literal["lbfgs", "bfgs", "L-BFGS-B", "BFGS"] = "lbfgs",
+    bounds: Any = None,
     args: tuple[Any, ...] = (),
     gtol: float = 1e-5,
     maxiter: int = 15000,
     maxfun: int | None = None,
     maxls: int = 20,
+    c1: float = 1e-4,
+    c2: float = 0.9,
     memory: int | None = None,
+    history_dtype: DTypeLike | None = None,
+    hess_inv0: Any = None,
     callback: Callable[[MinimizeState], object] | None = None,
     resume: MinimizeResult | Mapping[str, Any] | None = None,
-    bounds: None = None,
     constraints: tuple[()] | None = None,
 ) -> MinimizeResult:
     """Find a local minimum of a smooth function, from its values and gradients.
@@ -92,33 +119,42 @@ def minimize(
     Each iteration takes x ← x - t·H·g, with a step t that meets the strong Wolfe conditions, and
     then gives the changes in x and g to the inverse Hessian H. If the search fails, H is dropped
     for one steepest-descent step. See Nocedal and Wright, *Numerical Optimization*, chapters 6-7.
+    With bounds, g has zeros for the variables that it holds on them, and each step is clipped.
 
     Unlike SciPy's L-BFGS-B there is no `ftol`: a small change in the value is never a success.
 
     Args:
-        fun: Called as `fun(x, *args)`, with a new array of the kind and shape of `x0`. Outside its
+        fun: Called as `fun(x, *args)`, with a new array or tree like `x0`. Outside its
             domain it may give an infinite or NaN value: the search then backs off.
-        x0: The start: a NumPy or CuPy array, a tensor or a list, of any shape. It is not changed.
-            The run is in float32 if `x0` is, and otherwise in float64.
+        x0: The start: a NumPy or CuPy array, a tensor or a list, of any shape, or a tree of
+            them. It is not changed. The run is in float32 if `x0` is, and otherwise in float64.
         jac: True if `fun` returns (value, gradient), or a function `jac(x, *args)`.
-        method: "lbfgs" keeps `memory` pairs of vectors. "bfgs" keeps an n × n matrix.
+        method: "lbfgs" keeps `memory` pairs of vectors. "bfgs" keeps an n × n matrix. SciPy's
+            names for them, "L-BFGS-B" and "BFGS", work too.
+        bounds: For "lbfgs": a `Bounds`, ours or SciPy's, or a (low, high) pair for each variable,
+            with None for no bound. `x0` is clipped to them, and `fun` never called outside.
         args: Further arguments for `fun` and `jac`.
-        gtol: The run has converged when max|g| <= gtol.
+        gtol: The run has converged when max|g| <= gtol, leaving out the variables that g holds on
+            their bounds.
         maxiter: The most iterations, those before a resumption included.
         maxfun: The most calls of `fun`, likewise. By default there is no limit.
         maxls: The most trial steps in one line search.
+        c1: The share of the decrease foreseen by the slope that a step must achieve.
+        c2: The share of the slope that may remain after a step. It must lie between c1 and 1.
         memory: The number of pairs for "lbfgs": by default 10, or that of the run resumed.
+        history_dtype: "float32" makes "lbfgs" store the pairs of a float64 run in half the space.
+        hess_inv0: The symmetric positive definite matrix from which "bfgs" starts.
         callback: Called after each iteration with `step`, `x`, `fun`, `jac` and `nfev` as the
             attributes of one object. It may raise `StopIteration` to end the run.
         resume: An earlier result, or its `state_dict()`. The run goes on from there, and if the
             objective is the same, with the bits of a run that never stopped. One call of `fun`,
             outside `nfev` and `maxfun`, measures that point anew. `x0` then gives only the kind,
             device, shape and dtype.
-        bounds: Refused: these methods are unconstrained.
-        constraints: Refused likewise.
+        constraints: Refused: these methods take only bounds.
 
     Returns:
-        A result with `x`, `fun`, `jac`, `nit`, `nfev`, `success`, `status` and `message`.
+        A result with `x`, `fun`, `jac`, `hess_inv`, `nit`, `nfev`, `success`, `status` and
+        `message`.
 
     Example:
         >>> import fastopt
@@ -127,100 +163,88 @@ def minimize(
         >>> result.status, result.x.round(4)
         (<SolverStatus.CONVERGED: 'converged'>, array([1., 1.]))
     """
-    _refuse_constraints(bounds, constraints)
-    _checks.choice("method", method, ("lbfgs", "bfgs"))
+    if constraints is not None and not (isinstance(constraints, (tuple, list)) and not constraints):
+        raise ValueError("constraints are not supported, other than bounds. Use SciPy's SLSQP")
+    family = _METHODS[_checks.choice("method", method, _METHODS)]
+    if family == "bfgs":
+        _refuse_given("lbfgs", bounds=bounds, memory=memory, history_dtype=history_dtype)
+    else:
+        _refuse_given("bfgs", hess_inv0=hess_inv0)
     gtol = _checks.number("gtol", gtol, at_least=0)
     maxiter = _checks.count("maxiter", maxiter, at_least=0)
-    maxls = _checks.count("maxls", maxls)
+    c1 = _checks.number("c1", c1, above=0, below=1)
+    wolfe = Wolfe(c1, _checks.number("c2", c2, above=c1, below=1), _checks.count("maxls", maxls))
     if maxfun is not None:
         maxfun = _checks.count("maxfun", maxfun)
     if memory is not None:
-        if method == "bfgs":
-            raise ValueError("memory is for method='lbfgs'; method='bfgs' keeps a dense matrix")
         memory = _checks.count("memory", memory)
     if callback is not None:
         _checks.function("callback", callback)
-    objective = Objective(fun, jac, args, x0)
-    saved = None
-    if resume is not None:
-        saved, memory = _saved_run(resume, method, memory)
+    packing = Packing("x0", x0)
+    if not packing.size:
+        raise ValueError("x0 is empty; it must have at least one element")
+    objective, box = Objective(fun, jac, args, packing), read_box(bounds, packing)
+    saved = None if resume is None else _saved_run(resume, family, packing, bounds is not None)
 
-    with Call(x0=x0) as call:
-        start = call.read("x0", x0)
-        if start.size == 0:
-            raise ValueError(f"x0 has shape {start.shape}; it must have at least one element")
-        if method == "bfgs":
-            descent = Descent(start, SelfScalingInverse(call.xp, start.size, start.dtype))
+    with packing.call() as call:
+        start = packing.pack("x0", x0)
+        if saved is None and not call.xp.isfinite(start).all():
+            raise ValueError("x0 has an infinite or NaN entry; it must be finite")
+        inverse: SelfScalingInverse | LimitedInverse
+        if family == "bfgs":
+            inverse = SelfScalingInverse(call.xp, start.size, start.dtype)
         else:
-            memory = memory or _DEFAULT_MEMORY
-            descent = Descent(start, LimitedInverse(call.xp, start.size, memory, start.dtype))
+            inverse = LimitedInverse(call.xp, start.size, _memory(memory, saved), start.dtype)
+        shape = packing.shapes[0] if packing.tree.root is None else start.shape
+        descent = Descent(start.reshape(shape), inverse, box)
+        del start
         if saved is not None:
             descent.load(saved)
-        elif not call.xp.isfinite(start).all():
-            raise ValueError("x0 has an infinite or NaN entry; it must be finite")
-        line = SearchLine(objective, descent.x, descent.gradient, start.shape, maxls)
+        line = SearchLine(objective, descent.x, descent.gradient, box, wolfe)
         descent.start(line)
         objective.budget = maxfun
         if saved is not None:  # The call that measured the saved point does not count.
             objective.nfev = saved.count("nfev")
 
         def current() -> MinimizeState:
-            x = call.result(descent.x.reshape(start.shape).copy())
-            gradient = call.result(descent.gradient.reshape(start.shape).copy())
+            x, gradient = packing.unpack(descent.x.copy()), packing.unpack(descent.gradient.copy())
             return MinimizeState(descent.nit, x, descent.value, gradient, objective.nfev)
 
         def after_iteration() -> None:
             if callback is not None:
                 callback(current())
 
-        status, reason = _run(descent, line, after_iteration, gtol, maxiter)
+        status, message = run_until_stopped(descent, line, after_iteration, gtol, maxiter)
         last = current()
-    message = f"{reason} (max|g| = {descent.gradient_size:.3g}, gtol = {gtol:.3g})"
     return MinimizeResult(
-        last.x, last.fun, last.jac, last.step, last.nfev, bool(status), status, message, descent
+        x=last.x,
+        fun=last.fun,
+        jac=last.jac,
+        nit=last.step,
+        nfev=last.nfev,
+        success=bool(status),
+        status=status,
+        message=message,
+        _descent=descent,
+        _packing=packing,
     )
 
 
-def _run(
-    descent: Descent,
-    line: SearchLine,
-    after_iteration: Callable[[], None],
-    gtol: float,
-    maxiter: int,
-) -> tuple[SolverStatus, str]:
-    if not descent.is_finite:
-        return SolverStatus.NON_FINITE, "the value or the gradient at x0 is infinite or NaN"
-    while descent.gradient_size > gtol:
-        if descent.is_wandering:
-            return SolverStatus.STALLED, (
-                "neither the value nor the gradient is getting smaller: gtol may be too small for "
-                f"this objective in {descent.x.dtype}"
-            )
-        if descent.nit >= maxiter:
-            return SolverStatus.OUT_OF_BUDGET, f"reached maxiter = {maxiter} iterations"
-        try:
-            failure = descent.iterate(line)
-        except OutOfEvaluations as error:
-            return SolverStatus.OUT_OF_BUDGET, str(error)
-        if failure is Failure.NON_FINITE:
-            return SolverStatus.NON_FINITE, (
-                "every step downhill gives an infinite or NaN result: the objective may be "
-                "unbounded below, or lowest at the edge of its domain"
-            )
-        if failure is Failure.NO_DECREASE:
-            return SolverStatus.STALLED, (
-                "the line search found no lower point: the gradient may be wrong or discontinuous, "
-                f"or gtol too small for this objective in {descent.x.dtype}"
-            )
-        try:
-            after_iteration()
-        except StopIteration:
-            return SolverStatus.STOPPED, "the callback raised StopIteration"
-    return SolverStatus.CONVERGED, "converged"
+def _refuse_given(only_for: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is for method={only_for!r} only")
 
 
-def _saved_run(resume: object, method: str, memory: int | None) -> tuple[SavedFields, int | None]:
-    """The state to go on from, and its memory. Both must agree with the arguments."""
+def _leaves(packing: Packing) -> dict[str, list[int]] | None:
+    """A tree's names and shapes, in the order in which they are packed."""
+    if packing.tree.root is None:
+        return None
+    return dict(zip(packing.tree.names, map(list, packing.shapes), strict=True))
+
+
+def _saved_run(resume: object, method: str, packing: Packing, has_bounds: bool) -> SavedFields:
+    """The state to go on from, which must agree with the arguments."""
     state = resume.state_dict() if isinstance(resume, MinimizeResult) else resume
     saved = SavedFields(state, _KIND, "resume")
     if saved["method"] != method:
@@ -228,22 +252,26 @@ def _saved_run(resume: object, method: str, memory: int | None) -> tuple[SavedFi
             f"resume comes from method={saved['method']!r}, but method is {method!r}; "
             "they must agree"
         )
-    if method == "bfgs":
-        return saved, None
+    if _checks.flag("resume['bounded']", saved["bounded"]) and not has_bounds:
+        raise ValueError(
+            "resume comes from a run with bounds; pass them again, or Bounds() to lift them"
+        )
+    theirs = saved["leaves"] and saved.section("leaves").entries
+    ours = _leaves(packing)
+    if list((theirs or {}).items()) != list((ours or {}).items()):
+        raise ValueError(
+            f"resume comes from an x0 with {theirs or 'one array'}, but x0 has "
+            f"{ours or 'one array'}; the leaves must agree in name, shape and order"
+        )
+    return saved
+
+
+def _memory(memory: int | None, saved: SavedFields | None) -> int:
+    if saved is None:
+        return memory or _DEFAULT_MEMORY
     saved_memory = saved.section("curvature").count("memory", at_least=1)
     if memory not in (None, saved_memory):
         raise ValueError(
             f"resume comes from memory={saved_memory}, but memory is {memory}; they must agree"
         )
-    return saved, saved_memory
-
-
-def _refuse_constraints(bounds: object, constraints: object) -> None:
-    if bounds is not None:
-        raise ValueError(
-            "bounds are not supported: these methods are unconstrained. Use SciPy's L-BFGS-B"
-        )
-    if constraints is not None and not (isinstance(constraints, (tuple, list)) and not constraints):
-        raise ValueError(
-            "constraints are not supported: these methods are unconstrained. Use SciPy's SLSQP"
-        )
+    return saved_memory

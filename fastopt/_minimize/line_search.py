@@ -7,6 +7,9 @@ interpolants of Moré and Thuente (1994).
 
 Near a minimum, values stop changing long before slopes do. A value within rounding error of φ(0)
 therefore counts as a decrease and the slope alone decides, after Hager and Zhang (2005).
+
+In a box the line bends wherever a variable meets a bound, and its slope jumps there, so no step
+may be flat enough. From the first bend on, a step only needs to decrease and not be too short.
 """
 
 import math
@@ -14,19 +17,38 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
-DECREASE = 1e-4  # c1
-CURVATURE = 0.9  # c2
-
 _SHRINKAGE = 0.66  # Bisect unless two trials cut the bracket to this share of its width.
 _MARGIN = 1e-6  # The share of the bracket, at each end, in which no trial is placed.
 
 
+class Wolfe(NamedTuple):
+    """What a search asks of a step.
+
+    Attributes:
+        decrease: c1.
+        curvature: c2.
+        max_trials: After so many, settle for the lowest trial that gave a sufficient decrease.
+    """
+
+    decrease: float = 1e-4
+    curvature: float = 0.9
+    max_trials: int = 20
+
+
+class Chord(NamedTuple):
+    """The change in value from the origin straight to a trial, by the gradient at either end."""
+
+    by_origin: float
+    by_trial: float
+
+
 class TrialStep(NamedTuple):
-    """The value and the slope at one step along the line."""
+    """The value and the slope at one step along the line, and the chord if the line has bent."""
 
     step: float
     value: float
     slope: float
+    chord: Chord | None = None
 
     @property
     def is_finite(self) -> bool:
@@ -44,9 +66,10 @@ def strong_wolfe(
     evaluate: Callable[[float], TrialStep],
     start: TrialStep,
     step: float,
+    wolfe: Wolfe,
     *,
     noise: float,
-    max_trials: int,
+    bend: float = math.inf,
 ) -> TrialStep | Failure:
     """Search forwards from `start`, whose step is 0 and whose slope is negative.
 
@@ -54,8 +77,9 @@ def strong_wolfe(
         evaluate: Gives the trial at a step. It may be infinite or NaN: the search then backs off.
         start: The origin of the line.
         step: The first step to try.
+        wolfe: The conditions.
         noise: The largest difference of two values that may be mere rounding error.
-        max_trials: After so many, settle for the lowest trial that gave a sufficient decrease.
+        bend: The step at which the line first bends.
 
     Returns:
         The accepted trial, which is always the last one evaluated, or why there is none.
@@ -63,12 +87,16 @@ def strong_wolfe(
     short = best = trial = start
     long: TrialStep | None = None
     widths = (math.inf, math.inf)
-    for count in range(max_trials):
+    for count in range(wolfe.max_trials):
         trial = evaluate(step)
-        decreases = _decreases(start, trial)
+        decreases = _decreases(start, trial, wolfe)
         low_enough = decreases or (trial.is_finite and abs(trial.value - start.value) <= noise)
-        if low_enough and abs(trial.slope) <= -CURVATURE * start.slope:
+        if low_enough and abs(trial.slope) <= -wolfe.curvature * start.slope:
             return trial
+        if low_enough and trial.chord and (decreases or sum(trial.chord) < 0):
+            backed_off_to_bend = step == bend and long is not None
+            if backed_off_to_bend or trial.slope >= wolfe.curvature * start.slope:
+                return trial
         if decreases and trial.value < best.value:
             best = trial
         previous = short
@@ -89,19 +117,22 @@ def strong_wolfe(
             share = min(share, (2 if long.is_finite else 0.25) / boldness)
         widths = (widths[1], width)
         step = short.step + share * width
+        if step < bend < long.step:
+            step = bend  # Stopping short of it every time, a variable would never reach its bound.
         if not short.step < step < long.step:
             break
 
     if best is not start:
         trial = trial if trial is best else evaluate(best.step)
-        if _decreases(start, trial):
+        if _decreases(start, trial, wolfe):
             return trial
     return Failure.NO_DECREASE if long is None or long.is_finite else Failure.NON_FINITE
 
 
-def _decreases(start: TrialStep, trial: TrialStep) -> bool:
+def _decreases(start: TrialStep, trial: TrialStep, wolfe: Wolfe) -> bool:
     change = trial.value - start.value
-    return trial.is_finite and change < 0 and change <= DECREASE * trial.step * start.slope
+    foreseen = trial.chord.by_origin if trial.chord else trial.step * start.slope
+    return trial.is_finite and change < 0 and change <= wolfe.decrease * foreseen
 
 
 def _extrapolate(previous: TrialStep, short: TrialStep, noise: float, reach: float) -> float:

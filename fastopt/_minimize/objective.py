@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastopt import _checks
-from fastopt._intake import Call, is_array, is_plain, on_host
+from fastopt._intake import Call, Packing, is_array, is_plain, on_host
 from fastopt_kernels.arrays import Array, namespace
 
 
@@ -14,13 +14,13 @@ class OutOfEvaluations(Exception):
 
 
 class Objective:
-    """Calls `fun` and `jac` with arrays of the kind and shape of `x0`.
+    """Calls `fun` and `jac` with arrays or trees like `x0`.
 
     Args:
         fun: Gives the value, or with `jac=True` the value and the gradient.
         jac: True, or a function that gives the gradient.
         args: Further arguments for both.
-        x0: The caller's start, as it was passed.
+        packing: That of `x0`.
 
     Attributes:
         budget: How many calls of `fun` are allowed, if there is a limit.
@@ -31,24 +31,27 @@ class Objective:
         fun: Callable[..., Any],
         jac: bool | Callable[..., Any],
         args: tuple[Any, ...],
-        x0: object,
+        packing: Packing,
     ) -> None:
         self._fun = _checks.function("fun", fun)
         if jac is not True and not callable(jac):
             raise TypeError(
                 "jac must be True, if fun returns (value, gradient), or a function that gives the "
-                f"gradient; got {jac!r}. fastopt takes no finite differences"
+                f"gradient; got {jac!r}. minimize takes no finite differences, but the methods in "
+                "fastopt.interop.scipy do"
             )
         self._jac = jac if callable(jac) else None
         if not isinstance(args, tuple):
             raise TypeError(f"args must be a tuple, got {type(args).__name__}")
         self._args = args
-        self._x0, self._as_given = x0, Call(x0=x0).result
+        self._packing, self._as_given_kind = packing, packing.call().result
+        # One array needs no packing, which costs as much as a small problem's iteration.
+        self._shape = packing.shapes[0] if packing.tree.root is None else None
         self.budget: int | None = None
         self.nfev = 0
 
     def __call__(self, point: Array) -> tuple[float, Array]:
-        """The value and the flat gradient at a point, which the caller's functions may spoil.
+        """The value and the flat gradient at a flat point, which the caller's functions may spoil.
 
         The gradient may be a buffer that the caller reuses: copy it to keep it.
         """
@@ -65,10 +68,17 @@ class Objective:
             gradient = self._jac(self._as_given(point), *self._args) if finite else None
         if gradient is None and not math.isfinite(value):
             return value, namespace(point).full(point.size, math.nan, dtype=point.dtype)
-        if type(point) is not type(gradient) or not is_plain(gradient, point.shape, point.dtype):
-            call = Call(x0=self._x0)
-            gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=point.shape)
+        if self._shape is None:
+            return value, self._packing.pack("the gradient", gradient)
+        if type(point) is not type(gradient) or not is_plain(gradient, self._shape, point.dtype):
+            call = self._packing.call()
+            gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=self._shape)
         return value, gradient.ravel()
+
+    def _as_given(self, point: Array) -> Any:
+        if self._shape is None:
+            return self._packing.unpack(point)
+        return self._as_given_kind(point.reshape(self._shape))
 
 
 def _pair(returned: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 FORMAT = 1
 
 ADDED_LATER: dict[str, dict[Any, Any]] = {
-    "minimize": {"coarse_values": False},
+    "minimize": {"noise": 0.0, "bounded": False, "leaves": None},
     "studies.sums": {
         "changes": None,
         "reference_changes": None,

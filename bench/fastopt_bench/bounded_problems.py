@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bench.problems import MORE_GARBOW_HILLSTROM, Problem, Vector, logistic_regression
+from fastopt_bench.problems import MORE_GARBOW_HILLSTROM, Problem, Vector, logistic_regression
 
 
 @dataclass(frozen=True)

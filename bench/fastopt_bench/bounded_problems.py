@@ -36,7 +36,12 @@ def bounded_problems() -> Iterator[BoundedProblem]:
     yield from (torsion(30, 5), torsion(50, 20), journal_bearing(30, 0.1), journal_bearing(30, 0.5))
     yield from (obstacle(40, ceiling=False), obstacle(40, ceiling=True))
     yield from (random_least_squares(300, 100), random_least_squares(60, 120), deblurring(200))
-    yield from (diabetes_least_squares(), digit_mixture(), digits_factorisation(), gaussian_process())
+    yield from (
+        diabetes_least_squares(),
+        digit_mixture(),
+        digits_factorisation(),
+        gaussian_process(),
+    )
     for data_set, lower, upper in (("wine", 0, np.inf), ("breast_cancer", -0.5, 0.5)):
         yield _boxed(logistic_regression(data_set), lower, upper)
 
@@ -73,7 +78,9 @@ def more_garbow_hillstrom_in_boxes() -> Iterator[BoundedProblem]:
 def chained_rosenbrock(n: int) -> BoundedProblem:
     def fun(x: Vector) -> tuple[float, Vector]:
         valley = x[1:] - x[:-1] ** 2
-        gradient = np.append(0, 200 * valley) + np.append(2 * (x - 1)[:-1] - 400 * x[:-1] * valley, 0)
+        gradient = np.append(0, 200 * valley) + np.append(
+            2 * (x - 1)[:-1] - 400 * x[:-1] * valley, 0
+        )
         return float(np.sum(100 * valley**2 + (1 - x[:-1]) ** 2)), gradient
 
     lower = np.resize([1.05, -100], n)

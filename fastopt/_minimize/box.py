@@ -125,7 +125,9 @@ def _scipy_sides(bounds: Any, size: int) -> list[Array]:
 
 def _sides_of_pairs(pairs: Any) -> tuple[Any, Any]:
     def number(end: Any, absent: float) -> Any:
-        return absent if end is None else end if type(end) in (float, int) else np.array(end).item()
+        if end is None:
+            return absent
+        return end if isinstance(end, (float, int)) else np.asarray(end).item()
 
     try:
         pairs = list(pairs)
@@ -168,4 +170,6 @@ def _narrowed(lower: Array, upper: Array) -> Box:
     inner_low = np.where(low < wide_low, np.nextafter(low, np.float32(np.inf)), low)
     inner_high = np.where(high > wide_high, np.nextafter(high, np.float32(-np.inf)), high)
     fits = inner_low <= inner_high
-    return Box(xp.asarray(np.where(fits, inner_low, low)), xp.asarray(np.where(fits, inner_high, low)))
+    return Box(
+        xp.asarray(np.where(fits, inner_low, low)), xp.asarray(np.where(fits, inner_high, low))
+    )

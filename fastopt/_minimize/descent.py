@@ -94,7 +94,11 @@ class Descent:
                 self._stride = line.last.step * length
             self.inverse.clear()
 
-        self.value, self.gradient_size, self._noise = line.last.value, line.gradient_size, line.noise
+        self.value, self.gradient_size, self._noise = (
+            line.last.value,
+            line.gradient_size,
+            line.noise,
+        )
         s, y, projected = line.take_step()
         if line.last.step == line.bend < _LEAST_SHARE * step:
             self.inverse.apply(projected, self._direction)

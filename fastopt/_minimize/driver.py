@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from numpy.typing import DTypeLike
-
 from fastopt import _checks
 from fastopt._intake import Packing
 from fastopt._minimize.box import read_box
@@ -108,8 +106,6 @@ def minimize(
     c1: float = 1e-4,
     c2: float = 0.9,
     memory: int | None = None,
-    history_dtype: DTypeLike | None = None,
-    hess_inv0: Any = None,
     callback: Callable[[MinimizeState], object] | None = None,
     resume: MinimizeResult | Mapping[str, Any] | None = None,
     constraints: tuple[()] | None = None,
@@ -142,8 +138,6 @@ def minimize(
         c1: The share of the decrease foreseen by the slope that a step must achieve.
         c2: The share of the slope that may remain after a step. It must lie between c1 and 1.
         memory: The number of pairs for "lbfgs": by default 10, or that of the run resumed.
-        history_dtype: "float32" makes "lbfgs" store the pairs of a float64 run in half the space.
-        hess_inv0: The symmetric positive definite matrix from which "bfgs" starts.
         callback: Called after each iteration with `step`, `x`, `fun`, `jac` and `nfev` as the
             attributes of one object. It may raise `StopIteration` to end the run.
         resume: An earlier result, or its `state_dict()`. The run goes on from there, and if the
@@ -167,9 +161,7 @@ def minimize(
         raise ValueError("constraints are not supported, other than bounds. Use SciPy's SLSQP")
     family = _METHODS[_checks.choice("method", method, _METHODS)]
     if family == "bfgs":
-        _refuse_given("lbfgs", bounds=bounds, memory=memory, history_dtype=history_dtype)
-    else:
-        _refuse_given("bfgs", hess_inv0=hess_inv0)
+        _refuse_given("lbfgs", bounds=bounds, memory=memory)
     gtol = _checks.number("gtol", gtol, at_least=0)
     maxiter = _checks.count("maxiter", maxiter, at_least=0)
     c1 = _checks.number("c1", c1, above=0, below=1)
@@ -236,11 +228,13 @@ def _refuse_given(only_for: str, **arguments: object) -> None:
             raise ValueError(f"{name} is for method={only_for!r} only")
 
 
-def _leaves(packing: Packing) -> dict[str, list[int]] | None:
+def _leaves(packing: Packing) -> list[str] | None:
     """A tree's names and shapes, in the order in which they are packed."""
     if packing.tree.root is None:
         return None
-    return dict(zip(packing.tree.names, map(list, packing.shapes), strict=True))
+    return [
+        f"{name} {shape}" for name, shape in zip(packing.tree.names, packing.shapes, strict=True)
+    ]
 
 
 def _saved_run(resume: object, method: str, packing: Packing, has_bounds: bool) -> SavedFields:
@@ -256,9 +250,8 @@ def _saved_run(resume: object, method: str, packing: Packing, has_bounds: bool) 
         raise ValueError(
             "resume comes from a run with bounds; pass them again, or Bounds() to lift them"
         )
-    theirs = saved["leaves"] and saved.section("leaves").entries
-    ours = _leaves(packing)
-    if list((theirs or {}).items()) != list((ours or {}).items()):
+    theirs, ours = saved["leaves"], _leaves(packing)
+    if theirs != ours:
         raise ValueError(
             f"resume comes from an x0 with {theirs or 'one array'}, but x0 has "
             f"{ours or 'one array'}; the leaves must agree in name, shape and order"

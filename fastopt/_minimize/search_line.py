@@ -92,7 +92,7 @@ class SearchLine:
         return None if isinstance(found, TrialStep) else found
 
     def take_step(self) -> tuple[Array, Array, Array]:
-        """Move to the last trial. Return s, in the direction's memory; y; the projected gradient."""
+        """Move to the last trial. Give s (in the direction's memory), y and the projected g."""
         x, s, step, y = self._x, self._direction, self.last.step, self._y
         if self._box is None:
             self._kernels.take_step(x, s, step, self._gradient, self._trial_gradient, y)

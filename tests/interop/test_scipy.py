@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, OptimizeWarning, basinhopping
+from scipy.optimize import LinearConstraint, OptimizeResult, OptimizeWarning, basinhopping
 from scipy.optimize import minimize as scipy_minimize
 from scipy.sparse.linalg import LinearOperator
 
@@ -86,8 +86,6 @@ def test_hess_inv_meets_the_last_secant_equation(name, maxiter):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"bounds": [(0, 1)] * 3},
-        {"bounds": Bounds(0, 1)},
         {"constraints": {"type": "eq", "fun": sum}},
         {"constraints": [LinearConstraint(np.ones(3), 0, 1)]},
     ],

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastopt._minimize.line_search import CURVATURE, DECREASE, Failure, TrialStep, strong_wolfe
+from fastopt._minimize.line_search import Failure, TrialStep, Wolfe, strong_wolfe
+
+DECREASE, CURVATURE, _ = Wolfe()
 
 
 def search(line, step, *, noise=0.0, max_trials=20):
@@ -16,7 +18,8 @@ def search(line, step, *, noise=0.0, max_trials=20):
         return trials[-1]
 
     start = TrialStep(0.0, *line(0.0))
-    return start, strong_wolfe(evaluate, start, step, noise=noise, max_trials=max_trials), trials
+    wolfe = Wolfe(max_trials=max_trials)
+    return start, strong_wolfe(evaluate, start, step, wolfe, noise=noise), trials
 
 
 def assert_strong_wolfe(line, step):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fastopt
+from fastopt._state.format import ADDED_LATER
 from tests.minimize.objectives import CENTRE, START, bowl, float32_regression, on, rosenbrock
 from tests.support.backends import only
 from tests.support.optional import need
@@ -138,9 +139,10 @@ def test_a_state_that_does_not_fit_is_refused(arguments, error, words):
 @METHODS
 def test_every_entry_is_checked(method):
     state = fastopt.minimize(bowl, START, jac=True, method=method, maxiter=3).state_dict()
-    for key in state.keys() - {"coarse_values"}:  # Older files lack that one.
+    for key in state:
         missing = {other: value for other, value in state.items() if other != key}
-        for spoilt in [missing, {**state, key: "text"}]:
+        is_optional = key in ADDED_LATER["minimize"]
+        for spoilt in [{**state, key: "text"}] + [missing] * (not is_optional):
             with pytest.raises((TypeError, ValueError), match="resume"):
                 fastopt.minimize(bowl, START, jac=True, method=method, resume=spoilt)
 
@@ -165,12 +167,12 @@ def test_another_objective_is_minimised_from_where_the_run_stopped(backend, meth
     np.testing.assert_allclose(backend.host(result.x), CENTRE + 3, atol=1e-5)
 
 
-def test_a_run_remembers_that_its_values_are_coarse():
+def test_a_run_remembers_that_its_values_are_noisy():
     def run(**options):
         return fastopt.minimize(fun, np.zeros(20), jac=True, gtol=1e-6, **options)
 
     fun = float32_regression(0, 0)
     whole = run()
     early = run(maxiter=whole.nit - 1)
-    assert early.state_dict()["coarse_values"]
+    assert early.state_dict()["noise"]
     assert_same_run(run(resume=early), whole)

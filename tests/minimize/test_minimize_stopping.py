@@ -165,7 +165,7 @@ def never(x):
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"bounds": [(0, 1)]}, ValueError, "bounds are not supported"),
+        ({"bounds": [(0, 1)], "method": "BFGS"}, ValueError, "bounds is for method='lbfgs'"),
         ({"constraints": {"type": "eq"}}, ValueError, "constraints are not supported"),
         ({"fun": 3}, TypeError, "fun must be a function"),
         ({"jac": None}, TypeError, "jac must be True"),
@@ -176,6 +176,8 @@ def never(x):
         ({"gtol": -1}, ValueError, "gtol must be"),
         ({"maxiter": 1e3}, TypeError, "maxiter must be an integer"),
         ({"maxfun": 0}, ValueError, "maxfun must be at least 1"),
+        ({"c1": 0}, ValueError, "c1 must be"),
+        ({"c1": 0.5, "c2": 0.4}, ValueError, "c2 must be a finite number above 0.5"),
         ({"maxls": 0}, ValueError, "maxls must be at least 1"),
         ({"memory": 0}, ValueError, "memory must be at least 1"),
         ({"memory": 5, "method": "bfgs"}, ValueError, "memory is for method='lbfgs'"),

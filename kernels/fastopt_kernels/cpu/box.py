@@ -106,7 +106,13 @@ def _measure(
     tangent, moves, projected = np.empty(BLOCK), np.empty(BLOCK), np.empty(BLOCK)
     for block in range(first, end):
         span = slice(block * BLOCK, (block + 1) * BLOCK)
-        origin, heading, low, high, g = x[span], direction[span], lower[span], upper[span], new[span]
+        origin, heading, low, high, g = (
+            x[span],
+            direction[span],
+            lower[span],
+            upper[span],
+            new[span],
+        )
         for i in range(g.size):
             d_i, g_i, below, above = heading[i], g[i], low[i], high[i]
             point = clipped(x.dtype.type(origin[i] - step * d_i), below, above)

@@ -43,6 +43,10 @@ def signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
+def is_method(value):
+    return inspect.isroutine(value) and callable(value)  # A cached property is only the first.
+
+
 def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("fastopt")]
     names = {member for base in ours for member in vars(base)}
@@ -51,7 +55,7 @@ def members(name, cls):
     for member in sorted(names):
         if not member.startswith("_") or member in OPERATORS:
             value = getattr(cls, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
+            yield f"{name}.{member}{signature(value) if is_method(value) else ''}"
 
 
 def describe(name, value):

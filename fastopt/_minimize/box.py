@@ -109,7 +109,7 @@ def _scipy_sides(bounds: Any, size: int) -> list[Array]:
         lows, highs = np.ravel(bounds.lb), np.ravel(bounds.ub)
         if lows.dtype == object or highs.dtype == object:
             lows, highs = _sides_of_pairs(zip(lows, highs, strict=True))
-    elif is_array(bounds) and getattr(bounds, "dtype", None) != object:
+    elif is_array(bounds) and not (isinstance(bounds, np.ndarray) and bounds.dtype == object):
         pairs = on_host("bounds", bounds)
         if pairs.ndim != 2 or pairs.shape[1] != 2:
             raise ValueError(f"bounds has shape {pairs.shape}; it must have shape ({size}, 2)")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastopt_kernels.cuda.runtime import BLOCK, cuda, kernel, launch, thread_index
+from fastopt_kernels.cuda.runtime import BLOCK, cuda, kernel, launch, streaming, thread_index
 from fastopt_kernels.formulas.storage import load_each
 from fastopt_kernels.selfcheck import SelfCheck
 
@@ -102,6 +102,13 @@ def local_array(values, results):
         scratch[j] = values[j]
     if i < SIZE:
         results[i] = scratch[max(i - 1, 0)]
+
+
+@streaming
+@kernel
+def one_load_at_a_time(values, results):
+    for i in range(thread_index(), results.size, BLOCK):
+        results[i] = values[max(i - 1, 0)]
 
 
 @kernel

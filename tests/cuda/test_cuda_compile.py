@@ -7,6 +7,7 @@ import pytest
 
 import fastopt_kernels.cuda
 from fastopt_kernels import selfcheck
+from fastopt_kernels.formulas.first_order import FORMULAS
 from tests.cuda import tables
 from tests.support import ptx
 from tests.support.optional import need
@@ -46,6 +47,27 @@ def test_every_kernel_is_launched_by_some_case():
     assert [kernel.name for kernel in ours if kernel not in launched] == []
 
 
+@pytest.mark.parametrize("dtype", selfcheck.DTYPES)
+def test_steps_and_scaling_move_every_array_16_bytes_at_a_time(dtype):
+    written = {"norms.scale": 1, "norms.scale_one": 1}
+    for formula in FORMULAS:
+        for name in (formula.__name__, f"{formula.__name__}_many"):
+            written[f"first_order.{name}"] = formula.function.__code__.co_argcount - 2
+    cases = {case.name: case for case in selfcheck.all_cases()}
+    for name, count in written.items():
+        accesses = ptx.accesses(ptx.build(*ptx.trace(cases[name], dtype)[1][0], 90).ptx)
+        assert accesses.count(("st", 16)) >= count, name
+        assert accesses.count(("ld", 16)) >= count + name.startswith("first_order"), name
+
+
+def test_a_streaming_kernel_is_held_to_its_registers():
+    case = next(case for case in selfcheck.all_cases() if case.name == "first_order.adam")
+    built = ptx.build(*ptx.trace(case, "float32")[1][0], 90)
+    assert ptx.faults(built._replace(registers=65), "float32") == [
+        "first_order.step_one uses over 64 registers on sm_90"
+    ]
+
+
 def test_a_sound_kernel_passes_and_its_resources_are_read():
     case = faulty.BY_NAME["sound"]
     assert ptx.compile_check(case, "float32") == []
@@ -61,6 +83,7 @@ def test_a_sound_kernel_passes_and_its_resources_are_read():
     [
         ("float64_leak", "does float64 arithmetic on float32 arrays"),
         ("local_array", "uses local memory"),
+        ("one_load_at_a_time", "loads under 16 bytes at once"),
     ],
 )
 def test_planted_faults_are_caught(name, fault):

@@ -11,6 +11,7 @@ from tests.support.optional import need
 
 runtime = need("fastopt_kernels.cuda.runtime")
 statistics = need("fastopt_kernels.cuda.statistics")
+tiles = need("fastopt_kernels.cuda.tiles")
 norms = need("fastopt_kernels.cuda.norms")
 
 SIZES = [4095, 0, 4096, 1, 0, 0, 4097, 3, 9000, 0]  # Around the edges of tiles.
@@ -34,23 +35,53 @@ def test_an_empty_step_launches_nothing(backend):
         fastopt.adam_step(*arrays, step=1)
 
 
-@pytest.mark.parametrize(("sizes", "uploads"), [(SIZES, 1), ([5000], 0)])
-def test_an_optimizer_steps_all_its_tensors_in_one_launch(cuda_backend, sizes, uploads):
+@pytest.mark.parametrize(("sizes", "launches"), [(SIZES, 2), ([5000], 1)])
+def test_an_optimizer_launches_once_for_each_step_count(cuda_backend, sizes, launches):
     expected = [normal(size) for size in sizes]
     params = [cuda_backend.array(each) for each in expected]
     grads = [normal(size, seed=1) for size in sizes]
     ours, oracle = fastopt.Adam(params, lr=0.1), fastopt.Adam(expected, lr=0.1)
-    # The first tensor falls a step behind, and so needs coefficients of its own.
-    for given in ([None, *grads[1:]], grads):
+    # Every other tensor falls a step behind, and so needs other coefficients.
+    for given in ([grad if i % 2 else None for i, grad in enumerate(grads)], grads):
         on_device = [grad if grad is None else cuda_backend.array(grad) for grad in given]
         with cuda_backend.counting() as counts:
             ours.step(on_device)
         with fastopt.use_backend("generic"):
             oracle.step(given)
     if cuda_backend.variant in EMULATED:
-        assert (counts.launches, counts.waits, counts.uploads) == (1, 0, uploads)
+        assert (counts.launches, counts.waits) == (launches, 0)
     for param, wanted in zip(params, expected, strict=True):
         np.testing.assert_allclose(cuda_backend.host(param), wanted, rtol=0, atol=1e-6)
+
+
+def test_the_table_is_uploaded_again_only_for_new_addresses_or_another_stream(cuda_backend):
+    tiles._uploaded.cache_clear()
+    params, ones, twos = (
+        [cuda_backend.array([value] * size, "float32") for size in (3, 5)] for value in (0, 1, 2)
+    )
+    optimizer, other = fastopt.SGD(params, lr=1.0), cuda_backend.xp.cuda.Stream()
+    for grads, uploads in [(ones, 1), (ones, 0), (twos, 1), (ones, 0), ([ones[0], twos[1]], 1)]:
+        with cuda_backend.expect(launches=1, waits=0, uploads=uploads, operations=0):
+            optimizer.step(grads)
+    with other, cuda_backend.expect(uploads=1):
+        optimizer.step(ones)
+    assert [cuda_backend.host(param).tolist() for param in params] == [[-7] * 3, [-8] * 5]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_alignment_changes_no_bit_and_neighbours_are_left_alone(cuda_backend, dtype):
+    size, results = 2 * tiles.TILE + 1028, []
+    for offsets in [(0, 0, 0, 0), (1, 1, 1, 1), (0, 0, 0, 3), (1, 0, 0, 0)]:
+        buffers = [cuda_backend.array(np.full(size + 8, 7), dtype) for _ in offsets]
+        arrays = [buffer[i : i + size] for buffer, i in zip(buffers, offsets, strict=True)]
+        for seed, array in enumerate(arrays):
+            array[...] = cuda_backend.array(abs(normal(size, seed=seed)), dtype)
+        fastopt.adam_step(*arrays, step=2)
+        norm = fastopt.global_norm(arrays)
+        fastopt.clip_by_global_norm(arrays, 1.0)
+        results.append([norm, *(cuda_backend.host(array).tobytes() for array in arrays)])
+        assert [np.sum(cuda_backend.host(buffer) == 7) for buffer in buffers] == [8] * 4
+    assert results[1:] == results[:1] * 3
 
 
 def test_clipping_waits_once(cuda_backend):
@@ -120,7 +151,7 @@ def test_launches_go_to_the_current_stream(cuda_backend):
 def test_a_kernel_compiled_earlier_is_loaded_from_disk(backend, monkeypatch):
     values = backend.array([3.0, 4.0])
     fastopt.global_norm(values)
-    fresh = runtime.jit_kernel(norms._norm_tiles.dispatcher.py_func)
+    fresh = runtime.jit_kernel(norms._norm_tiles.dispatcher.py_func, None)
     monkeypatch.setattr(norms._norm_tiles, "dispatcher", fresh)
     monkeypatch.setattr(norms._norm_tiles, "loaded", {})
     assert fastopt.global_norm(values) == 5

@@ -9,10 +9,21 @@ from tests.support.strict_cupy.activity import activity, counting
 
 ARCHITECTURES = (80, 90)
 
+# An H100 needs about 15 KB in flight on each multiprocessor. At 64 registers, 1,024 threads run.
+MOST_REGISTERS = 64
+LEAST_BYTES_AT_ONCE = 16
+
 # Loads, stores, moves and conversions are not arithmetic: a kernel may narrow a float64 scalar.
 _FLOAT64_ARITHMETIC = re.compile(
     r"\b(?:add|sub|mul|fma|mad|div|rcp|sqrt|rsqrt|min|max|setp)(?:\.\w+)*\.f64\b"
 )
+# Loads of 64-bit integers are of addresses and indices, which other loads then wait for.
+_DEVICE_ACCESS = re.compile(
+    r"\b(ld(?!\.global\.u64)|st)(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)\s"
+)
+_BARRIER = re.compile(r"\bbar(?:rier)?\.sync")
+_LABEL = re.compile(r"(?m)^(\$\w+):")
+_BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$\w+);")
 
 
 class Build(NamedTuple):
@@ -71,6 +82,33 @@ def build(kernel, library, architecture):
     )
 
 
+def accesses(ptx):
+    """("ld" or "st", bytes) for each access to device memory, in order."""
+    return [
+        (kind, int(count or 1) * int(bits) // 8)
+        for kind, count, bits in _DEVICE_ACCESS.findall(ptx)
+    ]
+
+
+def bytes_at_once(ptx):
+    """The most that an innermost loop loads with no store or barrier to hold the next load back.
+
+    Loops that load nothing are ignored. Both sides of a branch count, so it is an upper bound.
+    """
+    labels = {match[1]: match.start() for match in _LABEL.finditer(ptx)}
+    spans = [(labels[branch[1]], branch.end()) for branch in _BRANCH.finditer(ptx)]
+    loops = {(start, end) for start, end in spans if "ld" in dict(accesses(ptx[start:end]))}
+    most = 0
+    for start, end in loops:
+        if not any(start < inner_start and inner_end <= end for inner_start, inner_end in loops):
+            for stretch in _BARRIER.split(ptx[start:end]):
+                loaded = 0
+                for kind, size in accesses(stretch):
+                    loaded = loaded + size if kind == "ld" else 0
+                    most = max(most, loaded)
+    return most
+
+
 def faults(built, dtype):
     """What the compile check objects to in a build that a case of this dtype launched."""
     found = []
@@ -80,6 +118,10 @@ def faults(built, dtype):
         found.append("spills registers")
     if dtype == "float32" and not built.kernel.widens and _FLOAT64_ARITHMETIC.search(built.ptx):
         found.append("does float64 arithmetic on float32 arrays")
+    if built.kernel.is_streaming and built.registers > MOST_REGISTERS:
+        found.append(f"uses over {MOST_REGISTERS} registers")
+    if built.kernel.is_streaming and bytes_at_once(built.ptx) < LEAST_BYTES_AT_ONCE:
+        found.append(f"loads under {LEAST_BYTES_AT_ONCE} bytes at once")
     return [f"{built.kernel.name} {fault} on sm_{built.architecture}" for fault in found]
 
 

@@ -129,6 +129,35 @@ def _recorded_address(array, data=strict_cupy.ndarray.data):
     return pointer
 
 
+def _batch_length(like):
+    return 16 // like.itemsize
+
+
+def _batch_indices(addresses, place, like):
+    """With None for those that are passed over. A wide access passes over none."""
+    from fastopt_kernels.cuda.runtime import BLOCK
+
+    first, stop, is_wide = place
+    if is_wide:
+        assert not any((each + first * like.itemsize) % 16 for each in addresses), "misaligned"
+        return range(first, first + _batch_length(like))
+    indices = range(first, first + BLOCK * _batch_length(like), BLOCK)
+    return [index if index < stop else None for index in indices]
+
+
+def _load_batch(addresses, place, like):
+    return tuple(
+        tuple(type(like)(0) if i is None else _flat_at(each)[i] for each in addresses)
+        for i in _batch_indices(addresses, place, like)
+    )
+
+
+def _store_batch(addresses, place, batch, like):
+    for index, element in zip(_batch_indices(addresses, place, like), batch, strict=True):
+        if index is not None:
+            _store_each(addresses, index, element, like)
+
+
 def _store_each(addresses, index, values, like):
     for address, value in zip(addresses, values, strict=True):
         _flat_at(address)[index] = value
@@ -144,6 +173,9 @@ def _flushed(coefficients, values):
 _INTRINSICS = {
     "load_each": lambda addresses, i, like: tuple(_flat_at(each)[i] for each in addresses),
     "store_each": _store_each,
+    "batch_length": _batch_length,
+    "load_batch": _load_batch,
+    "store_batch": _store_batch,
     "as_tuple": lambda values, like: tuple.__new__(type(like), values[: len(like)]._array),
     "flushed": _flushed,
 }

@@ -1,7 +1,8 @@
-"""One launch that applies any first-order formula to any number of tensors.
+"""Applies any first-order formula to any number of tensors, with a launch for each set of settings.
 
-The kernels take bare addresses. That serves every shape and dense layout with one compilation,
-and spares the DLPack exchange that each array argument costs.
+The kernels take bare addresses, which serves every shape and dense layout with one compilation.
+Coefficients travel with the launch. They then take no registers, and the table of addresses is the
+same from step to step, so it stays on the device.
 """
 
 from __future__ import annotations
@@ -10,7 +11,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, address, device_module, is_aligned
+from fastopt_kernels.arrays import Array, is_aligned
+from fastopt_kernels.cuda.batches import (
+    Place,
+    load_batch,
+    next_place,
+    rotated,
+    store_batch,
+    wide_place,
+)
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     cuda,
@@ -18,22 +27,26 @@ from fastopt_kernels.cuda.runtime import (
     kernel,
     launch,
     narrowed,
+    streaming,
 )
-from fastopt_kernels.cuda.tiles import ADDRESSES, TILE, TILES, find_tile, tile_table
+from fastopt_kernels.cuda.tiles import ADDRESSES, TILES, find_tile, on_device, tile_table
 from fastopt_kernels.formulas.compiled import apply
-from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, store_each
+from fastopt_kernels.formulas.storage import as_tuple, flushed
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 Addresses = tuple[int, ...]
 Scales = tuple[float, ...]
 
+_LONE_TILE = 4 * BLOCK  # With no table to search, smaller tiles spread a tensor over more blocks.
+
 
 def step(
     coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
 ) -> None:
-    c, scales = narrowed(coefficients, grad.dtype), narrowed(split_scale(grad_scale), grad.dtype)
-    blocks = -(-grad.size // TILE)
-    launch(_step_one, blocks, c, scales, address(grad), tuple(map(address, written)), grad.size)
+    dtype, size = grad.dtype, grad.size
+    c, scales = narrowed(coefficients, dtype), narrowed(split_scale(grad_scale), dtype)
+    addresses = tuple([array.data.ptr for array in (grad, *written)])
+    launch(_step_one, -(-size // _LONE_TILE), c, scales, addresses, size)
 
 
 def step_many(
@@ -46,12 +59,17 @@ def step_many(
     if len(grads) == 1:
         step(coefficients[choices[0]], grads[0], [role[0] for role in written], grad_scale)
         return
-    dtype, table = written[0][0].dtype, tile_table(grads, *written)
-    with np.errstate(all="ignore"):
-        per_tensor = np.array(coefficients, dtype)[list(choices)]
-    rule, roles = narrowed(coefficients[0], dtype), (0,) * len(written)
+    if len(coefficients) == 1:
+        table = tile_table(grads, *written)
+        ends = [int(table[-1, TILES])]
+    else:  # The tensors that share coefficients are put together, for one launch.
+        table = tile_table(grads, *written, order=np.argsort(choices, kind="stable"))
+        last_rows = np.bincount(choices, minlength=len(coefficients)).cumsum()
+        ends = np.append(0, table[:, TILES])[last_rows].tolist()
+    dtype, rows, roles = written[0][0].dtype, on_device(table), (0,) * (1 + len(written))
     scales = narrowed(split_scale(grad_scale), dtype)
-    launch(_step_tiles, int(table[-1, TILES]), rule, roles, scales, *_uploaded(table, per_tensor))
+    for c, first, end in zip(coefficients, [0, *ends], ends, strict=False):
+        launch(_step_tiles, end - first, narrowed(c, dtype), scales, roles, rows, first)
 
 
 def step_strided(
@@ -71,41 +89,36 @@ def step_strided(
             array[...] = copy
 
 
-def _uploaded(table: Array, coefficients: Array) -> tuple[Array, Array]:
-    """Both on the device, by one copy that does not wait."""
-    packed = np.concatenate([table.ravel().view(coefficients.dtype), coefficients.ravel()])
-    on_device = device_module().asarray(packed)
-    split = packed.size - coefficients.size
-    return (
-        on_device[:split].view(table.dtype).reshape(table.shape),
-        on_device[split:].reshape(coefficients.shape),
-    )
-
-
+@streaming
 @kernel
-def _step_one(c: Coefficients, scales: Scales, grad: int, written: Addresses, size: int) -> None:
-    start = int(np.int64(cuda.blockIdx.x)) * TILE
-    _step_tile(c, scales, grad, written, start, min(start + TILE, size))
+def _step_one(c: Coefficients, scales: Scales, addresses: Addresses, size: int) -> None:
+    start = int(np.int64(cuda.blockIdx.x)) * _LONE_TILE
+    place = wide_place(addresses, start, min(start + _LONE_TILE, size), scales[0])
+    while place.first < place.stop:
+        _step_batch(c, scales, addresses, place)
+        place = next_place(place, scales[0])
 
 
+@streaming
 @kernel
 def _step_tiles(
-    rule: Coefficients, roles: Addresses, scales: Scales, table: Array, coefficients: Array
+    c: Coefficients, scales: Scales, roles: Addresses, table: Array, first_tile: int
 ) -> None:
-    """A block for each tile. The types of `rule` and `roles` pick the formula."""
-    tensor, start, stop = find_tile(table, cuda.blockIdx.x)
-    c = as_tuple(coefficients[tensor], rule)
-    grad, written = table[tensor, ADDRESSES], as_tuple(table[tensor, ADDRESSES + 1 :], roles)
-    _step_tile(c, scales, grad, written, start, stop)
+    """A block for each tile. `roles` is there for its length."""
+    tensor, start, stop = find_tile(table, first_tile + cuda.blockIdx.x)
+    addresses = table[tensor, ADDRESSES:]
+    place = wide_place(as_tuple(addresses, roles), start, stop, scales[0])
+    while place.first < place.stop:
+        # Reading the addresses again from the cache spares the registers that would keep them.
+        _step_batch(c, scales, as_tuple(addresses, roles), place)
+        place = next_place(place, scales[0])
 
 
 @device_function
-def _step_tile(
-    c: Coefficients, scales: Scales, grad: int, written: Addresses, start: int, stop: int
-) -> None:
-    # A constant stride needs fewer registers than the grid's, so more loads are in flight.
+def _step_batch(c: Coefficients, scales: Scales, addresses: Addresses, place: Place) -> None:
+    """The gradient's address comes first."""
     like = scales[0]
-    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
-        g = load_each((grad,), i, like)[0] * scales[0] * scales[1]
-        values = apply(c, g, load_each(written, i, like))
-        store_each(written, i, flushed(c, values), like)
+    grads, batch = load_batch(addresses[:1], place, like), load_batch(addresses[1:], place, like)
+    for (g,) in grads:
+        batch = rotated(batch, flushed(c, apply(c, g * scales[0] * scales[1], batch[0])))
+    store_batch(addresses[1:], place, batch, like)

@@ -7,6 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.cuda.batches import (
+    load_batch,
+    next_place,
+    rotated,
+    spread_place,
+    store_batch,
+    wide_place,
+)
 from fastopt_kernels.cuda.reduction import (
     MOST_PARTIALS,
     NO_SQUARES,
@@ -18,7 +26,7 @@ from fastopt_kernels.cuda.reduction import (
     root,
     sum_of,
 )
-from fastopt_kernels.cuda.runtime import BLOCK, cuda, float64_kernel, kernel, launch, narrowed
+from fastopt_kernels.cuda.runtime import cuda, float64_kernel, kernel, launch, narrowed, streaming
 from fastopt_kernels.cuda.tiles import (
     ADDRESSES,
     TILES,
@@ -27,7 +35,6 @@ from fastopt_kernels.cuda.tiles import (
     tile_count,
     tile_table,
 )
-from fastopt_kernels.formulas.storage import load_each, store_each
 from fastopt_kernels.interface.first_order import split_scale
 
 
@@ -57,41 +64,57 @@ def _partial_count(table: Array) -> int:
     return max(1, min(int(table[-1, TILES]), MOST_PARTIALS))
 
 
+@streaming
 @float64_kernel
 def _norm_tiles(table: Array, like: float, partials: Array) -> None:
     squares = NO_SQUARES
     for tile in range(cuda.blockIdx.x, tile_count(table), cuda.gridDim.x):
         tensor, start, stop = find_tile(table, tile)
         addresses = (table[tensor][ADDRESSES],)
-        for i in range(start + cuda.threadIdx.x, stop, BLOCK):
-            squares = add_square(squares, load_each(addresses, i, like)[0])
+        place = spread_place(start, stop)
+        while place.first < stop:
+            # With only the resident blocks at work, one batch each would not fill the bus.
+            second = next_place(place, like)
+            for (value,) in load_batch(addresses, place, like) + load_batch(
+                addresses, second, like
+            ):
+                squares = add_square(squares, value)
+            place = next_place(second, like)
     norm = block_norm(root(squares))
     if cuda.threadIdx.x == 0:
         partials[cuda.blockIdx.x] = norm
 
 
+@streaming
 @kernel
 def _scale_tiles(table: Array, scales: tuple[float, float]) -> None:
     tensor, start, stop = find_tile(table, cuda.blockIdx.x)
     addresses, like = (table[tensor][ADDRESSES],), scales[0]
-    for i in range(start + cuda.threadIdx.x, stop, BLOCK):
-        scaled = load_each(addresses, i, like)[0] * scales[0] * scales[1]
-        store_each(addresses, i, (scaled,), like)
+    place = wide_place(addresses, start, stop, like)
+    while place.first < stop:
+        batch = load_batch(addresses, place, like)
+        for _ in range(len(batch)):
+            batch = rotated(batch, (batch[0][0] * scales[0] * scales[1],))
+        store_batch(addresses, place, batch, like)
+        place = next_place(place, like)
 
 
+@streaming
 @float64_kernel
 def _measure_tiles(table: Array, like: float, partials: Array) -> None:
     squares, products, average_squares, nonzeros = NO_SQUARES, 0.0, 0.0, 0.0
     for tile in range(cuda.blockIdx.x, tile_count(table), cuda.gridDim.x):
         tensor, start, stop = find_tile(table, tile)
         addresses = table[tensor][ADDRESSES], table[tensor][ADDRESSES + 1]
-        for i in range(start + cuda.threadIdx.x, stop, BLOCK):
-            grad, average = load_each(addresses, i, like)
-            g, b = np.float64(grad), np.float64(average)
-            squares = add_square(squares, g)
-            products += g * b
-            average_squares += b * b
-            nonzeros += 1.0 if g != 0 else 0.0
+        place = spread_place(start, stop)
+        while place.first < stop:
+            for grad, average in load_batch(addresses, place, like):
+                g, b = np.float64(grad), np.float64(average)
+                squares = add_square(squares, grad)
+                products += g * b
+                average_squares += b * b
+                nonzeros += 1.0 if g != 0 else 0.0
+            place = next_place(place, like)
     results = (
         block_norm(root(squares)),
         block_sum(products),

@@ -29,6 +29,7 @@ import numpy as np
 from fastopt_kernels.arrays import Array, device_module
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
+    RESIDENT_BLOCKS,
     Kernel,
     blocks_for,
     cuda,
@@ -38,8 +39,8 @@ from fastopt_kernels.cuda.runtime import (
     thread_index,
 )
 
-MOST_PARTIALS = 528
-"""Four blocks for each multiprocessor of an H100, which all run at once with up to 64 registers.
+MOST_PARTIALS = 132 * RESIDENT_BLOCKS
+"""The blocks of a streaming kernel that an H100, with its 132 multiprocessors, runs at once.
 
 More would end on a part-filled wave. The number is fixed, so that the bits suit every card.
 """

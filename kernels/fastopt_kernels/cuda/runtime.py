@@ -23,6 +23,7 @@ used: the simulator lacks the first, and the second are not reproducible.
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -37,6 +38,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLOCK = 256
 WARP = 32
+RESIDENT_BLOCKS = 4
+"""Of a streaming kernel, on each multiprocessor. That leaves a thread 64 registers."""
+
 _ITEMS_PER_THREAD = 4
 _MOST_BLOCKS = 1 << 20
 _idle_slots: list[Slots] = []
@@ -59,9 +63,14 @@ class Kernel:
         family = function.__module__.rpartition(".")[2]
         self.name = f"{family}.{function.__name__.lstrip('_')}"
         self.widens = widens
-        self.dispatcher = jit_kernel(function)
+        self.is_streaming = False
+        self._function = function
         self.loaded: dict[tuple[object, ...], _Loaded] = {}
         KERNELS.append(self)
+
+    @cached_property
+    def dispatcher(self) -> Any:
+        return jit_kernel(self._function, (BLOCK, RESIDENT_BLOCKS) if self.is_streaming else None)
 
     def queue(self, blocks: int, arguments: Sequence[object]) -> None:
         cupy = device_module()
@@ -100,6 +109,16 @@ def kernel(function: Callable[..., None]) -> Kernel:
 def float64_kernel(function: Callable[..., None]) -> Kernel:
     """A kernel that works in float64 even on float32 arrays, as reductions do."""
     return Kernel(function, widens=True)
+
+
+def streaming(declared: Kernel) -> Kernel:
+    """Marks a kernel whose speed is that of the memory bus. It goes above either decorator.
+
+    The compiler then keeps to the registers that `RESIDENT_BLOCKS` leave. The compile check holds
+    the kernel to no spills, and to a loop that loads 16 bytes or more at once: see `batches.py`.
+    """
+    declared.is_streaming = True
+    return declared
 
 
 def device_function(function: Function) -> Function:

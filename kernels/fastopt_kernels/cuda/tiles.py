@@ -7,6 +7,8 @@ the number of tiles up to its end, its size, and then the address of its array i
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,17 +22,36 @@ TILE = 16 * BLOCK
 TILES, SIZE, ADDRESSES = range(3)
 
 
-def tile_table(*roles: Sequence[Array]) -> Array:
-    """The table, on the host. Each argument holds every tensor's dense array in one role."""
+def tile_table(*roles: Sequence[Array], order: Any = slice(None)) -> Array:
+    """The table, on the host. Each role holds every tensor's dense array. `order` indexes them."""
     columns = [Column.of(arrays) for arrays in roles]
     sizes = columns[0].sizes
-    ends = (-(-sizes // TILE)).cumsum()
-    return np.column_stack([ends, sizes, *(column.addresses for column in columns)])
+    table = np.array([sizes, sizes, *(column.addresses for column in columns)]).T[order]
+    np.add.accumulate((table[:, SIZE] + (TILE - 1)) // TILE, out=table[:, TILES])
+    return table
 
 
 def as_argument(table: Array) -> Any:
     """A table as kernels take it. A single row travels with the launch, which saves an upload."""
-    return (tuple(table[0].tolist()),) if len(table) == 1 else device_module().asarray(table)
+    return (tuple(table[0].tolist()),) if len(table) == 1 else on_device(table)
+
+
+def on_device(table: Array) -> Array:
+    """A copy to read on the current stream. An optimizer's steps usually all ask for the same."""
+    cupy = device_module()
+    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
+    # Every thread's own default stream goes by the same pointer.
+    return _uploaded(cupy, table.tobytes(), len(table), (device, stream, threading.get_ident()))
+
+
+@functools.lru_cache(maxsize=64)
+def _uploaded(cupy: Any, contents: bytes, rows: int, stream: object) -> Array:
+    """A copy is found by its contents and never written, so it cannot go stale.
+
+    It serves one stream alone, on which its upload, its readers, and the next use of its memory
+    once it is dropped all keep their order.
+    """
+    return cupy.asarray(np.frombuffer(contents, np.int64).reshape(rows, -1))
 
 
 @device_function

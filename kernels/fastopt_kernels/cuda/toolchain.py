@@ -42,12 +42,12 @@ settings: Any = cuda.core.config
 driver: Any = importlib.import_module("cuda.bindings.driver")  # numba-cuda requires it.
 
 
-def jit_kernel(function: Callable[..., None]) -> Any:
+def jit_kernel(function: Callable[..., None], launch_bounds: tuple[int, int] | None) -> Any:
     """`cuda.jit`, with a disk cache that notices edits to the functions that a kernel calls."""
     if settings.ENABLE_CUDASIM:
         return cuda.jit(function)
     # With nothing to link in, link-time optimisation would only run NVVM a second time.
-    jit = cuda.jit(lto=False)
+    jit = cuda.jit(lto=False, launch_bounds=launch_bounds)
     # The values that a closure captures have no name that lasts from one process to the next.
     return jit(function) if function.__closure__ else cached_on_disk(jit, function)
 

@@ -18,7 +18,7 @@ from fastopt.first_order.sgd import SGD, sgd_step
 from fastopt.first_order.tensors import StepInfo
 from fastopt.first_order.yellowfin.optimizer import YellowFin
 from fastopt.kbfgs.optimizer import KBFGS
-from fastopt.quasi_newton.bfgs import bfgs_update
+from fastopt.quasi_newton.bfgs import BFGS, bfgs_update
 from fastopt.quasi_newton.damping import (
     DampedPair,
     double_damping,
@@ -34,6 +34,7 @@ from fastopt.stochastic.streams import seed_globals
 
 __all__ = [
     "KBFGS",
+    "BFGS",
     "LBFGS",
     "SGD",
     "Adagrad",

@@ -2,48 +2,28 @@
 
 import math
 
-from fastopt._state.fields import SavedFields
-from fastopt.quasi_newton.dense import DenseInverse
+from fastopt.quasi_newton.packed import PackedInverse
 from fastopt.quasi_newton.status import UpdateStatus
-from fastopt_kernels.arrays import LARGEST, Array, ieee_silently, namespace, to_host
+from fastopt_kernels.arrays import Array, ieee_silently
 from fastopt_kernels.interface.bfgs import PRECISION
 
 
-class SelfScalingInverse(DenseInverse):
+class SelfScalingInverse(PackedInverse):
     """Starts from (s·y / y·y) I for its first pair, and softens a pair that is too extreme.
 
     Skipping that pair would leave H wrong in the very direction where it is most wrong. A softened
     one can make steps far too long, though, so this suits only a method with a line search.
     """
 
-    is_empty = True
-
-    def clear(self) -> None:
-        self.matrix[...] = 0
-        self.is_empty = True
-
-    def update_and_apply(self, s: Array, y: Array, v: Array, out: Array) -> None:
-        """Offer a pair, and then write H v to `out`, which may be s or y."""
-        if self.is_empty:
-            self._start_from(s, y)
-        status = self.update(s, y)
+    def _offer(
+        self, gamma: float, Hy: Array, s: Array, y: Array, grad: Array | None
+    ) -> UpdateStatus:
+        status = super()._offer(gamma, Hy, s, y, grad)
         for strength in (2.0, 8.0):
             if status is UpdateStatus.ILL_CONDITIONED:
-                status = self.update(*self._softened(s, y, strength))
-        self.is_empty &= not status
-        self.apply(v, out)
-
-    def load(self, saved: SavedFields, key: str) -> None:
-        super().load(saved, key)
-        self.is_empty = False
-
-    @ieee_silently
-    def _start_from(self, s: Array, y: Array) -> None:
-        wide = y.astype("float64")
-        sy, yy = to_host(namespace(y).stack([(wide * s).sum(), (wide * wide).sum()])).tolist()
-        gamma = sy / yy if yy else math.inf
-        fits = 0 < gamma <= LARGEST[self.matrix.dtype]
-        self.matrix.reshape(-1)[:: len(self.matrix) + 1] = gamma if fits else 1.0
+                soft_s, soft_y = self._softened(s, y, strength)
+                status = super()._offer(gamma, self._pass(soft_y[None])[0], soft_s, soft_y, grad)
+        return status
 
     @ieee_silently
     def _softened(self, s: Array, y: Array, strength: float) -> tuple[Array, Array]:
@@ -52,6 +32,6 @@ class SelfScalingInverse(DenseInverse):
         The first limits how far H shrinks and the second how far it grows. At a strength of 1,
         each would just reach its limit in `interface/bfgs.py`.
         """
-        precision, D = PRECISION[self.matrix.dtype], self.matrix.diagonal()
+        precision, D = PRECISION[self.dtype], self.triangle.diagonal
         share = strength * precision.margin * precision.eps
         return s + share * D * y, y + 2 * math.sqrt(len(D)) * share * s / D

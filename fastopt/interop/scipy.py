@@ -71,7 +71,7 @@ def bfgs(
         array([1., 1.])
     """
     result = _solve("bfgs", None, fun, x0, args, options)
-    result.hess_inv = result.hess_inv.matrix
+    result.hess_inv = result.hess_inv.todense()
     return result
 
 

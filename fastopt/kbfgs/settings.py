@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt import _checks
-from fastopt.quasi_newton.lbfgs import float_dtype
+from fastopt.quasi_newton.settings import float_dtype
 
 
 class FixedSettings(NamedTuple):

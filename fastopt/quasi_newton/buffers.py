@@ -7,6 +7,7 @@ import numpy as np
 from fastopt._state.fields import SavedFields
 from fastopt_kernels.arrays import Array, namespace
 from fastopt_kernels.interface.lbfgs import Ring
+from fastopt_kernels.interface.packed import Triangle
 
 
 class OwnsBuffers:
@@ -29,4 +30,4 @@ def _owned(value: Any) -> Any:
         return np.require(value, requirements=["OWNDATA", "WRITEABLE", "ENSUREARRAY"])
     if isinstance(value, list):
         return [_owned(item) for item in value]
-    return Ring(*map(_owned, value)) if isinstance(value, Ring) else value
+    return type(value)(*map(_owned, value)) if isinstance(value, (Ring, Triangle)) else value

@@ -8,9 +8,9 @@ from fastopt import _checks
 from fastopt._backend import backend_for
 from fastopt._intake import FLOATS, Call, is_plain
 from fastopt.quasi_newton.dense import by_rows
-from fastopt.quasi_newton.lbfgs import LBFGS
+from fastopt.quasi_newton.operator import InverseHessian
 from fastopt_kernels.arrays import Array, namespace
-from fastopt_kernels.interface.bfgs import BFGS
+from fastopt_kernels.interface.bfgs import DENSE
 from fastopt_kernels.interface.damping import DAMPING, Damping
 
 
@@ -44,7 +44,7 @@ def powell_damping(s: Any, y: Any, H: Any, *, mu: float = 0.2) -> DampedPair:
     Args:
         s: The step, of shape (n,). The result has its dtype.
         y: The change in the gradient over that step.
-        H: The approximate inverse Hessian: a symmetric (n, n) matrix or an `LBFGS`.
+        H: The approximate inverse Hessian: a symmetric (n, n) matrix, a `BFGS` or an `LBFGS`.
         mu: Between 0 and 1, exclusive.
 
     Example:
@@ -89,7 +89,7 @@ def double_damping(s: Any, y: Any, H: Any, *, mu1: float = 0.2, mu2: float) -> D
     Args:
         s: The step, of shape (n,). The result has its dtype.
         y: The change in the gradient over that step.
-        H: The approximate inverse Hessian: a symmetric (n, n) matrix or an `LBFGS`.
+        H: The approximate inverse Hessian: a symmetric (n, n) matrix, a `BFGS` or an `LBFGS`.
         mu1: Powell's μ, between 0 and 1, exclusive.
         mu2: Modified damping's μ, above 0 and at most 1.
 
@@ -125,9 +125,9 @@ def _damped(s: Any, y: Any, H: Any, mu1: float | None, mu2: float | None) -> Dam
     if _need_no_intake(s, y, H, mu1):
         backend, Hy = backend_for(on_device=False), None
         if mu1 is not None:
-            Hy = H.matvec(y) if isinstance(H, LBFGS) else BFGS.on(backend).dense_product(H, y)
+            Hy = H.matvec(y) if isinstance(H, InverseHessian) else DENSE.on(backend).dense_product(H, y)
         return damp_pair(DAMPING.on(backend), s, y, Hy, mu1, mu2)
-    with Call(s=s, y=y, H=H._like if isinstance(H, LBFGS) else H) as call:
+    with Call(s=s, y=y, H=H._like if isinstance(H, InverseHessian) else H) as call:
         s = call.read("s", s)
         if s.ndim != 1:
             raise ValueError(f"s has shape {s.shape}; it must be a vector")
@@ -147,12 +147,12 @@ def _need_no_intake(s: Any, y: Any, H: Any, mu1: float | None) -> bool:
         return False
     if mu1 is None:
         return True
-    return H._needs_no_intake(y) if isinstance(H, LBFGS) else is_plain(H, shape * 2, dtype)
+    return H._needs_no_intake(y) if isinstance(H, InverseHessian) else is_plain(H, shape * 2, dtype)
 
 
 def _product(call: Call, H: Any, y: Array) -> Array:
     """H y in y's dtype. It is worked out in H's, since H is by far the larger."""
-    if not isinstance(H, LBFGS):
+    if not isinstance(H, InverseHessian):
         H = call.read("H", H, any_layout=True)
     if H.shape != (y.size, y.size):
         raise ValueError(
@@ -161,8 +161,8 @@ def _product(call: Call, H: Any, y: Array) -> Array:
     if H.dtype is not None and H.dtype != y.dtype:
         with np.errstate(all="ignore"):
             return _product(call, H, y.astype(H.dtype)).astype(y.dtype)
-    if isinstance(H, LBFGS):
+    if isinstance(H, InverseHessian):
         with H._lock:
             return H._multiply(call, "the pair", y)
     H = by_rows(H)
-    return call.kernels(BFGS, H).dense_product(H, y)
+    return call.kernels(DENSE, H).dense_product(H, y)

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastopt._backend import backend_for
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.buffers import OwnsBuffers, read_like
 from fastopt.quasi_newton.status import STATUSES, UpdateStatus
-from fastopt_kernels.arrays import LARGEST, Array, is_device_array, to_host
+from fastopt_kernels.arrays import LARGEST, Array, is_device_array
 from fastopt_kernels.formulas.pairs import UPDATED, pair_status
-from fastopt_kernels.interface.bfgs import BFGS, Bfgs, DenseSummary
+from fastopt_kernels.interface.bfgs import DENSE, Bfgs, DenseSummary
 
 
 class DenseInverse(OwnsBuffers):
@@ -46,24 +47,26 @@ class DenseInverse(OwnsBuffers):
         self.matrix = read_like(saved, key, self.matrix)
 
     def _kernels(self) -> Bfgs:
-        return BFGS.on(backend_for(on_device=is_device_array(self.matrix)))
+        return DENSE.on(backend_for(on_device=is_device_array(self.matrix)))
 
 
 def update_matrix(kernels: Bfgs, H: Array, s: Array, y: Array, grad: Array | None) -> UpdateStatus:
     """Judge a pair, and update H with it if it passes. This waits for a device once."""
     if not len(H):
         return UpdateStatus.NONPOSITIVE_CURVATURE
-    numbers, factors = kernels.bfgs_factors(H, s, y, s[:0] if grad is None else grad)
-    pair = DenseSummary(*to_host(numbers).tolist())
-    fits = pair.bound <= LARGEST[H.dtype]
+    pair, factors = kernels.bfgs_factors(H, s, y, s[:0] if grad is None else grad)
+    if status := status_of(pair, H.dtype):
+        kernels.bfgs_update(H, factors)
+    return status
+
+
+def status_of(pair: DenseSummary, dtype: np.dtype[Any]) -> UpdateStatus:
+    fits = pair.bound <= LARGEST[dtype]
     if (status := pair_status(pair.finite, pair.sy, pair.ss, pair.grad_norm, fits)) != UPDATED:
         return STATUSES[status]
     if not pair.valid:
         return UpdateStatus.INVALID_MATRIX
-    if not pair.resolved:
-        return UpdateStatus.ILL_CONDITIONED
-    kernels.bfgs_update(H, factors)
-    return UpdateStatus.UPDATED
+    return UpdateStatus.UPDATED if pair.resolved else UpdateStatus.ILL_CONDITIONED
 
 
 def by_rows(symmetric: Array) -> Array:

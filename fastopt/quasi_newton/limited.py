@@ -10,10 +10,11 @@ from fastopt._backend import backend_for
 from fastopt._intake import FLOATS
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.buffers import OwnsBuffers, read_like
+from fastopt.quasi_newton.settings import float_dtype
 from fastopt.quasi_newton.status import STATUSES, UpdateStatus
-from fastopt_kernels.arrays import Array, is_device_array, namespace, to_host
+from fastopt_kernels.arrays import Array, ieee_silently, is_device_array, namespace, to_host
 from fastopt_kernels.formulas.pairs import UPDATED
-from fastopt_kernels.generic.lbfgs import compact_product, two_loop_product
+from fastopt_kernels.generic.lbfgs import compact_product, stored_pairs, two_loop_product
 from fastopt_kernels.interface.lbfgs import LBFGS, Ring
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
@@ -25,10 +26,16 @@ _MOST_CANCELLATION: dict[np.dtype[Any], float] = {
 }
 
 
+def checked_history_dtype(value: object) -> np.dtype[Any] | None:
+    """float32, or None for the vectors' own dtype. No history is wider, so float64 means that."""
+    dtype = float_dtype("history_dtype", value)
+    return dtype if dtype == FLOATS[0] else None
+
+
 class LimitedInverse(OwnsBuffers):
     """L-BFGS: a ring of pairs, with the small matrices of the compact form.
 
-    Vectors must be contiguous, of shape (n,) and of the ring's dtype, and its device must be the
+    Vectors must be contiguous, of shape (n,) and of `dtype`, and the ring's device must be the
     current one. Each pair is stored times the power of two that brings s·y near 1. That is exact
     and leaves H as it is, and it keeps float32 matrix products in range at any scale.
 
@@ -37,17 +44,24 @@ class LimitedInverse(OwnsBuffers):
         memory: How many pairs to keep.
         fixed_gamma: The multiple of the identity that H starts from, or None to take it from the
             newest pair.
+        history_dtype: float32 to store float64 pairs rounded, in a narrow `Ring`.
     """
 
     def __init__(
-        self, xp: Any, n: int, memory: int, dtype: DTypeLike, fixed_gamma: float | None = None
+        self, xp: Any, n: int, memory: int, dtype: DTypeLike, fixed_gamma: float | None = None,
+        history_dtype: DTypeLike | None = None,
     ) -> None:
-        square = (memory, memory)
-        self.ring = Ring(
-            xp.empty((2 * memory, n), dtype), xp.zeros(square), xp.zeros(square), xp.zeros(memory)
-        )
-        self.memory = memory
+        self.n, self.memory = n, memory
         self.dtype = np.dtype(dtype)
+        self.history_dtype = self.dtype if history_dtype is None else np.dtype(history_dtype)
+        self.is_narrow = self.history_dtype != self.dtype
+        self.ring = Ring(
+            rows=xp.empty((2 * memory, n), self.history_dtype),
+            inverse=xp.zeros((memory, memory)),
+            gram=xp.zeros((memory, memory)),
+            curvature=xp.zeros(memory),
+            scales=xp.ones(2 * memory),
+        )
         self.fixed_gamma = fixed_gamma
         self._on_device = is_device_array(self.ring.rows)
         self._absent = xp.empty(0, dtype)
@@ -94,10 +108,21 @@ class LimitedInverse(OwnsBuffers):
         elif self._cancellation <= _MOST_CANCELLATION[self.dtype]:
             compact_product(self.ring, self.count, self.gamma, V, out, matmul)
         else:
-            rows, inverse, _, curvature = self._in_use(self.count)
+            _, inverse, _, curvature, _ = self._in_use(self.count)
+            rows = stored_pairs(self.ring, self.count, self.dtype)
             S, Y = rows[0::2], rows[1::2]
             with np.errstate(all="ignore"):
                 out[...] = two_loop_product(S, Y, inverse, curvature, self.gamma, V, matmul)
+
+    @ieee_silently
+    def todense(self) -> Array:
+        """H as a new, exactly symmetric matrix."""
+        xp = namespace(self.ring.rows)
+        identity = xp.eye(self.n, dtype=self.dtype)
+        half = xp.empty_like(identity)
+        self.apply_to_matrix(identity, half, xp.matmul)
+        half *= 0.5
+        return xp.add(half, half.T, out=identity)
 
     def state(self) -> dict[str, Any]:
         """Copies of all that is in use. Slots keep their order, since it decides the rounding."""
@@ -110,11 +135,12 @@ class LimitedInverse(OwnsBuffers):
             "inverse": used.inverse.copy(),
             "gram": used.gram.copy(),
             "curvature": used.curvature.copy(),
+            "scales": used.scales.copy() if self.is_narrow else None,
         }
 
     def load(self, saved: SavedFields, key: str) -> None:
         """Take over the `state()` that was saved under this key. This must be a new object."""
-        saved = saved.section(key)
+        saved = saved.section(key).completed("pairs")
         count, next_slot = saved.count("n_pairs"), saved.count("next_slot")
         if not (next_slot < count == self.memory or next_slot == count < self.memory):
             raise ValueError(
@@ -127,15 +153,17 @@ class LimitedInverse(OwnsBuffers):
         used.inverse[...] = read_like(saved, "inverse", used.inverse)
         used.gram[...] = read_like(saved, "gram", used.gram)
         used.curvature[...] = read_like(saved, "curvature", used.curvature)
+        if self.is_narrow:
+            used.scales[...] = read_like(saved, "scales", used.scales)
         self.count, self.next_slot, self.gamma = count, next_slot, self.fixed_gamma or gamma
         with np.errstate(all="ignore"):
             self._stiffness[:count] = to_host(used.gram.diagonal() / used.curvature).tolist()
         self._cancellation = self.gamma * max(self._stiffness)
 
     def _in_use(self, count: int) -> Ring:
-        rows, inverse, gram, curvature = self.ring
-        corner = (slice(count), slice(count))
-        return Ring(rows[: 2 * count], inverse[corner], gram[corner], curvature[:count])
+        rows, inverse, gram, curvature, scales = self.ring
+        used, corner = slice(2 * count), (slice(count), slice(count))
+        return Ring(rows[used], inverse[corner], gram[corner], curvature[:count], scales[used])
 
     def _offer(self, s: Array, y: Array, grad: Array, v: Array, out: Array) -> UpdateStatus:
         backend, slot = backend_for(on_device=self._on_device), self.next_slot

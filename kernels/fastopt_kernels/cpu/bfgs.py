@@ -23,7 +23,6 @@ from fastopt_kernels.formulas.bfgs import (
 from fastopt_kernels.interface.bfgs import PRECISION, DenseSummary
 
 _THREADED_FROM = 3 << 16
-_SUMMARY_SIZE = len(DenseSummary._fields)
 
 for _formula in (pair_scale, is_invalid_row, upward_drift, new_diagonal_entry, entry_bound):
     register_jitable(_formula)
@@ -35,11 +34,18 @@ def dense_product(H: Array, v: Array) -> Array:
     return out
 
 
-def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[Array, Array]:
-    summary, factors = np.empty(_SUMMARY_SIZE), np.empty((3, len(H)), H.dtype)
-    threads = thread_count(H.size, _THREADED_FROM)
-    _factors(H, s, y, grad, summary, factors, threads, *PRECISION[H.dtype])
-    return summary, factors
+def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[DenseSummary, Array]:
+    factors, threads = np.empty((3, len(H)), H.dtype), thread_count(H.size, _THREADED_FROM)
+    summary = _probe_and_factor(H, s, y, grad, factors, threads, *PRECISION[H.dtype])
+    return DenseSummary(*summary), factors
+
+
+def factors_from_product(
+    diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
+) -> tuple[DenseSummary, Array]:
+    factors, (eps, tiny, margin, _) = np.empty((3, s.size), s.dtype), PRECISION[s.dtype]
+    summary = _factor(diagonal, Hy, s, y, grad, True, factors, eps, tiny, margin)
+    return DenseSummary(*summary), factors
 
 
 def bfgs_update(H: Array, factors: Array) -> None:
@@ -55,37 +61,54 @@ def _product(H: Array, v: Array, out: Array, threads: int) -> None:
 @kernel
 def _multiply(H: Array, v: Array, out: Array, first: int, end: int) -> None:
     for row in range(4 * first, 4 * end, 4):
-        four_dots(H, row, len(H), v, np.int64(0), v.size, out)
+        four_dots(H, row, len(H), np.int64(0), v, out)
 
 
 @kernel
-def _factors(
+def _probe_and_factor(
     H: Array,
     s: Array,
     y: Array,
     grad: Array,
-    summary: Array,
     factors: Array,
     threads: int,
     eps: float,
     tiny: float,
     margin: float,
     asymmetry: float,
-) -> None:
+) -> tuple[float, ...]:
+    Hy, diagonal, invalid = np.empty(s.size), factors[2], False
+    _product(H, y, Hy, threads)
+    for i in range(s.size):
+        diagonal[i] = H[i, i]
+        invalid |= is_invalid_row(H, i, asymmetry)
+    return _factor(diagonal, Hy, s, y, grad, not invalid, factors, eps, tiny, margin)  # type: ignore[no-any-return]
+
+
+@kernel
+def _factor(
+    diagonal: Array,
+    Hy: Array,
+    s: Array,
+    y: Array,
+    grad: Array,
+    valid: bool,
+    factors: Array,
+    eps: float,
+    tiny: float,
+    margin: float,
+) -> tuple[float, ...]:
+    """Fill the factors, whose last row may be `diagonal`, and return a summary's fields."""
     n = s.size
     u, scaled_s, scaled_y = np.empty(n), np.empty(n), np.empty(n)
-    diagonal = factors[2]  # It holds the old entries until the new ones replace them.
-    _product(H, y, u, threads)
     largest_s = largest_y = largest_h = 0.0
-    invalid = False
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))
-        diagonal[i], largest_h = H[i, i], max(largest_h, abs(H[i, i]))
-        invalid |= is_invalid_row(H, i, asymmetry)
+        largest_h = max(largest_h, abs(diagonal[i]))
 
     scale, old_terms = pair_scale(largest_s, largest_y), 0.0
     for i in range(n):
-        scaled_s[i], scaled_y[i], u[i] = s[i] * scale, y[i] * scale, u[i] * scale
+        scaled_s[i], scaled_y[i], u[i] = s[i] * scale, y[i] * scale, Hy[i] * scale
         old_terms += diagonal[i] * scaled_y[i] * scaled_y[i]
     sy, yu = dot(scaled_s, scaled_y), dot(scaled_y, u)
     old_terms += abs(yu)
@@ -97,17 +120,22 @@ def _factors(
         w = (along_s * scaled_s[i] - u[i]) / sy
         old, growth = np.float64(diagonal[i]), 2 * scaled_s[i] * w
         entry, loss = new_diagonal_entry(old, growth, n, drift, eps, tiny, margin)
-        factors[0, i], factors[1, i], diagonal[i] = scaled_s[i], w, entry
+        factors[0, i], factors[1, i], factors[2, i] = scaled_s[i], w, entry
         lost += loss
         s_terms += (scaled_s[i] * scaled_y[i]) ** 2
         w_terms += (w * scaled_y[i]) ** 2
         if abs(w) > largest_w or math.isnan(w):
             largest_w = abs(w)
     terms = old_terms + 2 * math.sqrt(s_terms) * math.sqrt(w_terms)
-    summary[0] = all_finite(s) and all_finite(y) and all_finite(grad)
-    summary[1], summary[2], summary[3] = sy, dot(scaled_s, scaled_s), euclidean_norm(grad)
-    summary[4] = entry_bound(largest_h, largest_s * scale, largest_w)
-    summary[5], summary[6] = yu >= 0 and not invalid, margin * eps * terms <= sy and lost < 2
+    return (
+        float(all_finite(s) and all_finite(y) and all_finite(grad)),
+        sy,
+        dot(scaled_s, scaled_s),
+        euclidean_norm(grad),
+        entry_bound(largest_h, largest_s * scale, largest_w),
+        float(valid and yu >= 0),
+        float(margin * eps * terms <= sy and lost < 2),
+    )
 
 
 @kernel

@@ -13,7 +13,13 @@ from fastopt_kernels.cpu.pairs import all_finite, column_totals, four_dots, pair
 from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
-from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, pair_status
+from fastopt_kernels.formulas.pairs import (
+    UPDATED,
+    judge_for_ring,
+    pair_status,
+    row_factor,
+    to_float32_digits,
+)
 from fastopt_kernels.interface.lbfgs import Ring
 
 # The columns of a vector that stay in the cache while all rows go by. Rows that come from main
@@ -22,8 +28,8 @@ _BLOCK, _LONG_BLOCK = 1024, 8192
 _LONG_FROM = 1 << 18
 _THREADED_FROM = 3 << 16
 
-register_jitable(pair_status)
-register_jitable(judge_for_ring)
+for _formula in (pair_status, judge_for_ring, row_factor, to_float32_digits):
+    register_jitable(_formula)
 
 
 def lbfgs_update(
@@ -70,15 +76,18 @@ def _update(
     out: Array,
     threads: int,
 ) -> tuple[int, float, float]:
-    rows, inverse, gram, curvature = ring
+    rows, inverse, gram, curvature, scales = ring
+    narrow = rows.itemsize < s.itemsize
     with_v = np.empty((_blocks(s.size), 2 * max(count, slot + 1) if v.size else 0))
     border = np.empty((2, count))
-    sums = _border(rows, inverse, slot, s, y, grad, v, with_v, border, threads)
-    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, largest)
+    sums = _border(ring, slot, s, y, grad, v, with_v, border, threads)
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, largest, narrow)
     if status != UPDATED:
         return status, math.nan, math.nan
 
-    parallel_for(threads, s.size, _copy, (rows, slot, scale, s, y))
+    s_factor, y_factor = row_factor(sums[2], scale, narrow), row_factor(sums[3], scale, narrow)
+    parallel_for(threads, s.size, _copy, (rows, slot, s_factor, y_factor, s, y))
+    scales[2 * slot], scales[2 * slot + 1] = scale / s_factor, scale / y_factor
     for i in range(count):
         inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy
         gram[slot, i] = gram[i, slot] = border[1, i] * scale
@@ -108,10 +117,9 @@ def _complete(
     threads: int,
 ) -> None:
     """Make a product, for which `partials` lacks only this range of rows."""
-    rows, inverse, gram, curvature = ring
-    blocks = len(partials)
+    rows, blocks = ring[0], len(partials)
     parallel_for(threads, blocks, _project, (rows, first_row, end_row, v, partials))
-    weights = _weights(inverse, gram, curvature, gamma, partials)
+    weights = _weights(ring[1:], gamma, partials)
     parallel_for_backwards(threads, blocks, _combine, (rows, weights, gamma, v, out, blocks))
 
 
@@ -128,15 +136,16 @@ def _project(
     """Multiply each block of a range of rows by that block of v."""
     for block in range(first_block, end_block):
         start, stop = share(v.size, block, len(partials))
-        sums = partials[block]
+        v_block, sums = v[start:stop], partials[block]
         for row in range(first_row, end_row, 4):
-            four_dots(rows, row, end_row, v, start, stop, sums)
+            four_dots(rows, row, end_row, start, v_block, sums)
 
 
 @kernel
-def _weights(inverse: Array, gram: Array, curvature: Array, gamma: float, partials: Array) -> Array:
+def _weights(small: tuple[Array, ...], gamma: float, partials: Array) -> Array:
     """From S v and Y v, the weight that each row has in the product."""
-    dots = column_totals(partials)
+    inverse, gram, curvature, scales = small
+    dots = _scaled(column_totals(partials), scales)
     count = dots.size // 2
     sv, z, weights = np.empty(count), np.empty(count), np.zeros(2 * count)
     for i in range(count):
@@ -148,7 +157,14 @@ def _weights(inverse: Array, gram: Array, curvature: Array, gamma: float, partia
         for j in range(count):
             weights[2 * j] += inverse[i, j] * middle
         weights[2 * i + 1] = -gamma * z[i]
-    return weights
+    return _scaled(weights, scales)
+
+
+@kernel
+def _scaled(values: Array, scales: Array) -> Array:
+    for row in range(values.size):
+        values[row] *= scales[row]
+    return values
 
 
 @summing_kernel
@@ -191,8 +207,7 @@ def _combine(
 
 @kernel
 def _border(
-    rows: Array,
-    inverse: Array,
+    ring: tuple[Array, ...],
     slot: int,
     s: Array,
     y: Array,
@@ -203,11 +218,13 @@ def _border(
     threads: int,
 ) -> tuple[float, ...]:
     """Fill `border` and `with_v`, and return the sums by which the pair is judged."""
+    rows, inverse, _, _, scales = ring
     blocks, count = len(with_v), border.shape[1]
     partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
     arguments = (rows, slot, s, y, grad, v, partials, grad_norms, with_v)
     parallel_for(threads, blocks, _measure, arguments)
     totals, border_size = column_totals(partials), 0.0
+    _scaled(totals[: 2 * count], scales)
     for i in range(count):
         column = yy = 0.0
         if i != slot:
@@ -243,23 +260,36 @@ def _measure(
 
     The pair in `slot` is not read. If it stays after all, these sums are not used.
     """
-    used = partials.shape[1] - 3
+    used, narrow = partials.shape[1] - 3, rows.itemsize < s.itemsize
+    rounded = np.empty((2, -(-s.size // len(partials)) if narrow else 0), s.dtype)
     for block in range(first_block, end_block):
         start, stop = share(s.size, block, len(partials))
-        sy, ss, yy = pair_sums(s, y, start, stop)
+        s_block = _round(s[start:stop], rounded[0]) if narrow else s[start:stop]
+        y_block = _round(y[start:stop], rounded[1]) if narrow else y[start:stop]
+        sy, ss, yy = pair_sums(s_block, y_block)
         partials[block, used], partials[block, used + 1], partials[block, used + 2] = sy, ss, yy
-        y_sums, v_sums = partials[block], with_v[block]
+        v_block, y_sums, v_sums = v[start:stop], partials[block], with_v[block]
         for first_row, end_row in ((np.int64(0), 2 * slot), (2 * slot + 2, used)):
             for row in range(first_row, end_row, 4):
-                four_dots(rows, row, end_row, y, start, stop, y_sums)
+                four_dots(rows, row, end_row, start, y_block, y_sums)
                 if v.size:
-                    four_dots(rows, row, end_row, v, start, stop, v_sums)
+                    four_dots(rows, row, end_row, start, v_block, v_sums)
         grad_norms[block] = euclidean_norm(grad[start:stop])
 
 
 @kernel
-def _copy(rows: Array, slot: int, scale: float, s: Array, y: Array, start: int, stop: int) -> None:
+def _round(values: Array, room: Array) -> Array:
+    for i in range(uint64(values.size)):
+        room[i] = to_float32_digits(values[i])
+    return room[: values.size]
+
+
+@kernel
+def _copy(
+    rows: Array, slot: int, s_factor: float, y_factor: float, s: Array, y: Array, start: int, stop: int
+) -> None:
+    """Narrow rows are rounded by the store, as `to_float32_digits` rounded them for the sums."""
     for i in range(uint64(start), uint64(stop)):
-        rows[2 * slot, i] = s[i] * scale
+        rows[2 * slot, i] = s[i] * s_factor
     for i in range(uint64(start), uint64(stop)):
-        rows[2 * slot + 1, i] = y[i] * scale
+        rows[2 * slot + 1, i] = y[i] * y_factor

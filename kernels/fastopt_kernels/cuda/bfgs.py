@@ -6,8 +6,19 @@ import math
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cuda.reduction import block_max, block_sum, group_sum, larger, norm_of
+from fastopt_kernels.arrays import Array, device_module, ieee_silently
+from fastopt_kernels.cuda.reduction import (
+    NO_SQUARES,
+    add_square,
+    block_max,
+    block_norm,
+    block_sum,
+    group_sum,
+    larger,
+    max_of,
+    root,
+    sum_of,
+)
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     WARP,
@@ -15,8 +26,10 @@ from fastopt_kernels.cuda.runtime import (
     cuda,
     device_function,
     float64_kernel,
+    grid_size,
     kernel,
     launch,
+    thread_index,
 )
 from fastopt_kernels.formulas import bfgs as formulas
 from fastopt_kernels.interface.bfgs import PRECISION, DenseSummary
@@ -26,7 +39,11 @@ _pair_scale = device_function(formulas.pair_scale)
 _is_invalid_row = device_function(formulas.is_invalid_row)
 _upward_drift = device_function(formulas.upward_drift)
 _new_diagonal_entry = device_function(formulas.new_diagonal_entry)
-_entry_bound = device_function(formulas.entry_bound)
+
+# The work of order n is three kernels. Each leaves partials in these rows, and the host ends them.
+_MOST_S, _MOST_Y, _MOST_DIAGONAL, _GRAD_NORM, _NON_FINITE, _INVALID = range(6)
+_SY, _SS, _YU, _OLD_TERMS = range(6, 10)
+_MOST_W, _S_TERMS, _W_TERMS, _LOST, _ROWS = range(10, 15)
 
 
 def dense_product(H: Array, v: Array) -> Array:
@@ -35,16 +52,47 @@ def dense_product(H: Array, v: Array) -> Array:
     return out
 
 
-def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[Array, Array]:
+def bfgs_factors(H: Array, s: Array, y: Array, grad: Array) -> tuple[DenseSummary, Array]:
     xp, n = device_module(), len(H)
-    u, summary, factors = (
-        xp.empty(n),
-        xp.empty(len(DenseSummary._fields)),
-        xp.empty((3, n), H.dtype),
+    Hy = xp.empty(n)
+    launch(_multiply, blocks_for(n, _WARPS), H, y, Hy)
+    return _factors(H, xp.empty(n, H.dtype), Hy, s, y, grad)
+
+
+def factors_from_product(
+    diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
+) -> tuple[DenseSummary, Array]:
+    return _factors(diagonal[None][:0], diagonal, Hy, s, y, grad)
+
+
+def _factors(
+    H: Array, diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
+) -> tuple[DenseSummary, Array]:
+    """Unless H is empty, it is probed, and fills `diagonal`."""
+    xp, blocks = device_module(), min(blocks_for(s.size, BLOCK), BLOCK)
+    partials, factors = xp.empty((_ROWS, blocks)), xp.empty((3, s.size), s.dtype)
+    eps, tiny, margin, asymmetry = PRECISION[s.dtype]
+    launch(_survey, blocks, H, diagonal, s, y, grad, asymmetry, partials)
+    launch(_measure, blocks, diagonal, Hy, s, y, partials)
+    launch(_factor, blocks, diagonal, Hy, s, y, eps, tiny, margin, partials, factors)
+    return _summary(partials.get(), margin * eps), factors
+
+
+@ieee_silently
+def _summary(partials: Array, resolution: float) -> DenseSummary:
+    sums, most = partials.sum(axis=1).tolist(), partials.max(axis=1).tolist()
+    largest_s = most[_MOST_S] * formulas.pair_scale(most[_MOST_S], most[_MOST_Y])
+    new_terms = 2 * math.sqrt(sums[_S_TERMS]) * math.sqrt(sums[_W_TERMS])
+    terms = sums[_OLD_TERMS] + abs(sums[_YU]) + new_terms
+    return DenseSummary(
+        finite=float(not sums[_NON_FINITE]),
+        sy=sums[_SY],
+        ss=sums[_SS],
+        grad_norm=math.hypot(*partials[_GRAD_NORM].tolist()),
+        bound=formulas.entry_bound(most[_MOST_DIAGONAL], largest_s, most[_MOST_W]),
+        valid=float(sums[_YU] >= 0 and not sums[_INVALID]),
+        resolved=float(resolution * terms <= sums[_SY] and sums[_LOST] < 2),
     )
-    launch(_multiply, blocks_for(n, _WARPS), H, y, u)
-    launch(_factors, 1, H, s, y, grad, u, summary, factors, *PRECISION[H.dtype])
-    return summary, factors
 
 
 def bfgs_update(H: Array, factors: Array) -> None:
@@ -66,85 +114,111 @@ def _multiply(H: Array, v: Array, out: Array) -> None:
 
 
 @float64_kernel
-def _factors(
-    H: Array,
-    s: Array,
-    y: Array,
-    grad: Array,
-    u: Array,
-    summary: Array,
-    factors: Array,
-    eps: float,
-    tiny: float,
-    margin: float,
-    asymmetry: float,
+def _survey(
+    H: Array, diagonal: Array, s: Array, y: Array, grad: Array, asymmetry: float, partials: Array
 ) -> None:
-    """One block does all the work of order n, which is small beside a pass over H."""
-    n, thread = s.size, cuda.threadIdx.x
-    largest_s = largest_y = largest_h = largest_grad = invalid = 0.0
-    for i in range(thread, n, BLOCK):
-        largest_s = larger(largest_s, abs(np.float64(s[i])))
-        largest_y = larger(largest_y, abs(np.float64(y[i])))
-        largest_h = larger(largest_h, abs(np.float64(H[i, i])))
-        if _is_invalid_row(H, i, asymmetry):
-            invalid = 1.0
-        if grad.size:
-            largest_grad = larger(largest_grad, abs(np.float64(grad[i])))
-    largest_s, largest_y = block_max(largest_s), block_max(largest_y)
-    largest_input = larger(larger(largest_s, largest_y), block_max(largest_grad))
+    """The largest entries, from which the pair's scale follows, and all that can be wrong."""
+    most_s = most_y = most_diagonal = non_finite = invalid = 0.0
+    squares = NO_SQUARES
+    for i in range(thread_index(), s.size, grid_size()):
+        if H.size:
+            diagonal[i] = H[i, i]
+            invalid += _is_invalid_row(H, i, asymmetry)
+        s_i, y_i = np.float64(s[i]), np.float64(y[i])
+        grad_i = np.float64(grad[i]) if grad.size else 0.0
+        if not (math.isfinite(s_i) and math.isfinite(y_i) and math.isfinite(grad_i)):
+            non_finite += 1
+        most_s, most_y = larger(most_s, abs(s_i)), larger(most_y, abs(y_i))
+        most_diagonal = larger(most_diagonal, abs(np.float64(diagonal[i])))
+        squares = add_square(squares, grad_i)
+    _keep(partials, _MOST_S, block_max(most_s))
+    _keep(partials, _MOST_Y, block_max(most_y))
+    _keep(partials, _MOST_DIAGONAL, block_max(most_diagonal))
+    _keep(partials, _GRAD_NORM, block_norm(root(squares)))
+    _keep(partials, _NON_FINITE, block_sum(non_finite))
+    _keep(partials, _INVALID, block_sum(invalid))
 
-    scale = _pair_scale(largest_s, largest_y)
+
+@float64_kernel
+def _measure(diagonal: Array, Hy: Array, s: Array, y: Array, partials: Array) -> None:
+    """The dot products of the scaled pair."""
+    scale = _pair_scale(max_of(partials[_MOST_S]), max_of(partials[_MOST_Y]))
     sy = ss = yu = old_terms = 0.0
-    for i in range(thread, n, BLOCK):
+    for i in range(thread_index(), s.size, grid_size()):
         s_i, y_i = np.float64(s[i]) * scale, np.float64(y[i]) * scale
         sy += s_i * y_i
         ss += s_i * s_i
-        yu += y_i * (u[i] * scale)
-        old_terms += H[i, i] * y_i * y_i
-    sy, ss, yu = block_sum(sy), block_sum(ss), block_sum(yu)
-    old_terms = block_sum(old_terms) + abs(yu)
+        yu += y_i * (Hy[i] * scale)
+        old_terms += diagonal[i] * y_i * y_i
+    _keep(partials, _SY, block_sum(sy))
+    _keep(partials, _SS, block_sum(ss))
+    _keep(partials, _YU, block_sum(yu))
+    _keep(partials, _OLD_TERMS, block_sum(old_terms))
 
-    along_s, drift = 0.5 * (1 + yu / sy), _upward_drift(old_terms, sy, eps)
-    largest_w = s_terms = w_terms = lost = 0.0
-    for i in range(thread, n, BLOCK):
-        s_i, y_i, old = np.float64(s[i]) * scale, np.float64(y[i]) * scale, np.float64(H[i, i])
-        w = (along_s * s_i - u[i] * scale) / sy
-        entry, loss = _new_diagonal_entry(old, 2 * s_i * w, n, drift, eps, tiny, margin)
+
+@float64_kernel
+def _factor(
+    diagonal: Array,
+    Hy: Array,
+    s: Array,
+    y: Array,
+    eps: float,
+    tiny: float,
+    margin: float,
+    partials: Array,
+    factors: Array,
+) -> None:
+    """The factors, and the sizes by which their rounding errors are judged."""
+    scale = _pair_scale(max_of(partials[_MOST_S]), max_of(partials[_MOST_Y]))
+    sy, yu = sum_of(partials[_SY]), sum_of(partials[_YU])
+    drift = _upward_drift(sum_of(partials[_OLD_TERMS]) + abs(yu), sy, eps)
+    along_s = 0.5 * (1 + yu / sy)
+    most_w = s_terms = w_terms = lost = 0.0
+    for i in range(thread_index(), s.size, grid_size()):
+        s_i, y_i, old = np.float64(s[i]) * scale, np.float64(y[i]) * scale, np.float64(diagonal[i])
+        w = (along_s * s_i - Hy[i] * scale) / sy
+        entry, loss = _new_diagonal_entry(old, 2 * s_i * w, s.size, drift, eps, tiny, margin)
         factors[0, i], factors[1, i], factors[2, i] = s_i, w, entry
         lost += loss
         s_terms += (s_i * y_i) * (s_i * y_i)
         w_terms += (w * y_i) * (w * y_i)
-        largest_w = larger(largest_w, abs(w))
-    bound = _entry_bound(block_max(largest_h), largest_s * scale, block_max(largest_w))
-    terms = old_terms + 2 * math.sqrt(block_sum(s_terms)) * math.sqrt(block_sum(w_terms))
-    grad_norm, invalid, lost = norm_of(grad), block_sum(invalid), block_sum(lost)
-    if thread == 0:
-        summary[0] = 1.0 if largest_input < math.inf else 0.0
-        summary[1], summary[2], summary[3], summary[4] = sy, ss, grad_norm, bound
-        summary[5] = 1.0 if yu >= 0 and invalid == 0 else 0.0
-        summary[6] = 1.0 if margin * eps * terms <= sy and lost < 2 else 0.0
+        most_w = larger(most_w, abs(w))
+    _keep(partials, _MOST_W, block_max(most_w))
+    _keep(partials, _S_TERMS, block_sum(s_terms))
+    _keep(partials, _W_TERMS, block_sum(w_terms))
+    _keep(partials, _LOST, block_sum(lost))
+
+
+@device_function
+def _keep(partials: Array, row: int, value: float) -> None:
+    if cuda.threadIdx.x == 0:
+        partials[row, cuda.blockIdx.x] = value
 
 
 @kernel
 def _add(H: Array, factors: Array) -> None:
     """A block to four rows, whose loads are all in flight before the first store."""
-    n = len(H)
-    for r0 in range(np.int64(cuda.blockIdx.x) * 4, n, np.int64(cuda.gridDim.x) * 4):
-        # Beyond the last row, a thread writes that row's new entry again.
-        r1, r2, r3 = min(r0 + 1, n - 1), min(r0 + 2, n - 1), min(r0 + 3, n - 1)
-        for j in range(cuda.threadIdx.x, n, BLOCK):
-            H[r0, j], H[r1, j], H[r2, j], H[r3, j] = (
-                _new_entry(H, factors, r0, j),
-                _new_entry(H, factors, r1, j),
-                _new_entry(H, factors, r2, j),
-                _new_entry(H, factors, r3, j),
-            )
+    n, r0 = len(H), np.int64(cuda.blockIdx.x) * 4
+    # Beyond the last row, a thread writes that row's new entry again.
+    r1, r2, r3 = min(r0 + 1, n - 1), min(r0 + 2, n - 1), min(r0 + 3, n - 1)
+    f0, f1 = (factors[0, r0], factors[1, r0]), (factors[0, r1], factors[1, r1])
+    f2, f3 = (factors[0, r2], factors[1, r2]), (factors[0, r3], factors[1, r3])
+    for j in range(np.int64(cuda.threadIdx.x), n, BLOCK):
+        column = factors[0, j], factors[1, j]
+        H[r0, j], H[r1, j], H[r2, j], H[r3, j] = (
+            H[r0, j] + _change(f0, column, r0 >= j),
+            H[r1, j] + _change(f1, column, r1 >= j),
+            H[r2, j] + _change(f2, column, r2 >= j),
+            H[r3, j] + _change(f3, column, r3 >= j),
+        )
+    # The thread that has just added to a diagonal entry replaces it.
+    row = r0 + cuda.threadIdx.x % 4
+    if row < n and row % BLOCK == cuda.threadIdx.x:
+        H[row, row] = factors[2, row]
 
 
 @device_function
-def _new_entry(H: Array, factors: Array, i: int, j: int) -> Array:
+def _change(row: tuple[float, float], column: tuple[float, float], is_lower: bool) -> Array:
     """Of sᵢwⱼ + wᵢsⱼ only one product is rounded, so an entry and its mirror must pick the same."""
-    s_i, w_i, s_j, w_j = factors[0, i], factors[1, i], factors[0, j], factors[1, j]
-    change = cuda.fma(s_i, w_j, w_i * s_j) if i >= j else cuda.fma(s_j, w_i, w_j * s_i)
-    new = H[i, j] + change
-    return factors[2, i] if i == j else new
+    (s_i, w_i), (s_j, w_j) = row, column
+    return cuda.fma(s_i, w_j, w_i * s_j) if is_lower else cuda.fma(s_j, w_i, w_j * s_i)

@@ -29,10 +29,12 @@ from fastopt_kernels.cuda.runtime import (
     launch,
     thread_index,
 )
-from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring
+from fastopt_kernels.formulas import pairs as formulas
+from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, row_factor
 from fastopt_kernels.interface.lbfgs import Ring
 
 _WARPS = BLOCK // WARP
+_to_float32_digits = device_function(formulas.to_float32_digits)
 
 
 def lbfgs_update(
@@ -46,18 +48,19 @@ def lbfgs_update(
     v: Array,
     out: Array,
 ) -> tuple[int, float, float]:
-    xp, n = device_module(), s.size
+    xp, n, narrow = device_module(), s.size, ring.rows.itemsize < s.itemsize
     with_y, of_pair = new_partials(n, 2 * count), new_partials(n, 5)
     with_v = new_partials(n, 2 * max(count, slot + 1) if v.size else 0)
     _launch_project(ring.rows, 0, 2 * count, v, with_v, y, with_y)
-    launch(_measure_pair, of_pair.shape[1], s, y, grad, of_pair)
+    launch(_measure_pair, of_pair.shape[1], s, y, grad, narrow, of_pair)
     dots, summary, border = xp.empty(2 * count), xp.empty(6), xp.empty((2, count))
-    launch(_summarise, 1, ring.inverse, slot, with_y, of_pair, dots, summary, border)
+    launch(_summarise, 1, ring.inverse, ring.scales, slot, with_y, of_pair, dots, summary, border)
     sums = tuple(summary.get().tolist())
-    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[s.dtype])
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[s.dtype], narrow)
     if status != UPDATED:
         return status, math.nan, math.nan
-    launch(_store, blocks_for(n), *ring, s, y, border, slot, scale, sy, yy)
+    factors = row_factor(sums[2], scale, narrow), row_factor(sums[3], scale, narrow)
+    launch(_store, blocks_for(n), *ring, s, y, border, slot, *factors, scale, sy, yy)
     if v.size:
         _complete(ring, 2 * slot, 2 * slot + 2, with_v, gamma, v, out)
     return status, gamma, yy / sy
@@ -104,12 +107,17 @@ def _project(
             x = np.float64(v[i])
             v0, v1, v2, v3 = v0 + a * x, v1 + b * x, v2 + c * x, v3 + d * x
         if y.size:
-            x = np.float64(y[i])
+            x = _as_stored(y[i], rows.itemsize < y.itemsize)
             y0, y1, y2, y3 = y0 + a * x, y1 + b * x, y2 + c * x, y3 + d * x
     if v.size:
         _keep_sums(with_v, part, (r0, r1, r2, r3), (v0, v1, v2, v3))
     if y.size:
         _keep_sums(with_y, part, (r0, r1, r2, r3), (y0, y1, y2, y3))
+
+
+@device_function
+def _as_stored(value: float, narrow: bool) -> float:
+    return _to_float32_digits(np.float64(value)) if narrow else np.float64(value)
 
 
 @device_function
@@ -122,8 +130,8 @@ def _keep_sums(partials: Array, part: int, rows: tuple[int, ...], own: tuple[flo
 
 
 @device_function
-def _total_rows(partials: Array, totals: Array) -> None:
-    """Sum each row with one warp. The whole block may read `totals` afterwards."""
+def _total_rows(partials: Array, scales: Array, totals: Array) -> None:
+    """Sum each row with one warp, and scale it. The whole block may read `totals` afterwards."""
     lane = cuda.threadIdx.x % WARP
     for first in range(0, totals.size, _WARPS):
         row, own = first + cuda.threadIdx.x // WARP, 0.0
@@ -132,7 +140,7 @@ def _total_rows(partials: Array, totals: Array) -> None:
                 own += partials[row, part]
         total = group_sum(own, WARP)
         if row < totals.size and lane == 0:
-            totals[row] = total
+            totals[row] = total * scales[row]
     cuda.syncthreads()
 
 
@@ -141,6 +149,7 @@ def _weigh(
     inverse: Array,
     gram: Array,
     curvature: Array,
+    scales: Array,
     gamma: float,
     partials: Array,
     dots: Array,
@@ -148,7 +157,7 @@ def _weigh(
 ) -> None:
     """From S v and Y v, the weight that each row has in the product. One block does it all."""
     thread, count = cuda.threadIdx.x, dots.size // 2
-    _total_rows(partials, dots)
+    _total_rows(partials, scales, dots)
     z, middle = weights[1::2], dots[0::2]  # `middle` replaces S v, once z no longer needs that.
     for i in range(thread, count, BLOCK):
         total = 0.0
@@ -166,7 +175,7 @@ def _weigh(
         total = 0.0
         for j in range(count):
             total += inverse[j, i] * middle[j]
-        weights[2 * i], weights[2 * i + 1] = total, -gamma * z[i]
+        weights[2 * i], weights[2 * i + 1] = total * scales[2 * i], -gamma * z[i] * scales[2 * i + 1]
 
 
 @float64_kernel
@@ -179,7 +188,7 @@ def _combine(rows: Array, weights: Array, gamma: float, v: Array, out: Array) ->
 
 
 @float64_kernel
-def _measure_pair(s: Array, y: Array, grad: Array, partials: Array) -> None:
+def _measure_pair(s: Array, y: Array, grad: Array, narrow: bool, partials: Array) -> None:
     """Partials of the count of entries that are not finite, s·y, s·s, y·y and ‖grad‖."""
     faults = sy = ss = yy = 0.0
     squares = NO_SQUARES
@@ -188,6 +197,7 @@ def _measure_pair(s: Array, y: Array, grad: Array, partials: Array) -> None:
         grad_i = np.float64(grad[i]) if grad.size else 0.0
         if not (math.isfinite(s_i) and math.isfinite(y_i) and math.isfinite(grad_i)):
             faults += 1
+        s_i, y_i = _as_stored(s_i, narrow), _as_stored(y_i, narrow)
         sy += s_i * y_i
         ss += s_i * s_i
         yy += y_i * y_i
@@ -201,6 +211,7 @@ def _measure_pair(s: Array, y: Array, grad: Array, partials: Array) -> None:
 @float64_kernel
 def _summarise(
     inverse: Array,
+    scales: Array,
     slot: int,
     with_y: Array,
     of_pair: Array,
@@ -209,7 +220,7 @@ def _summarise(
     border: Array,
 ) -> None:
     count, size = border.shape[1], 0.0
-    _total_rows(with_y, dots)
+    _total_rows(with_y, scales, dots)
     for i in range(cuda.threadIdx.x, count, BLOCK):
         column = yy = 0.0
         if i != slot:
@@ -232,18 +243,21 @@ def _store(
     inverse: Array,
     gram: Array,
     curvature: Array,
+    scales: Array,
     s: Array,
     y: Array,
     border: Array,
     slot: int,
+    s_factor: float,
+    y_factor: float,
     scale: float,
     sy: float,
     yy: float,
 ) -> None:
     for i in range(thread_index(), s.size, grid_size()):
         rows[2 * slot, i], rows[2 * slot + 1, i] = (
-            np.float64(s[i]) * scale,
-            np.float64(y[i]) * scale,
+            np.float64(s[i]) * s_factor,
+            np.float64(y[i]) * y_factor,
         )
     for i in range(thread_index(), border.shape[1], grid_size()):
         if i != slot:
@@ -251,3 +265,4 @@ def _store(
             gram[slot, i] = gram[i, slot] = border[1, i] * scale
     if thread_index() == 0:
         inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / sy, yy, sy
+        scales[2 * slot], scales[2 * slot + 1] = scale / s_factor, scale / y_factor

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from fastopt_kernels.arrays import LARGEST, Array, ieee_silently, namespace, to_host
-from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring
+from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, row_factor
 from fastopt_kernels.generic.sums import euclidean_norm
 from fastopt_kernels.interface.lbfgs import Ring
 
@@ -23,9 +26,11 @@ def lbfgs_update(
     v: Array,
     out: Array,
 ) -> tuple[int, float, float]:
-    xp = namespace(s)
+    xp, narrow = namespace(s), ring.rows.itemsize < s.itemsize
     finite = xp.isfinite(s).all() & xp.isfinite(y).all() & xp.isfinite(grad).all()
-    dots = (ring.rows[: 2 * count] @ y).astype("float64")
+    if narrow:
+        s, y = _to_float32_digits(s), _to_float32_digits(y)
+    dots = (stored_pairs(ring, count, y.dtype) @ y).astype("float64")
     dots[2 * slot : 2 * slot + 2] = 0
     border = xp.stack([ring.inverse[:count, :count] @ dots[0::2], dots[1::2]])
     border[:, slot : slot + 1] = 0
@@ -39,12 +44,13 @@ def lbfgs_update(
         abs(border).sum(),
     ]
     sums = tuple(to_host(xp.stack(numbers)).tolist())
-    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[v.dtype])
+    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, LARGEST[v.dtype], narrow)
     if status != UPDATED:
         return status, math.nan, math.nan
 
-    ring.rows[2 * slot] = s * scale
-    ring.rows[2 * slot + 1] = y * scale
+    for row, vector, squares in ((2 * slot, s, sums[2]), (2 * slot + 1, y, sums[3])):
+        factor = row_factor(squares, scale, narrow)
+        ring.rows[row], ring.scales[row] = vector * factor, scale / factor
     ring.inverse[slot, :count] = 0
     ring.inverse[:count, slot] = -(border[0] * scale) / sy
     ring.inverse[slot, slot] = 1 / sy
@@ -56,6 +62,19 @@ def lbfgs_update(
     return status, gamma, yy / sy
 
 
+def _to_float32_digits(vector: Array) -> Array:
+    xp = namespace(vector)
+    fraction, exponent = xp.frexp(vector)
+    return xp.ldexp(fraction.astype("float32").astype("float64"), exponent)
+
+
+@ieee_silently
+def stored_pairs(ring: Ring, count: int, dtype: np.dtype[Any]) -> Array:
+    """The rows in use, for vectors of this dtype. Those of a narrow ring are a float64 copy."""
+    rows = ring.rows[: 2 * count]
+    return rows if rows.dtype == dtype else rows * ring.scales[: 2 * count, None]
+
+
 def lbfgs_product(ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
     compact_product(ring, count, gamma, v[:, None], out[:, None], namespace(v).matmul)
 
@@ -65,7 +84,7 @@ def compact_product(
     ring: Ring, count: int, gamma: float, V: Array, out: Array, matmul: Callable[..., Array]
 ) -> None:
     """Write H V to `out`. Both are (n, p), with any strides. If γ is 1, no copy of V is made."""
-    rows, inverse = ring.rows[: 2 * count], ring.inverse[:count, :count]
+    rows, inverse = stored_pairs(ring, count, V.dtype), ring.inverse[:count, :count]
     dots = matmul(rows, V).astype("float64", copy=False)
     Z = matmul(inverse, dots[0::2])
     middle = gamma * (matmul(ring.gram[:count, :count], Z) - dots[1::2])

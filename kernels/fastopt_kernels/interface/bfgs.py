@@ -55,7 +55,7 @@ PRECISION = {
 
 
 class DenseSummary(NamedTuple):
-    """What decides an update. Kernels return these fields, in this order, as a float64 array.
+    """What decides an update. A flag is 1 or 0.
 
     Attributes:
         finite: 1 if s, y and the gradient have only finite entries. If 0, the rest means nothing.
@@ -83,18 +83,23 @@ class Bfgs(Protocol):
     def dense_product(self, H: Array, v: Array) -> Array:
         """H v, as a new array."""
 
-    def bfgs_factors(self, H: Array, s: Array, y: Array, grad: Array) -> tuple[Array, Array]:
+    def bfgs_factors(self, H: Array, s: Array, y: Array, grad: Array) -> tuple[DenseSummary, Array]:
         """Work out an update without making it. An absent gradient is an empty array.
 
         The pair is first scaled by the power of two that brings max|s| max|y| near 1. That is
-        exact, leaves the update as it is, and keeps every sum in range.
+        exact, leaves the update as it is, and keeps every sum in range. A device is waited for once.
 
         Returns:
-            A `DenseSummary`, and the factors: s, w and the new diagonal, as (3, n) in H's dtype.
+            The summary, and the factors: s, w and the new diagonal, as (3, n) in H's dtype.
         """
+
+    def factors_from_product(
+        self, diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
+    ) -> tuple[DenseSummary, Array]:
+        """`bfgs_factors` for an H that is known by its diagonal, and by H y in float64."""
 
     def bfgs_update(self, H: Array, factors: Array) -> None:
         """Add s wᵀ + w sᵀ off the diagonal, with the same bits on both sides, and set that."""
 
 
-BFGS = Family[Bfgs]("bfgs")
+DENSE = Family[Bfgs]("bfgs")

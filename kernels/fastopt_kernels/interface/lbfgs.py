@@ -12,22 +12,28 @@ class Ring(NamedTuple):
     The small matrices are float64 and are indexed by slot, not by age. Age shows only in where
     `inverse` has its zeros, so no kernel needs to know it, and an eviction moves nothing.
 
+    A ring is narrow if its rows are float32 while the vectors are float64. A pair is then rounded
+    to float32's digits before any sum is taken, so that H is exactly that of the rounded pairs.
+
     Attributes:
         rows: (2m, n). Slot j holds s in row 2j and y in row 2j + 1, so that the pairs in use are
             one contiguous matrix.
         inverse: (m, m). R⁻¹, where R[i, j] is sᵢ·yⱼ unless pair i is newer than pair j.
         gram: (m, m). Y Yᵀ.
         curvature: (m,). The diagonal of R.
+        scales: (2m,). The power of two that each row is to be multiplied by. It is 1 unless the
+            ring is narrow, when it gives the rows the range of float64.
     """
 
     rows: Array
     inverse: Array
     gram: Array
     curvature: Array
+    scales: Array
 
 
 class Lbfgs(Protocol):
-    """Vectors are contiguous, of shape (n,) with n >= 1, and have the dtype of the rows."""
+    """Vectors are contiguous, of shape (n,) with n >= 1, and all of one dtype."""
 
     def lbfgs_update(
         self,

@@ -19,7 +19,15 @@ def bfgs_update(kernels: Bfgs, make: Inputs) -> object:
     H, s = _positive_definite(make), make.normal(_N)
     summary, factors = kernels.bfgs_factors(H, s, s * make.positive(_N), make.normal(_N))
     kernels.bfgs_update(H, factors)
-    return list(summary), factors, H, H == H.T
+    return summary, factors, H, H == H.T
+
+
+@case(moves="13n")
+def factors_from_product(kernels: Bfgs, make: Inputs) -> object:
+    n = 300
+    diagonal, s = make.positive(n), make.normal(n)
+    y = s * make.positive(n)
+    return kernels.factors_from_product(diagonal, (diagonal * y).astype("float64"), s, y, s[:0])
 
 
 def _positive_definite(make: Inputs) -> Array:

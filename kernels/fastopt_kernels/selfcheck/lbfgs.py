@@ -31,12 +31,22 @@ def lbfgs_update_and_product(kernels: Lbfgs, make: Inputs) -> object:
     return out
 
 
-def _full_ring(make: Inputs) -> Ring:
+@case(moves="4mn + 13n")
+def lbfgs_with_float32_history(kernels: Lbfgs, make: Inputs) -> object:
+    ring, v, out = _full_ring(make, "float32"), make.normal(_N), make.normal(_N)
+    _replace_oldest(kernels, make, ring, make.normal(0), v, out)
+    return out, ring
+
+
+def _full_ring(make: Inputs, history_dtype: str | None = None) -> Ring:
     S = make.rng.uniform(-0.5, 1.5, (_PAIRS, _N))
     Y = S * make.rng.uniform(0.5, 1.5, _N)
     R = np.triu(S @ Y.T)
-    small = (make.array(matrix, "float64") for matrix in (np.linalg.inv(R), Y @ Y.T, np.diag(R)))
-    return Ring(make.array(np.hstack([S, Y]).reshape(-1, _N)), *small)
+    narrow = history_dtype not in (None, make.dtype)
+    scales = 2.0 ** np.arange(2 * _PAIRS) if narrow else np.ones(2 * _PAIRS)
+    rows = make.array(np.hstack([S, Y]).reshape(-1, _N) / scales[:, None], history_dtype)
+    small = np.linalg.inv(R), Y @ Y.T, np.diag(R), scales
+    return Ring(rows, *(make.array(matrix, "float64") for matrix in small))
 
 
 def _replace_oldest(

@@ -1,0 +1,168 @@
+"""A packed triangle. An entry is fetched once, for its update, its row's sum and its column's.
+
+The rows are cut into bands of equal area, each with column sums of its own. Their number depends on
+n alone, so that products have the same bits for any number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import uint64
+from numba.extending import register_jitable
+
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.cpu.runtime import kernel, summing_kernel
+from fastopt_kernels.cpu.sums import dot
+from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
+from fastopt_kernels.interface.packed import Triangle, row_start
+
+_THREADED_FROM = 3 << 15
+_ROWS_PER_BAND, _MOST_BANDS = 128, 64
+_COLUMNS = 512  # Of four rows, so many stay in the first-level cache from update to product.
+_UNPACKED_ROWS = 16
+
+register_jitable(row_start)
+
+
+def packed_pass(H: Triangle, factors: Array, V: Array) -> Array:
+    products = np.empty(V.shape)
+    _pass(*H, factors, V, products, thread_count(H.lower.size, _THREADED_FROM))
+    return products
+
+
+def unpack_rows(H: Triangle, first_row: int, out: Array) -> None:
+    _unpack(*H, first_row, out, thread_count(out.size, _THREADED_FROM))
+
+
+@kernel
+def updated_product(diagonal: Array, factors: Array, v: Array, Hv: Array, out: Array) -> None:
+    sv, wv = dot(factors[0], v), dot(factors[1], v)
+    for i in range(v.size):
+        s, w, new = np.float64(factors[0, i]), np.float64(factors[1, i]), np.float64(factors[2, i])
+        out[i] = Hv[i] + (s * wv + w * sv) + (new - diagonal[i] - 2 * s * w) * v[i]
+
+
+@kernel
+def _pass(
+    lower: Array, diagonal: Array, factors: Array, V: Array, products: Array, threads: int
+) -> None:
+    n = diagonal.size
+    bands = min(2 * (n // (2 * _ROWS_PER_BAND)) or 1, _MOST_BANDS)
+    wide, partials = np.empty(V.shape), np.empty((bands, len(V), n))
+    for k in range(len(V)):
+        for i in range(n):
+            wide[k, i] = V[k, i]
+            products[k, i] = diagonal[i] * wide[k, i]
+    # A pass with an update tends to follow one without, whose last bands are still in the cache.
+    if len(factors):
+        parallel_for_backwards(threads, bands, _sweep, (lower, factors, wide, partials))
+    else:
+        parallel_for(threads, bands, _sweep, (lower, factors, wide, partials))
+    for band in range(bands):
+        for k in range(len(V)):
+            for i in range(uint64(_band_start(n, band + 1, bands))):
+                products[k, i] += partials[band, k, i]
+
+
+@kernel
+def _band_start(n: int, band: int, bands: int) -> int:
+    """Rows go in fours. Any left over are the first ones, which are the shortest."""
+    return n - 4 * int(n * (1 - math.sqrt(band / bands)) / 4) if band else 0
+
+
+@kernel
+def _sweep(
+    lower: Array, factors: Array, V: Array, partials: Array, first_band: int, end_band: int
+) -> None:
+    bands, vectors, n = partials.shape
+    for band in range(first_band, end_band):
+        row, end_row = _band_start(n, band, bands), _band_start(n, band + 1, bands)
+        sums = partials[band]
+        for k in range(vectors):
+            for i in range(uint64(end_row)):
+                sums[k, i] = 0.0
+        while row < end_row:
+            for start in range(0, row, _COLUMNS):
+                stop = min(start + _COLUMNS, row)
+                if len(factors):
+                    _update_four(lower, row, start, stop, factors)
+                for k in range(vectors):
+                    _multiply_four(lower, row, start, stop, V[k], sums[k])
+            height = (end_row - row) % 4 or 4
+            _corner(lower, row, row + height, factors, V, sums)
+            row += height
+
+
+@kernel
+def _four_starts(row: int) -> tuple[int, int, int, int]:
+    start = row_start(row)
+    return uint64(start), uint64(start + row), uint64(start + 2 * row + 1), uint64(start + 3 * row + 3)
+
+
+@kernel
+def _update_four(lower: Array, row: int, start: int, stop: int, factors: Array) -> None:
+    r0, r1, r2, r3 = _four_starts(row)
+    s, w = factors[0], factors[1]
+    s0, s1, s2, s3 = s[row], s[row + 1], s[row + 2], s[row + 3]
+    w0, w1, w2, w3 = w[row], w[row + 1], w[row + 2], w[row + 3]
+    for j in range(uint64(start), uint64(stop)):
+        s_j, w_j = s[j], w[j]
+        lower[r0 + j] += s0 * w_j + w0 * s_j
+        lower[r1 + j] += s1 * w_j + w1 * s_j
+        lower[r2 + j] += s2 * w_j + w2 * s_j
+        lower[r3 + j] += s3 * w_j + w3 * s_j
+
+
+@summing_kernel
+def _multiply_four(lower: Array, row: int, start: int, stop: int, v: Array, sums: Array) -> None:
+    """One loop serves with and without an update, since two might order their sums differently."""
+    r0, r1, r2, r3 = _four_starts(row)
+    v0, v1, v2, v3 = v[row], v[row + 1], v[row + 2], v[row + 3]
+    sum0 = sum1 = sum2 = sum3 = 0.0
+    for j in range(uint64(start), uint64(stop)):
+        a, b, c, d, v_j = lower[r0 + j], lower[r1 + j], lower[r2 + j], lower[r3 + j], v[j]
+        sum0, sum1, sum2, sum3 = sum0 + a * v_j, sum1 + b * v_j, sum2 + c * v_j, sum3 + d * v_j
+        sums[j] += a * v0 + b * v1 + c * v2 + d * v3
+    sums[row] += sum0
+    sums[row + 1] += sum1
+    sums[row + 2] += sum2
+    sums[row + 3] += sum3
+
+
+@kernel
+def _corner(lower: Array, first: int, end: int, factors: Array, V: Array, sums: Array) -> None:
+    """The few entries whose row and column both lie in this range."""
+    for i in range(first + 1, end):
+        for j in range(first, i):
+            at = row_start(i) + j
+            if len(factors):
+                lower[at] += factors[0, i] * factors[1, j] + factors[1, i] * factors[0, j]
+            for k in range(len(V)):
+                sums[k, i] += lower[at] * V[k, j]
+                sums[k, j] += lower[at] * V[k, i]
+
+
+@kernel
+def _unpack(lower: Array, diagonal: Array, first_row: int, out: Array, threads: int) -> None:
+    groups = -(-len(out) // _UNPACKED_ROWS)
+    parallel_for(threads, groups, _unpack_groups, (lower, diagonal, first_row, out))
+
+
+@kernel
+def _unpack_groups(
+    lower: Array, diagonal: Array, first_row: int, out: Array, first_group: int, end_group: int
+) -> None:
+    """A group's columns right of the diagonal are read as short runs of the later rows."""
+    for group in range(first_group, end_group):
+        first = first_row + group * _UNPACKED_ROWS
+        end = min(first + _UNPACKED_ROWS, first_row + len(out))
+        for i in range(first, end):
+            row, start = out[i - first_row], uint64(row_start(i))
+            for j in range(uint64(i)):
+                row[j] = lower[start + j]
+            row[i] = diagonal[i]
+        for j in range(first + 1, diagonal.size):
+            for i in range(first, min(end, j)):
+                out[uint64(i - first_row), uint64(j)] = lower[uint64(row_start(j) + i)]

@@ -33,8 +33,8 @@ from fastopt.stochastic.statistics import GradientStats, gradient_stats
 from fastopt.stochastic.streams import seed_globals
 
 __all__ = [
-    "KBFGS",
     "BFGS",
+    "KBFGS",
     "LBFGS",
     "SGD",
     "Adagrad",

@@ -125,7 +125,11 @@ def _damped(s: Any, y: Any, H: Any, mu1: float | None, mu2: float | None) -> Dam
     if _need_no_intake(s, y, H, mu1):
         backend, Hy = backend_for(on_device=False), None
         if mu1 is not None:
-            Hy = H.matvec(y) if isinstance(H, InverseHessian) else DENSE.on(backend).dense_product(H, y)
+            Hy = (
+                H.matvec(y)
+                if isinstance(H, InverseHessian)
+                else DENSE.on(backend).dense_product(H, y)
+            )
         return damp_pair(DAMPING.on(backend), s, y, Hy, mu1, mu2)
     with Call(s=s, y=y, H=H._like if isinstance(H, InverseHessian) else H) as call:
         s = call.read("s", s)

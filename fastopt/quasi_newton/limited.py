@@ -48,7 +48,12 @@ class LimitedInverse(OwnsBuffers):
     """
 
     def __init__(
-        self, xp: Any, n: int, memory: int, dtype: DTypeLike, fixed_gamma: float | None = None,
+        self,
+        xp: Any,
+        n: int,
+        memory: int,
+        dtype: DTypeLike,
+        fixed_gamma: float | None = None,
         history_dtype: DTypeLike | None = None,
     ) -> None:
         self.n, self.memory = n, memory

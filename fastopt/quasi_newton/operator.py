@@ -149,7 +149,7 @@ class InverseHessian(ABC, Generic[Inverse]):
                 self._inverse.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings and of all that H has learnt, for `load_state_dict` or `save_state`."""
+        """A copy of H and its settings, for `load_state_dict` or `save_state`."""
         with self._lock, Call(H=self._like):
             return {
                 "kind": self._KIND,

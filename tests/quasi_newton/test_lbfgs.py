@@ -287,7 +287,7 @@ def test_cuda_launches_and_waits(backend):
     with backend.counting() as multiplying:
         with backend.expect(launches=3, uploads=0, operations=0):
             H @ S[0]
-        with backend.expect(launches=4 * 5 + 1, uploads=0, operations=0):
+        with backend.expect(launches=6, uploads=0, operations=0):
             lbfgs_hv(S, Y, S[0])
         H @ S.T, S @ H, H.todense(), lbfgs_hv(S, Y, S.T)
     assert update.waits <= 1

@@ -19,7 +19,7 @@ RULES = {
     "Lion": {},
     "YellowFin": {},
 }
-NEWER_KINDS = {"RMSprop", "Lion"}
+NEWER_KINDS = {"RMSprop", "Lion", "BFGS"}
 MEMORIES = ({}, {"memory": 2, "input_memory": 2})
 
 
@@ -28,9 +28,9 @@ def numpy_states(folder):
         optimizer = getattr(fastopt, name)({"w": np.ones(2)}, **settings)
         optimizer.step({"w": np.ones(2)})
         yield optimizer.state_dict()
-    H = fastopt.LBFGS(2)
-    H.update(np.ones(2), np.ones(2))
-    yield H.state_dict()
+    for H in (fastopt.LBFGS(2), fastopt.BFGS(2)):
+        H.update(np.ones(2), np.ones(2))
+        yield H.state_dict()
     for method in ("bfgs", "lbfgs"):
         yield fastopt.minimize(
             lambda x: (x @ x, 2 * x), [1, 2], jac=True, method=method

@@ -128,13 +128,13 @@ def _factor(
             largest_w = abs(w)
     terms = old_terms + 2 * math.sqrt(s_terms) * math.sqrt(w_terms)
     return (
-        float(all_finite(s) and all_finite(y) and all_finite(grad)),
+        np.float64(all_finite(s) and all_finite(y) and all_finite(grad)),
         sy,
         dot(scaled_s, scaled_s),
         euclidean_norm(grad),
         entry_bound(largest_h, largest_s * scale, largest_w),
-        float(valid and yu >= 0),
-        float(margin * eps * terms <= sy and lost < 2),
+        np.float64(valid and yu >= 0),
+        np.float64(margin * eps * terms <= sy and lost < 2),
     )
 
 

@@ -286,7 +286,14 @@ def _round(values: Array, room: Array) -> Array:
 
 @kernel
 def _copy(
-    rows: Array, slot: int, s_factor: float, y_factor: float, s: Array, y: Array, start: int, stop: int
+    rows: Array,
+    slot: int,
+    s_factor: float,
+    y_factor: float,
+    s: Array,
+    y: Array,
+    start: int,
+    stop: int,
 ) -> None:
     """Narrow rows are rounded by the store, as `to_float32_digits` rounded them for the sums."""
     for i in range(uint64(start), uint64(stop)):

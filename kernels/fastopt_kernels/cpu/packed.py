@@ -98,7 +98,12 @@ def _sweep(
 @kernel
 def _four_starts(row: int) -> tuple[int, int, int, int]:
     start = row_start(row)
-    return uint64(start), uint64(start + row), uint64(start + 2 * row + 1), uint64(start + 3 * row + 3)
+    return (
+        uint64(start),
+        uint64(start + row),
+        uint64(start + 2 * row + 1),
+        uint64(start + 3 * row + 3),
+    )
 
 
 @kernel

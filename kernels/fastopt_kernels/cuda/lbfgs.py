@@ -51,7 +51,8 @@ def lbfgs_update(
     xp, n, narrow = device_module(), s.size, ring.rows.itemsize < s.itemsize
     with_y, of_pair = new_partials(n, 2 * count), new_partials(n, 5)
     with_v = new_partials(n, 2 * max(count, slot + 1) if v.size else 0)
-    _launch_project(ring.rows, 0, 2 * count, v, with_v, y, with_y)
+    blocks = _blocks_to_project(2 * count, with_y)
+    launch(_project_both, blocks, ring.rows, v, with_v, y, with_y)
     launch(_measure_pair, of_pair.shape[1], s, y, grad, narrow, of_pair)
     dots, summary, border = xp.empty(2 * count), xp.empty(6), xp.empty((2, count))
     launch(_summarise, 1, ring.inverse, ring.scales, slot, with_y, of_pair, dots, summary, border)
@@ -74,45 +75,66 @@ def _complete(
     ring: Ring, first_row: int, end_row: int, partials: Array, gamma: float, v: Array, out: Array
 ) -> None:
     """Make a product, for which `partials` lacks only this range of rows."""
-    xp, used = device_module(), len(partials)
-    dots, weights = xp.empty(used), xp.empty(used)
-    _launch_project(ring.rows, first_row, end_row, v, partials, v[:0], partials)
-    launch(_weigh, min(used, 1), *ring[1:], gamma, partials, dots, weights)
-    launch(_combine, blocks_for(v.size, BLOCK), ring.rows, weights, gamma, v, out)
+    used = len(partials)
+    weights = device_module().empty(2 * used + 1)
+    project(ring.rows, first_row, end_row, v, partials)
+    launch(_weigh, 1, *ring[1:], gamma, partials, weights)
+    combine(ring.rows, 0, used, weights, v, out)
 
 
-def _launch_project(
-    rows: Array, first_row: int, end_row: int, v: Array, with_v: Array, y: Array, with_y: Array
+def project(rows: Array, first_row: int, end_row: int, v: Array, partials: Array) -> None:
+    """Partial sums of a range of rows times v, at those rows' indices."""
+    blocks = _blocks_to_project(end_row - first_row, partials)
+    launch(_project, blocks, rows, first_row, end_row, v, partials)
+
+
+def combine(
+    rows: Array, first_row: int, end_row: int, weights: Array, v: Array, out: Array
 ) -> None:
-    blocks = -(-(end_row - first_row) // 4) * with_v.shape[1]
-    launch(_project, blocks, rows, first_row, end_row, v, with_v, y, with_y)
+    """Write a weighted sum to `out`, which may be v. The weights are v's, and then the rows'."""
+    launch(_combine, blocks_for(v.size, BLOCK), rows, first_row, end_row, weights, v, out)
+
+
+def _blocks_to_project(rows: int, partials: Array) -> int:
+    return int(-(-rows // 4) * partials.shape[1])
+
+
+@device_function
+def _share(first_row: int, end_row: int) -> tuple[int, tuple[int, int, int, int]]:
+    """The part of the columns, and the four rows, that this block takes.
+
+    Neighbouring blocks take the same part, so that they find the vector in the second-level cache.
+    """
+    groups, last = (end_row - first_row + 3) // 4, end_row - 1
+    r0 = first_row + 4 * (cuda.blockIdx.x % groups)
+    return cuda.blockIdx.x // groups, (r0, min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last))
 
 
 @float64_kernel
-def _project(
-    rows: Array, first_row: int, end_row: int, v: Array, with_v: Array, y: Array, with_y: Array
-) -> None:
-    """Partial sums of a range of rows times v, and times y. Either vector may be empty.
+def _project(rows: Array, first_row: int, end_row: int, v: Array, partials: Array) -> None:
+    part, own_rows = _share(first_row, end_row)
+    r0, r1, r2, r3 = own_rows
+    v0 = v1 = v2 = v3 = 0.0
+    for i in range(part * BLOCK + cuda.threadIdx.x, v.size, partials.shape[1] * BLOCK):
+        a, b, c, d, x = rows[r0, i], rows[r1, i], rows[r2, i], rows[r3, i], np.float64(v[i])
+        v0, v1, v2, v3 = v0 + a * x, v1 + b * x, v2 + c * x, v3 + d * x
+    _keep_sums(partials, part, own_rows, (v0, v1, v2, v3))
 
-    A block takes four rows over one part of the columns. Neighbouring blocks take the same part,
-    so that they find the vectors in the second-level cache.
-    """
-    groups, parts, last = (end_row - first_row + 3) // 4, with_v.shape[1], end_row - 1
-    part, r0 = cuda.blockIdx.x // groups, first_row + 4 * (cuda.blockIdx.x % groups)
-    r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+
+@float64_kernel
+def _project_both(rows: Array, v: Array, with_v: Array, y: Array, with_y: Array) -> None:
+    """`_project` for a new pair's y and, unless it is empty, for v, from one read of the rows."""
+    part, own_rows = _share(0, len(with_y))
+    r0, r1, r2, r3 = own_rows
     v0 = v1 = v2 = v3 = y0 = y1 = y2 = y3 = 0.0
-    for i in range(part * BLOCK + cuda.threadIdx.x, rows.shape[1], parts * BLOCK):
+    for i in range(part * BLOCK + cuda.threadIdx.x, y.size, with_y.shape[1] * BLOCK):
         a, b, c, d = rows[r0, i], rows[r1, i], rows[r2, i], rows[r3, i]
-        if v.size:
-            x = np.float64(v[i])
-            v0, v1, v2, v3 = v0 + a * x, v1 + b * x, v2 + c * x, v3 + d * x
-        if y.size:
-            x = _as_stored(y[i], rows.itemsize < y.itemsize)
-            y0, y1, y2, y3 = y0 + a * x, y1 + b * x, y2 + c * x, y3 + d * x
+        x, z = np.float64(v[i]) if v.size else 0.0, _as_stored(y[i], rows.itemsize < y.itemsize)
+        v0, v1, v2, v3 = v0 + a * x, v1 + b * x, v2 + c * x, v3 + d * x
+        y0, y1, y2, y3 = y0 + a * z, y1 + b * z, y2 + c * z, y3 + d * z
+    _keep_sums(with_y, part, own_rows, (y0, y1, y2, y3))
     if v.size:
-        _keep_sums(with_v, part, (r0, r1, r2, r3), (v0, v1, v2, v3))
-    if y.size:
-        _keep_sums(with_y, part, (r0, r1, r2, r3), (y0, y1, y2, y3))
+        _keep_sums(with_v, part, own_rows, (v0, v1, v2, v3))
 
 
 @device_function
@@ -130,8 +152,8 @@ def _keep_sums(partials: Array, part: int, rows: tuple[int, ...], own: tuple[flo
 
 
 @device_function
-def _total_rows(partials: Array, scales: Array, totals: Array) -> None:
-    """Sum each row with one warp, and scale it. The whole block may read `totals` afterwards."""
+def total_rows(partials: Array, totals: Array) -> None:
+    """Sum each row with one warp. The whole block may read `totals` afterwards."""
     lane = cuda.threadIdx.x % WARP
     for first in range(0, totals.size, _WARPS):
         row, own = first + cuda.threadIdx.x // WARP, 0.0
@@ -140,7 +162,7 @@ def _total_rows(partials: Array, scales: Array, totals: Array) -> None:
                 own += partials[row, part]
         total = group_sum(own, WARP)
         if row < totals.size and lane == 0:
-            totals[row] = total * scales[row]
+            totals[row] = total
     cuda.syncthreads()
 
 
@@ -152,38 +174,52 @@ def _weigh(
     scales: Array,
     gamma: float,
     partials: Array,
-    dots: Array,
-    weights: Array,
+    room: Array,
 ) -> None:
-    """From S v and Y v, the weight that each row has in the product. One block does it all."""
-    thread, count = cuda.threadIdx.x, dots.size // 2
-    _total_rows(partials, scales, dots)
+    """From S v and Y v, the weights for `combine`, at the start of `room`. One block does it."""
+    thread, count = cuda.threadIdx.x, len(partials) // 2
+    weights, dots = room[1 : 1 + 2 * count], room[1 + 2 * count :]
+    if thread == 0:
+        room[0] = gamma
+    total_rows(partials, dots)
     z, middle = weights[1::2], dots[0::2]  # `middle` replaces S v, once z no longer needs that.
     for i in range(thread, count, BLOCK):
         total = 0.0
         for j in range(count):
-            total += inverse[i, j] * dots[2 * j]
+            total += inverse[i, j] * (dots[2 * j] * scales[2 * j])
         z[i] = total
     cuda.syncthreads()
     for i in range(thread, count, BLOCK):
         total = 0.0
         for j in range(count):
             total += gram[j, i] * z[j]
-        middle[i] = curvature[i] * z[i] + gamma * (total - dots[2 * i + 1])
+        middle[i] = curvature[i] * z[i] + gamma * (total - dots[2 * i + 1] * scales[2 * i + 1])
     cuda.syncthreads()
     for i in range(thread, count, BLOCK):
         total = 0.0
         for j in range(count):
             total += inverse[j, i] * middle[j]
-        weights[2 * i], weights[2 * i + 1] = total * scales[2 * i], -gamma * z[i] * scales[2 * i + 1]
+        weights[2 * i], weights[2 * i + 1] = (
+            total * scales[2 * i],
+            -gamma * z[i] * scales[2 * i + 1],
+        )
 
 
 @float64_kernel
-def _combine(rows: Array, weights: Array, gamma: float, v: Array, out: Array) -> None:
+def _combine(
+    rows: Array, first_row: int, end_row: int, weights: Array, v: Array, out: Array
+) -> None:
+    count, last_four = end_row - first_row, first_row + ((end_row - first_row) & -4)
     for i in range(thread_index(), v.size, grid_size()):
-        total = gamma * np.float64(v[i])
-        for row in range(0, weights.size, 2):
-            total += weights[row] * rows[row, i] + weights[row + 1] * rows[row + 1, i]
+        total = weights[0] * np.float64(v[i])
+        for k in range(0, count & -4, 4):
+            row = first_row + k
+            a, b, c, d = rows[row, i], rows[row + 1, i], rows[row + 2, i], rows[row + 3, i]
+            total += (
+                weights[k + 1] * a + weights[k + 2] * b + weights[k + 3] * c + weights[k + 4] * d
+            )
+        for row in range(last_four, end_row):
+            total += weights[1 + row - first_row] * rows[row, i]
         out[i] = total
 
 
@@ -220,14 +256,14 @@ def _summarise(
     border: Array,
 ) -> None:
     count, size = border.shape[1], 0.0
-    _total_rows(with_y, scales, dots)
+    total_rows(with_y, dots)
     for i in range(cuda.threadIdx.x, count, BLOCK):
         column = yy = 0.0
         if i != slot:
             for j in range(count):
                 if j != slot:
-                    column += inverse[i, j] * dots[2 * j]
-            yy = dots[2 * i + 1]
+                    column += inverse[i, j] * (dots[2 * j] * scales[2 * j])
+            yy = dots[2 * i + 1] * scales[2 * i + 1]
         border[0, i], border[1, i] = column, yy
         size += abs(column) + abs(yy)
     size, faults, grad_norm = block_sum(size), sum_of(of_pair[0]), norm_of(of_pair[4])

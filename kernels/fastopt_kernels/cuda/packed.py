@@ -1,4 +1,4 @@
-"""A packed triangle, in square tiles. A tile gives sums both along its rows and down its columns."""
+"""A packed triangle, in square tiles. A tile gives sums along its rows and down its columns."""
 
 from __future__ import annotations
 

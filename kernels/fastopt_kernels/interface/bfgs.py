@@ -87,7 +87,7 @@ class Bfgs(Protocol):
         """Work out an update without making it. An absent gradient is an empty array.
 
         The pair is first scaled by the power of two that brings max|s| max|y| near 1. That is
-        exact, leaves the update as it is, and keeps every sum in range. A device is waited for once.
+        exact, leaves the update as it is, and keeps every sum in range. It waits for a device once.
 
         Returns:
             The summary, and the factors: s, w and the new diagonal, as (3, n) in H's dtype.

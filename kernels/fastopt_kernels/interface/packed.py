@@ -24,7 +24,7 @@ def row_start(row: Array) -> Array:
 
 
 class Packed(Protocol):
-    """Arrays are contiguous, and of H's dtype unless stated. `factors` are `interface/bfgs.py`'s."""
+    """Arrays are contiguous, and of H's dtype unless stated. `factors` are as in `bfgs.py`."""
 
     def packed_pass(self, H: Triangle, factors: Array, V: Array) -> Array:
         """In one pass, add s wᵀ + w sᵀ to `H.lower`, and multiply the new H by each row of V.

@@ -1,7 +1,7 @@
 """The L-BFGS product from bare pairs, with nothing prepared beforehand.
 
-The fused back ends run Nocedal's two-loop recursion a pair at a time, in O(mn). `generic` first
-forms S Yᵀ, in O(m²n), and then needs only a few matrix products.
+Nocedal's two-loop recursion takes O(mn): `cpu` runs it a pair at a time, and `cuda` a batch at a
+time. `generic` first forms S Yᵀ, in O(m²n), and then needs only a few matrix products.
 """
 
 from typing import Protocol

@@ -278,6 +278,13 @@ def test_long_vectors_are_cut_into_blocks_that_miss_no_column(backend):
     assert_close(out, two_loop(S[2:], Y[2:], S[0]), 1e-12)
 
 
+@pytest.mark.parametrize("m", [14, 15, 31])
+def test_cuda_takes_bare_pairs_in_batches(cuda_backend, m):
+    S, Y = pairs(np.random.default_rng(m), m, 1100)
+    found = lbfgs_hv(*map(cuda_backend.array, (S, Y, S[0])))
+    assert_close(cuda_backend.host(found), two_loop(S, Y, S[0]), 1e-12)
+
+
 @only("cuda-generic", *EMULATED)
 def test_cuda_launches_and_waits(backend):
     S, Y = pairs(np.random.default_rng(15), 5, 9)

@@ -56,7 +56,8 @@ def _measure(S: Array, Y: Array, first: int, end: int, q: Array, partials: Array
     left, right = _operands(min(pair, last), note, last)
     total = 0.0
     for start in range(np.int64(cuda.blockIdx.x) * _COLUMNS, q.size, cuda.gridDim.x * _COLUMNS):
-        if (i := start + lane) < q.size:
+        i = start + lane
+        if i < q.size:
             if thread < _COLUMNS:
                 tile[2 * _BATCH, lane] = q[i]
             for r0 in range(0, last + 1, 4):

@@ -81,8 +81,8 @@ class MinimizeResult:
         inverse = self._descent.inverse
         with self._packing.call() as call:
             if isinstance(inverse, LimitedInverse):
-                return LBFGS._wrapping(copy.deepcopy(inverse))
-            return call.result(inverse.matrix.copy())
+                return LBFGS._wrapping(copy.deepcopy(inverse), call.result(call.xp.empty(1)))
+            return call.result(inverse.todense())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run needs to go on, for `save_state` and `resume=`."""

@@ -10,7 +10,6 @@ FORMAT = 1
 
 ADDED_LATER: dict[str, dict[Any, Any]] = {
     "minimize": {"noise": 0.0, "bounded": False, "leaves": None},
-    "minimize": {"coarse_values": False},
     "LBFGS": {"history_dtype": None},
     "pairs": {"scales": None},
     "studies.sums": {

@@ -238,12 +238,13 @@ def test_the_same_bits_for_any_thread_count_and_from_several_threads():
 
 
 @pytest.mark.parametrize(
-    ("n", "options", "vectors"), [(70_000, {"memory": 5}, 10), (600, {"method": "bfgs"}, 600)]
+    ("n", "options", "vectors", "spare"),
+    [(70_000, {"memory": 5}, 10, 10), (600, {"method": "bfgs"}, 300, 25)],
 )
-def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors):
+def test_memory_is_the_curvature_and_a_few_vectors(n, options, vectors, spare):
     long_run(n, 2, **options)
     peak = peak_bytes(lambda: long_run(n, 30, **options))
-    assert vectors <= peak / (8 * n) <= 1.02 * vectors + 10
+    assert vectors <= peak / (8 * n) <= 1.02 * vectors + spare
 
 
 def test_importing_it_loads_only_numpy():

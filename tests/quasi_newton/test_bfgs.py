@@ -169,8 +169,8 @@ def test_no_second_matrix_is_allocated(backend):
 @only("cuda-generic", *EMULATED)
 def test_cuda_launches_and_one_wait(backend):
     H, s, y = backend.array(np.eye(9)), backend.array(np.ones(9)), backend.array(-np.ones(9))
-    with backend.expect(launches=3, waits=1, uploads=0, operations=0):
+    with backend.expect(launches=5, waits=1, uploads=0, operations=0):
         assert bfgs_update(H, s, s, grad=y)
-    with backend.expect(launches=2, waits=1), backend.counting() as counts:
+    with backend.expect(launches=4, waits=1), backend.counting() as counts:
         assert not bfgs_update(H, s, y)
     assert counts.waits <= 1

@@ -29,6 +29,7 @@ from fastopt_kernels.cuda.runtime import (
     grid_size,
     kernel,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import bfgs as formulas
@@ -99,6 +100,7 @@ def bfgs_update(H: Array, factors: Array) -> None:
     launch(_add, blocks_for(len(H), 4), H, factors)
 
 
+@streaming
 @float64_kernel
 def _multiply(H: Array, v: Array, out: Array) -> None:
     """A warp to each row."""
@@ -195,6 +197,7 @@ def _keep(partials: Array, row: int, value: float) -> None:
         partials[row, cuda.blockIdx.x] = value
 
 
+@streaming
 @kernel
 def _add(H: Array, factors: Array) -> None:
     """A block to four rows, whose loads are all in flight before the first store."""

@@ -12,6 +12,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import damping as formulas
@@ -34,6 +35,7 @@ def damp(
     return out, theta.reshape(())
 
 
+@streaming
 @float64_kernel
 def _measure(vector: Array, target: Array, probe: Array, partials: Array) -> None:
     """Both dot products, with the probe as it is, enlarged and reduced: there is no second try."""
@@ -59,6 +61,7 @@ def _keep_sums(partials: Array, row: int, has: float, full: float) -> None:
         partials[row, cuda.blockIdx.x], partials[row + 1, cuda.blockIdx.x] = has, full
 
 
+@streaming
 @float64_kernel
 def _blend(
     vector: Array,

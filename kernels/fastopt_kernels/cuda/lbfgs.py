@@ -27,6 +27,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import pairs as formulas
@@ -110,6 +111,7 @@ def _share(first_row: int, end_row: int) -> tuple[int, tuple[int, int, int, int]
     return cuda.blockIdx.x // groups, (r0, min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last))
 
 
+@streaming
 @float64_kernel
 def _project(rows: Array, first_row: int, end_row: int, v: Array, partials: Array) -> None:
     part, own_rows = _share(first_row, end_row)
@@ -121,6 +123,7 @@ def _project(rows: Array, first_row: int, end_row: int, v: Array, partials: Arra
     _keep_sums(partials, part, own_rows, (v0, v1, v2, v3))
 
 
+@streaming
 @float64_kernel
 def _project_both(rows: Array, v: Array, with_v: Array, y: Array, with_y: Array) -> None:
     """`_project` for a new pair's y and, unless it is empty, for v, from one read of the rows."""
@@ -205,6 +208,7 @@ def _weigh(
         )
 
 
+@streaming
 @float64_kernel
 def _combine(
     rows: Array, first_row: int, end_row: int, weights: Array, v: Array, out: Array
@@ -223,6 +227,7 @@ def _combine(
         out[i] = total
 
 
+@streaming
 @float64_kernel
 def _measure_pair(s: Array, y: Array, grad: Array, narrow: bool, partials: Array) -> None:
     """Partials of the count of entries that are not finite, s·y, s·s, y·y and ‖grad‖."""
@@ -273,6 +278,7 @@ def _summarise(
         summary[1], summary[2], summary[3], summary[4], summary[5] = sy, ss, yy, grad_norm, size
 
 
+@streaming
 @float64_kernel
 def _store(
     rows: Array,

@@ -17,6 +17,7 @@ from fastopt_kernels.cuda.runtime import (
     grid_size,
     kernel,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.interface import packed
@@ -47,6 +48,7 @@ def unpack_rows(H: Triangle, first_row: int, out: Array) -> None:
     launch(_unpack, blocks_for(out.size, BLOCK), *H, first_row, out)
 
 
+@streaming
 @float64_kernel
 def _sweep(lower: Array, factors: Array, V: Array, partials: Array) -> None:
     """A block to a tile. `partials[k, t]` gets what the t-th tile of each row adds to product k."""

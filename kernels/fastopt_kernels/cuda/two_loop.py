@@ -13,7 +13,14 @@ import numpy as np
 from fastopt_kernels.arrays import Array, device_module
 from fastopt_kernels.cuda.lbfgs import combine, project, total_rows
 from fastopt_kernels.cuda.reduction import new_partials
-from fastopt_kernels.cuda.runtime import BLOCK, cuda, device_function, float64_kernel, launch
+from fastopt_kernels.cuda.runtime import (
+    BLOCK,
+    cuda,
+    device_function,
+    float64_kernel,
+    launch,
+    streaming,
+)
 from fastopt_kernels.formulas import two_loop as formulas
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
@@ -45,6 +52,7 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
     return out
 
 
+@streaming
 @float64_kernel
 def _measure(S: Array, Y: Array, first: int, end: int, q: Array, partials: Array) -> None:
     """Partials of a batch's notes. The block loads a tile, and each thread takes one product."""

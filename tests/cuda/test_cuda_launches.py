@@ -1,5 +1,7 @@
 """What the public calls cost a card, and the shapes at which the kernels change their plan."""
 
+from statistics import variance
+
 import numpy as np
 import pytest
 
@@ -125,10 +127,19 @@ def test_statistics_of_every_shape(cuda_backend, monkeypatch, shape, launches, m
     counts = {"launches": launches} if most_blocks > 3 else {}
     with cuda_backend.expect(waits=1, uploads=0, operations=0, **counts):
         stats = fastopt.gradient_stats(on_device)
-    mean, variance, summary = STATISTICS.on("generic").gradient_stats(samples)
+    mean, variances, summary = STATISTICS.on("generic").gradient_stats(samples)
     np.testing.assert_allclose(cuda_backend.host(stats.mean), mean, rtol=2e-7)
-    np.testing.assert_allclose(cuda_backend.host(stats.variance), variance, rtol=2e-7)
+    np.testing.assert_allclose(cuda_backend.host(stats.variance), variances, rtol=2e-7)
     np.testing.assert_allclose(stats[2:], summary, rtol=1e-10)
+
+
+def test_statistics_keep_their_accuracy_when_a_tile_starts_with_an_outlier(cuda_backend):
+    samples = np.random.default_rng(0).standard_normal((40, 300)) + 1e6
+    samples[16] += 1e5
+    samples[:, 0], samples[:, 1] = 0.1, np.where(np.arange(40) % 16, 0, 3e154)
+    stats = fastopt.gradient_stats(cuda_backend.array(samples))
+    expected = [variance(column) for column in samples.T.tolist()]  # In exact arithmetic
+    np.testing.assert_allclose(cuda_backend.host(stats.variance), expected, rtol=1e-14)
 
 
 def test_a_reversed_axis_of_length_one_is_still_contiguous(cuda_backend):

@@ -1,7 +1,7 @@
 """Statistics of a batch of gradient samples, in one pass over them.
 
-A block copies a tile of the samples to shared memory. It reads the tile down its columns for the
-moments, and then along its rows for the norms. Tiles are as wide as the samples allow, up to a
+A block copies a tile of the samples to shared memory. It takes the columns' moments on the way, and
+then reads the tile along its rows for the norms. Tiles are as wide as the samples allow, up to a
 block: if they are narrower, several threads share each column. Where there are too few columns to
 occupy the card, several blocks do too. Each of those threads holds the moments of one *slice* of
 the column, and a second launch merges the slices (Chan, Golub and LeVeque, 1983).
@@ -10,6 +10,7 @@ All moments are measured from the first row, so that a large mean costs no accur
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from fastopt_kernels.cuda.reduction import (
     add_square,
     block_sum,
     finish_norms,
-    group_norm,
     group_sum,
     group_width,
     root,
@@ -28,21 +28,38 @@ from fastopt_kernels.cuda.reduction import (
 )
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
+    WARP,
     cuda,
     device_function,
     float64_kernel,
     launch,
+    streaming,
     thread_index,
 )
 
 _DEPTH = 16  # Elements of a tile for each thread.
-_BURST = 8  # Loads in flight at once. All 16 would leave registers for only one resident block.
-_PADDED_TILE = BLOCK * (_DEPTH + 1)  # The gaps keep reads along rows in separate banks.
+_LOG2_WARP, _LOG2_BLOCK = WARP.bit_length() - 1, BLOCK.bit_length() - 1
+_PADDED_BLOCK = BLOCK + BLOCK // WARP  # The gaps keep reads along rows in separate banks.
+_PADDED_TILE = _PADDED_BLOCK * _DEPTH
+_HEADROOM = 2.0 * _DEPTH  # The most by which measuring from a pivot can inflate a spread.
 _TILES_PER_SLICE = 4
 _MOST_NORMS_FOR_ONE_BLOCK = 1 << 14
 
 Moments = tuple[float, float, float]
 """A count of rows, their mean's offset from the first row, and their share of the variance."""
+
+
+class _Plan(NamedTuple):
+    """The shape of the tiles. Worked out on the device, these would each take registers."""
+
+    width: int
+    log2_width: int
+    lanes: int  # The threads that share a column.
+    height: int
+    lane_stride: int  # Elements between one thread's rows.
+    across_stride: int  # Columns between one block's tiles.
+    down_stride: int  # Rows between them.
+    weight: float  # Of each squared deviation in the variance.
 
 
 def gradient_stats(samples: Array) -> tuple[Array, Array, Array]:
@@ -64,14 +81,25 @@ def _reduce(samples: Array, mean: Array, variance: Array) -> tuple[Array, Array]
     xp, (k, n) = device_module(), samples.shape
     width = max(group_width(n), _DEPTH)
     across = max(1, min(-(-n // width), MOST_PARTIALS))
-    rows_per_block = BLOCK // width * _DEPTH * _TILES_PER_SLICE
-    down = min(-(-k // rows_per_block), MOST_PARTIALS // across)
-    slice_count = down * BLOCK // width
+    lanes = BLOCK // width
+    height = lanes * _DEPTH
+    down = min(-(-k // (height * _TILES_PER_SLICE)), MOST_PARTIALS // across)
+    slice_count = down * lanes
     slices = xp.empty((3, n if slice_count > 1 else 0, slice_count), np.float64)
     variance_partials = xp.empty(across * down, np.float64)
     norm_partials = xp.empty((k, across), np.float64)
+    plan = _Plan(
+        width=width,
+        log2_width=width.bit_length() - 1,
+        lanes=lanes,
+        height=height,
+        lane_stride=lanes * n,
+        across_stride=across * width,
+        down_stride=down * height,
+        weight=1 / (k - 1) if k > 1 else math.nan,
+    )
     results = mean, variance, variance_partials
-    launch(_reduce_tiles, across * down, samples, width, slices, norm_partials, *results)
+    launch(_reduce_tiles, across * down, samples.ravel(), plan, slices, norm_partials, *results)
     if slices.size:
         width = group_width(slice_count)
         blocks = -(-n * width // BLOCK)
@@ -80,55 +108,96 @@ def _reduce(samples: Array, mean: Array, variance: Array) -> tuple[Array, Array]
     return variance_partials, norm_partials
 
 
+@streaming
 @float64_kernel
 def _reduce_tiles(
     samples: Array,
-    width: int,
+    plan: _Plan,
     slices: Array,
     norm_partials: Array,
     mean: Array,
     variance: Array,
     variance_partials: Array,
 ) -> None:
-    tile = cuda.shared.array(_PADDED_TILE, np.float64)
-    (k, n), across, thread = samples.shape, norm_partials.shape[1], cuda.threadIdx.x
-    block_row, block_column = cuda.blockIdx.x // across, cuda.blockIdx.x % across
-    lanes, lane = BLOCK // width, thread // width
-    height, down = lanes * _DEPTH, cuda.gridDim.x // across
-    variance_sum = 0.0
-    for left in range(block_column * width, max(n, 1), across * width):
-        column = left + thread % width
-        origin = np.float64(samples[0, column]) if column < n else 0.0
-        moments = 0.0, 0.0, 0.0
-        for top in range(block_row * height, k, down * height):
-            count = min((k - top - lane + lanes - 1) // lanes, _DEPTH) if column < n else 0
-            for first in range(0, count, _BURST):
-                # Rereading the last row, where a test could skip it, lets the loads start together.
-                for i in range(_BURST):
-                    row = top + lane + min(first + i, count - 1) * lanes
-                    tile[_down(first + i)] = samples[row, column]
-            if count > 0:
-                moments = _add_rows(moments, tile, count, origin, _weight(k))
-            for i in range(_DEPTH if column >= n else 0):
-                tile[_down(i)] = 0.0
-            cuda.syncthreads()
-            _add_norms(tile, width, norm_partials[top:, block_column], left >= across * width)
+    """The samples are flat. A `range` with a variable step would start with a division."""
+    tile = cuda.shared.array(_PADDED_TILE, samples.dtype)
+    variance_sums = cuda.shared.array(BLOCK, np.float64)  # One for each thread, to spare registers.
+    (k, across), n, thread = norm_partials.shape, mean.size, _thread()
+    block, blocks_across = np.uint32(cuda.blockIdx.x), np.uint32(across)
+    block_row, block_column = int(block // blocks_across), int(block % blocks_across)
+    lane, variance_sums[thread] = thread >> plan.log2_width, 0.0
+    left = block_column * plan.width
+    while left < max(n, 1):
+        column = left + (thread & (plan.width - 1))
+        origin = np.float64(samples[np.uint64(column)]) if column < n else 0.0
+        moments, top = (0.0, 0.0, 0.0), block_row * plan.height
+        while top < k:
+            # Each row of the tile has a thread to finish its norm. Its load starts with the tile's.
+            has_row = thread < min(plan.height, k - top)
+            own_norm = np.uint64(top + thread), np.uint64(block_column)
+            norm = norm_partials[own_norm] if has_row and left >= plan.across_stride else 0.0
+            rows_left = ((k - top - lane + plan.lanes - 1) << plan.log2_width) >> _LOG2_BLOCK
+            if rows_left > 0 and column < n:
+                first, count = (top + lane) * n + column, min(rows_left, _DEPTH)
+                moments = _merged(
+                    moments, _load_column(tile, samples, plan, first, count, origin), plan.weight
+                )
+            else:
+                for i in range(_DEPTH):
+                    tile[_down(i)] = 0
+            norm = _add_norms(norm, tile, plan.width // _DEPTH, has_row)
+            if has_row:
+                norm_partials[own_norm] = norm
+            top += plan.down_stride
         if column < n and slices.size:
             for i in range(3):
-                slices[i, column, block_row * lanes + lane] = moments[i]
+                slices[i, np.uint64(column), np.uint64(block_row * plan.lanes + lane)] = moments[i]
         elif column < n:
-            mean[column], variance[column] = origin + moments[1], moments[2]
-            variance_sum += moments[2]
-    variance_sum = block_sum(variance_sum)
+            mean[np.uint64(column)], variance[np.uint64(column)] = origin + moments[1], moments[2]
+            variance_sums[thread] += moments[2]
+        left += plan.across_stride
+    variance_sum = block_sum(variance_sums[thread])
     if thread == 0:
         variance_partials[cuda.blockIdx.x] = variance_sum
 
 
 @device_function
+def _thread() -> int:
+    """The mask gives the compiler its range, which spares each index a test for being negative."""
+    return int(cuda.threadIdx.x & (BLOCK - 1))
+
+
+@device_function
+def _padded(position: int) -> int:
+    return position + (position >> _LOG2_WARP)
+
+
+@device_function
 def _down(i: int) -> int:
     """Where the i-th element of this thread's column lies in the padded tile."""
-    thread: int = cuda.threadIdx.x
-    return i * (_PADDED_TILE // _DEPTH) + thread + thread // _DEPTH
+    return int(np.uint32(i * _PADDED_BLOCK + _padded(_thread())))
+
+
+@device_function
+def _load_column(
+    tile: Array, samples: Array, plan: _Plan, first: int, count: int, origin: float
+) -> Moments:
+    """Copy this thread's `count` elements to the tile, and take their moments on the way.
+
+    They are measured from a pivot among them, so one pass loses at most four bits of the float64.
+    Past the last, it reads the pivot again: a test that skipped a load would hold back the others.
+    """
+    pivot = np.float64(samples[np.uint64(first)])
+    pivot = pivot if math.isfinite(pivot) else np.float64(0)
+    index, total, squares, gain = first, 0.0, 0.0, plan.weight / _HEADROOM
+    for i in range(_DEPTH):
+        tile[_down(i)] = value = samples[np.uint64(index)]
+        deviation = np.float64(value) - pivot
+        total += deviation
+        squares += deviation * gain * deviation
+        index = index + plan.lane_stride if i + 1 < count else first
+    shift = total / count
+    return float(count), (pivot - origin) + shift, (squares - total * gain * shift) * _HEADROOM
 
 
 @device_function
@@ -138,34 +207,37 @@ def _weight(k: int) -> float:
 
 
 @device_function
-def _add_rows(moments: Moments, tile: Array, count: int, origin: float, weight: float) -> Moments:
-    offset = spread = 0.0
-    for i in range(count):
-        offset += tile[_down(i)] - origin
-    offset /= count
-    for i in range(count):
-        deviation = (tile[_down(i)] - origin) - offset
-        spread += deviation * weight * deviation
-    old_count, old_offset, old_spread = moments
+def _merged(old: Moments, new: Moments, weight: float) -> Moments:
+    (old_count, old_offset, old_spread), (count, offset, spread) = old, new
     share, shift = count / (old_count + count), offset - old_offset
     spread += old_spread + old_count * share * weight * shift * shift
     return old_count + count, old_offset + share * shift, spread
 
 
 @device_function
-def _add_norms(tile: Array, width: int, norms: Array, has_earlier_columns: bool) -> None:
-    """Fold the norms of a tile's rows into `norms`. Its barriers also free the tile for reuse."""
-    thread, threads_per_row = cuda.threadIdx.x, width // _DEPTH
-    row = thread // threads_per_row
-    writes = thread % threads_per_row == 0 and row < norms.size
-    squares = NO_SQUARES
-    for i in range(_DEPTH if row < norms.size else 0):  # Under an `if`, it unrolls into registers.
-        squares = add_square(squares, tile[thread * (_DEPTH + 1) + i])
-    if writes and has_earlier_columns:
-        squares = add_square(squares, norms[row])
-    norm = group_norm(root(squares), threads_per_row)
-    if writes:
-        norms[row] = norm
+def _add_norms(norm: float, tile: Array, threads_per_row: int, has_row: bool) -> float:
+    """`norm` joined with that of the tile's row whose number is this thread's, if it has one.
+
+    Every thread sums `_DEPTH` squares along a row. The second barrier frees the tile for reuse, and
+    the next call's first frees the pieces.
+    """
+    pieces, thread = cuda.shared.array((_PADDED_BLOCK, 3), np.float64), _thread()
+    cuda.syncthreads()
+    squares, first = NO_SQUARES, _padded(thread * _DEPTH)
+    for i in range(_DEPTH):
+        squares = add_square(squares, tile[first + i])
+    own = _padded(thread)
+    pieces[own, 0], pieces[own, 1], pieces[own, 2] = squares
+    cuda.syncthreads()
+    if not has_row:
+        return norm
+    tiny, ordinary, huge = add_square(NO_SQUARES, norm)
+    first = _padded(thread * threads_per_row)
+    for i in range(_DEPTH):
+        if i < threads_per_row:
+            piece = pieces[np.uint32(first + i)]
+            tiny, ordinary, huge = tiny + piece[0], ordinary + piece[1], huge + piece[2]
+    return root((tiny, ordinary, huge))
 
 
 @float64_kernel

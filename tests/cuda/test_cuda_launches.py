@@ -139,7 +139,8 @@ def test_statistics_keep_their_accuracy_when_a_tile_starts_with_an_outlier(cuda_
     samples[:, 0], samples[:, 1] = 0.1, np.where(np.arange(40) % 16, 0, 3e154)
     stats = fastopt.gradient_stats(cuda_backend.array(samples))
     expected = [variance(column) for column in samples.T.tolist()]  # In exact arithmetic
-    np.testing.assert_allclose(cuda_backend.host(stats.variance), expected, rtol=1e-14)
+    bound = 16 * 16 * np.finfo(float).eps  # The roundings of a tile's sum, and the pivot's 4 bits
+    np.testing.assert_allclose(cuda_backend.host(stats.variance), expected, rtol=bound)
 
 
 def test_a_reversed_axis_of_length_one_is_still_contiguous(cuda_backend):

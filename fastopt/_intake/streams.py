@@ -1,55 +1,85 @@
-"""Which CUDA stream a call works on, and its order against the other library's stream."""
+"""Which CUDA stream a call works on, and its order against other libraries' streams."""
 
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, Literal
 
 _scope: ContextVar[DeviceScope | None] = ContextVar("fastopt_device_scope", default=None)
+_LEGACY_DEFAULT = 1  # The default stream's other name, which `__cuda_array_interface__` uses.
 
 
-class DeviceScope(ExitStack[None]):
+class DeviceScope:
     """Until it is closed, CuPy works on this device, and on PyTorch's current stream if asked."""
 
     def __init__(self, cupy: Any, device: int, *, on_torch_stream: bool) -> None:
-        super().__init__()
-        self._cuda, self._device = cupy.cuda, device
+        cuda = self._cuda = cupy.cuda
+        self._device, self._users_device = device, cuda.runtime.getDevice()
         self._guest: str | None = "cupy" if on_torch_stream else "torch"
+        self._joined: dict[int, Any] = {}
+        if device != self._users_device:
+            cuda.runtime.setDevice(device)
+        self._stream = self._cupy_stream = cuda.get_current_stream(device)
+        self._token = _scope.set(self)
         try:
-            self.enter_context(self._cuda.Device(device))
-            self._cupy_stream = self._stream = self._cuda.get_current_stream()
-            if on_torch_stream:
-                self._stream = self.enter_context(self._torch_stream())
-            self.callback(_scope.reset, _scope.set(self))
+            if on_torch_stream and (pointer := self._torch_pointer()) != self._stream.ptr:
+                self._stream = _external_stream(cuda, pointer).__enter__()
+            refuse_capture(self._stream)
         except BaseException:
             self.close()
             raise
 
-    def join(self, library: str) -> None:
-        if library != self._guest:
+    def close(self) -> None:
+        try:
+            for theirs in self._joined.values():
+                theirs.wait_event(self._stream.record())
+        finally:
+            if self._stream is not self._cupy_stream:
+                self._stream.__exit__(None, None, None)
+                self._cupy_stream.use()  # Leaving `with` forgets a stream that `use` had chosen.
+            if self._device != self._users_device:
+                self._cuda.runtime.setDevice(self._users_device)
+            _scope.reset(self._token)
+
+    def join(self, owner: str | int) -> None:
+        if isinstance(owner, int):
+            pointer = 0 if owner == _LEGACY_DEFAULT else owner
+        elif owner == self._guest:
+            self._guest = None
+            pointer = self._cupy_stream.ptr if owner == "cupy" else self._torch_pointer()
+        else:
             return
-        self._guest = None
-        theirs = self._cupy_stream if library == "cupy" else self._torch_stream()
-        if theirs.ptr != self._stream.ptr:
+        if pointer != self._stream.ptr and pointer not in self._joined:
+            theirs = _external_stream(self._cuda, pointer)
+            refuse_capture(theirs)
             self._stream.wait_event(theirs.record())
-            self.callback(lambda: theirs.wait_event(self._stream.record()))
+            self._joined[pointer] = theirs
 
-    def _torch_stream(self) -> Any:
-        pointer = sys.modules["torch"].cuda.current_stream(self._device).cuda_stream
-        # Older versions of PyTorch do not speak the stream protocol themselves.
-        return self._cuda.Stream.from_external(
-            SimpleNamespace(__cuda_stream__=lambda: (0, pointer))
-        )
+    def _torch_pointer(self) -> int:
+        pointer: int = sys.modules["torch"].cuda.current_stream(self._device).cuda_stream
+        return pointer
 
 
-def join(library: Literal["cupy", "torch"]) -> None:
-    """Say that the call uses this library's array, which may belong to another stream.
+def join(owner: Literal["cupy", "torch"] | int) -> None:
+    """Say that the call uses an array of a library's current stream, or of the one at a pointer.
 
     The call's work then starts after what that stream holds now, and whatever is queued there
     later starts after the call's. DLPack gives only the first half. The host waits for neither.
     """
     if (scope := _scope.get()) is not None:
-        scope.join(library)
+        scope.join(owner)
+
+
+def refuse_capture(stream: Any) -> None:
+    if stream.is_capturing():
+        raise RuntimeError(
+            "fastopt cannot run during CUDA graph capture: a replay would keep this call's step "
+            "count, learning rate and other host values. Call it outside the captured region."
+        )
+
+
+def _external_stream(cuda: Any, pointer: int) -> Any:
+    # Older versions of PyTorch do not speak the stream protocol themselves.
+    return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))

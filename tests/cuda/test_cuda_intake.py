@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import fastopt
-from fastopt._intake import Call
-from fastopt._intake.streams import DeviceScope
+from fastopt._intake import Call, streams
 from tests.support import strict_cupy
 from tests.support.backends import only
 from tests.support.optional import need
@@ -95,9 +94,8 @@ def test_the_arrays_device_is_current_during_the_call_alone(backend):
 
 
 @pytest.mark.filterwarnings("error::DeprecationWarning")
-def test_real_cupy_accepts_pytorchs_stream(cuda_tensor):
-    scope = SimpleNamespace(_cuda=need("cupy").cuda, _device=0)
-    assert DeviceScope._torch_stream(scope).ptr == TORCH_STREAM
+def test_real_cupy_accepts_pytorchs_stream():
+    assert streams._external_stream(need("cupy").cuda, TORCH_STREAM).ptr == TORCH_STREAM
 
 
 def unbacked(shape, dtype="float32", *, offset=0, device=0, strides=None):

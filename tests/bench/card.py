@@ -24,9 +24,8 @@ def get_elapsed_time(start, end):
 
 
 POOL = SimpleNamespace(free_all_blocks=lambda: None, total_bytes=lambda: 0)
-RUNTIME = SimpleNamespace(getDeviceCount=lambda: 1, getDeviceProperties=lambda _: {"name": b"Fake"})
 IN_CUPY = {"get_default_memory_pool": lambda: POOL, "__version__": "0"}
-IN_CUPY_CUDA = {"Event": Event, "get_elapsed_time": get_elapsed_time, "runtime": RUNTIME}
+IN_CUPY_CUDA = {"Event": Event, "get_elapsed_time": get_elapsed_time}
 
 
 def equip(cupy, monkeypatch):

@@ -44,6 +44,5 @@ def test_what_the_cuda_stand_in_gains_exists_in_cupy():
     cupy = need("cupy")
     assert set(card.IN_CUPY) <= set(dir(cupy))
     assert set(card.IN_CUPY_CUDA) <= set(dir(cupy.cuda))
-    assert set(vars(card.RUNTIME)) <= set(dir(cupy.cuda.runtime))
     assert set(vars(card.POOL)) <= set(dir(cupy.cuda.MemoryPool))
     assert {"record", "synchronize"} <= set(dir(cupy.cuda.Event))

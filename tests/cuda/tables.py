@@ -1,4 +1,4 @@
-"""The generated tables of docs/gpu.md. `python -m tests.cuda.tables` rewrites them."""
+"""The generated tables of docs/cuda-kernels.md. `python -m tests.cuda.tables` rewrites them."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ from pathlib import Path
 from fastopt_kernels import selfcheck
 from tests.support import ptx
 
-PAGE = Path(__file__).parents[2] / "docs" / "gpu.md"
+PAGE = Path(__file__).parents[2] / "docs" / "cuda-kernels.md"
 
 
 def operations_table():
@@ -35,13 +35,15 @@ def kernels_table():
             _span(each.registers for each in by_dtype[dtype]) for dtype in selfcheck.DTYPES
         ]
         shared, spilled = (each.shared_bytes for each in every), (e.spilled_bytes for e in every)
-        rows.append([f"`{name}`", *registers, max(shared), max(spilled)])
+        at_once = _span(ptx.bytes_at_once(each.ptx) for each in every if each.kernel.is_streaming)
+        rows.append([f"`{name}`", *registers, max(shared), max(spilled), at_once])
     headings = [
         "Kernel",
         "Registers, float32",
         "Registers, float64",
         "Shared bytes",
         "Spilled bytes",
+        "Bytes at once",
     ]
     versions = [f"{name} {metadata.version(name)}" for name in ("numba-cuda", "nvidia-nvjitlink")]
     return f"Compiled for sm_90 by {' and '.join(versions)}.\n\n{_table(headings, rows)}"

@@ -88,7 +88,7 @@ RULES = [
                 Case(n=Size(30_000)),
                 Case(Speedup(1.3, over="torch"), n=MEDIUM),
                 Case(LEVEL_WITH_TORCH, ShareOfLimit(0.9), NO_TEMPORARY, n=LARGE),
-                Case(n=SMALL, device="cuda"),
+                *(Case(LEVEL_WITH_TORCH, n=Size(10**k), device="cuda") for k in (3, 5, 6, 7)),
                 on_a_card(LEVEL_WITH_TORCH),
             ],
         ),

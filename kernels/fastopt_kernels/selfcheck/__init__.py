@@ -72,7 +72,7 @@ class SelfCheck:
 
 
 def case(*, moves: str) -> Callable[[Callable[[Any, Inputs], object]], SelfCheck]:
-    """Declare a case. Name it for the operation, which is a row of the table in docs/gpu.md.
+    """Declare a case. Name it for the operation, which is a row in docs/cuda-kernels.md.
 
     Args:
         moves: How many elements the CUDA kernels read and write in device memory, as a formula

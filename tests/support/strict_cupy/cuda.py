@@ -103,6 +103,7 @@ def get_current_stream(device_id=-1):
 
 runtime = SimpleNamespace(
     getDevice=lambda: _thread.device,
+    getDeviceCount=lambda: 1,
     setDevice=lambda device: setattr(_thread, "device", device),
     getDeviceProperties=lambda _: {"name": b"Emulated card", "major": 9, "minor": 0},
 )

@@ -12,7 +12,7 @@ from fastopt import _checks
 
 @contextmanager
 def progress_bar(
-    progress: bool | None, *, total: int | None, label: str, done: int = 0
+    progress: bool | None, *, total: int | None, label: str, done: int = 0, unit: str = "step"
 ) -> Iterator[Callable[[int], object]]:
     """Yield a function that advances a bar on stderr by so many steps.
 
@@ -21,6 +21,7 @@ def progress_bar(
         total: The number of steps, if it is known.
         label: What is in progress.
         done: The steps that were taken earlier.
+        unit: What a step is called.
     """
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
@@ -31,5 +32,5 @@ def progress_bar(
 
     # Plain tqdm leaves a monitor thread behind, and its lock fixes multiprocessing's start method.
     bar_type = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
-    with bar_type(total=total, initial=done, desc=label, unit="step", leave=False) as bar:
+    with bar_type(total=total, initial=done, desc=label, unit=unit, leave=False) as bar:
         yield bar.update

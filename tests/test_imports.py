@@ -10,11 +10,17 @@ ROOT = Path(__file__).parents[1]
 
 # Each list runs from the top layer down. A module may import its own group and the layers below,
 # but no other group of its layer. It belongs to the longest name that it falls under.
-PACKAGES = [["fastopt_bench"], ["fastopt"], ["fastopt_kernels"]]
+PACKAGES = [
+    ["fastopt.__main__"],
+    ["fastopt.cli", "fastopt.bench"],
+    ["fastopt_bench"],
+    ["fastopt"],
+    ["fastopt_kernels"],
+]
 FASTOPT = [
     ["fastopt.__main__"],
     ["fastopt.cli"],
-    ["fastopt.interop", "fastopt.compat"],
+    ["fastopt.interop", "fastopt.compat", "fastopt.bench"],
     ["fastopt.studies"],
     ["fastopt.stochastic"],
     ["fastopt.kbfgs", "fastopt._minimize"],

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import fastopt
+import fastopt.bench
 from fastopt._minimize.driver import MinimizeResult, MinimizeState
 from fastopt.cli import info, study
 from fastopt.primal_dual.results import Result, State
@@ -89,6 +90,7 @@ def public_names():
     yield from describe("fastopt", fastopt)
     for name, cls in RETURNED.items():
         yield from members(f"({name})", cls)
+    yield from describe("fastopt.bench", fastopt.bench)
     yield from flags()
 
 

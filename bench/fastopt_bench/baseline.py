@@ -46,6 +46,10 @@ def baseline(
 def _serve(parent: Connection, checkout: Path, case: tuple[str, str, Any], seconds: float) -> None:
     family, name, arguments = case
     sys.path[:0] = [str(checkout), str(checkout / "kernels")]
+    # A spawned child runs its parent's script, and that of `fastopt` imports our own version.
+    for module in list(sys.modules):
+        if module.partition(".")[0] in ("fastopt", "fastopt_kernels"):
+            del sys.modules[module]
     from fastopt_bench.clocks import clock_for
     from fastopt_bench.timing import Contender
 

@@ -8,51 +8,72 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastopt_bench import machine, results, terminal
+from fastopt_bench import machine, results, terminal, user_file
+from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, Operation, discover
 from fastopt_bench.results import Results
 from fastopt_bench.selection import Selection
 from fastopt_kernels.cores import usable_cores
 
+FROM_A_CHECKOUT = "python -m bench"
 
-def main(argv: Sequence[str] | None = None) -> int:
+
+def main(argv: Sequence[str] | None = None, prog: str = FROM_A_CHECKOUT) -> int:
     """Returns 1 if anything raised, and 2 for a request that cannot be met. A miss is no error."""
     argv = sys.argv[1:] if argv is None else argv
-    options = _parser().parse_intermixed_args(argv)
+    options = _parser(prog).parse_intermixed_args(argv)
     try:
-        return _obey(options, shlex.join(["python", "-m", "bench", *argv]))
+        return _obey(options, f"{prog} {shlex.join(argv)}".rstrip())
+    except BrokenPipeError:
+        raise
     except (OSError, ValueError) as error:
-        print(f"bench: {error}", file=sys.stderr)
+        print(f"{prog}: error: {error}", file=sys.stderr)
         return 2
 
 
 def _obey(options: argparse.Namespace, command: str) -> int:
     _check_outputs(options)
-    selection = Selection(options.names, options.k)
+    files = [Path(name) for name in options.names if name.endswith(".py")]
+    selection = _selection(options)
     if options.load:
         found = results.load(options.load)
         found.cases = selection.saved(found.cases)
         print("\n".join(map(terminal.case_table, found.cases)))
     else:
-        chosen = _get_ready(options, selection)
+        _get_ready(options, files)
+        chosen = selection.cases(
+            _operations(files), device=options.device, long=options.long or options.list
+        )
         if options.list:
             print("\n".join(_listed(operation, case) for operation, case in chosen))
             return 0
-        found = _run(chosen, options, command)
-    print(terminal.summary(found.cases))
+        found = _run(chosen, options, command, quiet=selection.headline)
+    print(terminal.summary(found.cases, first_look=selection.headline))
     _write_outputs(found, options)
     return int(any(case.failures for case in found.cases))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(prog: str) -> argparse.ArgumentParser:
+    everything = prog == FROM_A_CHECKOUT
     parser = argparse.ArgumentParser(
-        prog="python -m bench",
-        description="Time fastopt's public calls beside their rivals and their byte limits.",
+        prog=prog,
+        description="Time fastopt's public calls, or your own kernel, beside their rivals and "
+        "beside a loop that only moves the same bytes. With no arguments, it times "
+        + ("every quick case." if everything else "the headline kernels, in about a minute."),
+        epilog=f"example: {prog} adam_step --set n=1e4,1e5,1e6,1e7 --plot sweep.png",
     )
     add = parser.add_argument_group("what to run").add_argument
-    add("names", nargs="*", metavar="NAME", help="operations or families (default: all)")
+    add("names", nargs="*", metavar="NAME", help="operations, families, or your own FILE.py")
     add("-k", default="", metavar="TEXT", help="only cases with this in their title, as n=1e6")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="change a parameter, as n=12345 or dtype=bfloat16; a list of sizes is a sweep",
+    )
     add("--list", action="store_true", help="show the cases and their targets, and stop")
+    add("--all", action="store_true", default=everything, help="every quick case")
     add("--long", action="store_true", help="include the cases that take minutes")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--no-rivals", action="store_true", help="time only fastopt and the byte limit")
@@ -67,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("results").add_argument
     add("--json", type=Path, metavar="FILE", help="save every figure, with hardware and versions")
     add("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
-    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups (needs matplotlib)")
+    add("--plot", type=Path, metavar="FILE", help="draw a sweep, or else the speed-ups")
     add("--load", type=Path, nargs="+", metavar="FILE", help="show saved runs instead of running")
     return parser
 
@@ -84,26 +105,52 @@ def _checkout(text: str) -> Path:
     return Path(text).resolve()
 
 
+def _selection(options: argparse.Namespace) -> Selection:
+    if options.set and (options.load or options.tiny or options.scale != 1):
+        raise ValueError("--set cannot go with --load, --scale or --tiny")
+    chooses = options.names or options.k or options.all or options.long or options.list
+    return Selection(
+        [name for name in options.names if not name.endswith(".py")],
+        options.k,
+        Overrides.parse(options.set),
+        headline=not (chooses or options.load or options.device == "cuda"),
+    )
+
+
 def _check_outputs(options: argparse.Namespace) -> None:
     """Find out now, not after minutes of timing, that the results cannot be written."""
     for path in filter(None, (options.json, options.markdown, options.plot)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")
+        if path.suffix == ".py":  # As in `--json mine.py`, with the file's own name forgotten.
+            raise ValueError(f"will not write results to {path}, which is a program's name")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib, which is not installed")
 
 
-def _get_ready(options: argparse.Namespace, selection: Selection) -> list[tuple[Operation, Case]]:
+def _get_ready(options: argparse.Namespace, files: Sequence[Path]) -> None:
     cores = usable_cores()
     options.threads = cores if options.threads is None else options.threads
     if not 1 <= options.threads <= cores:
         raise ValueError(f"--threads must be from 1 to {cores}, the cores available")
     if options.effort < 1:
         raise ValueError("--effort must be at least 1")
+    if files and options.baseline:
+        raise ValueError("--baseline times fastopt's own operations, not those of a file")
     machine.level_the_field(options.threads)
     if options.device == "cuda" and not options.list and (reason := machine.why_no_card()):
         raise ValueError(f"cannot time on a card, because {reason}")
-    return selection.cases(discover(), device=options.device, long=options.long or options.list)
+
+
+def _operations(files: Sequence[Path]) -> dict[str, Operation]:
+    found: dict[str, Operation] = {}
+    for path in files:
+        for name, operation in user_file.operations_in(path).items():
+            if found.setdefault(name, operation) is not operation:
+                raise ValueError(f"two operations are named {name!r}")
+    return found or discover()
 
 
 def _listed(operation: Operation, case: Case) -> str:
@@ -112,20 +159,26 @@ def _listed(operation: Operation, case: Case) -> str:
 
 
 def _run(
-    chosen: Sequence[tuple[Operation, Case]], options: argparse.Namespace, command: str
+    chosen: Sequence[tuple[Operation, Case]], options: argparse.Namespace, command: str, quiet: bool
 ) -> Results:
+    from fastopt._progress import progress_bar
     from fastopt_bench.runner import Plan, run_case
     from fastopt_bench.timing import Effort
 
     effort = Effort().times(options.effort)
     plan = Plan(options.scale, options.tiny, not options.no_rivals, effort, options.baseline)
     found = Results([], [])
-    for operation, case in chosen:
-        found.cases.append(run_case(operation, case, plan))
-        print(terminal.case_table(found.cases[-1]), flush=True)
-        found.conditions = [machine.describe(command, options.device, options.threads)]
-        if options.json:  # After every case, so that an interrupted run keeps what it measured.
-            results.save(found, options.json)
+    # The tables of a longer run show its progress themselves.
+    bar = progress_bar(None if quiet else False, total=len(chosen), label="timing", unit="case")
+    with bar as advance:
+        for operation, case in chosen:
+            found.cases.append(result := run_case(operation, case, plan))
+            advance(1)
+            if result.failures or not quiet:
+                print(terminal.case_table(result), flush=True)
+            found.conditions = [machine.describe(command, options.device, options.threads)]
+            if options.json:  # After every case, so that an interrupted run keeps what it measured.
+                results.save(found, options.json)
     return found
 
 
@@ -140,3 +193,5 @@ def _write_outputs(found: Results, options: argparse.Namespace) -> None:
         from fastopt_bench import plot
 
         plot.draw(found, options.plot)
+    elif any(case.swept for case in found.cases):
+        print("To draw this sweep, add --plot FILE.png.")

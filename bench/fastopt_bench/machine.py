@@ -22,10 +22,14 @@ _RIVALS = ("torch", "jax", "optax", "pyproximal", "copt")
 
 
 def level_the_field(threads: int) -> None:
-    """Give every library the same threads and pages. It must come before any is imported."""
+    """Give every library the same threads and pages. Only NumPy may have been imported."""
     # NumPy asks for huge pages by default and PyTorch does not, which would slow its large steps.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    if "numpy" in sys.modules:  # `fastopt bench` has imported fastopt, and BLAS with it.
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(threads)
     if sys.platform == "linux":
         # XLA reads none of those variables, but sizes its pool by the cores that it may use.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fastopt_bench import units
-from fastopt_bench.registry import LIMIT, OURS
+from fastopt_bench.registry import LIMIT
 from fastopt_bench.results import CaseResult, Conditions, Results
 
 BEGIN, END = "<!-- begin generated tables -->", "<!-- end generated tables -->"
@@ -76,18 +76,18 @@ def _family(cases: Sequence[CaseResult]) -> str:
 
 
 def _case_row(case: CaseResult) -> dict[str, str]:
-    ours = case.figures.get(OURS, {})
+    ours = _own(case)
     others = [_other(case, name) for name in case.others]
     others += [f"**{part} failed**" for part in case.failures]
     return {
         "work": _work(case),
-        "fastopt": _with_reported(units.median_time(ours), ours) if ours else "not run",
-        "GB/s": units.number(case.bandwidth(OURS)) if ours else "",
+        "time": _with_reported(units.median_time(ours), ours) if ours else "not run",
+        "GB/s": units.number(case.bandwidth(case.subject)) if ours else "",
         "of limit": units.share(case.speedup(over=LIMIT)),
         "extra memory": units.size(ours.get("extra_bytes")),
         "first call": units.duration(ours.get("first_call_seconds")),
         "error": units.error(ours.get("error")),
-        "others (fastopt's speed-up)": "<br>".join(others),
+        "others (speed-up over them)": "<br>".join(others),
     }
 
 
@@ -96,7 +96,7 @@ def _other(case: CaseResult, name: str) -> str:
     figures, speedup = case.figures[name], case.speedup(over=name)
     text = f"{name} {units.duration(figures['seconds'])}"
     if speedup is not None:
-        lost = round(speedup, 2) < 1 and not name.startswith(OURS)
+        lost = round(speedup, 2) < 1 and not name.startswith(case.subject)
         text += f" (**{units.ratio(speedup)}**)" if lost else f" ({units.ratio(speedup)})"
     return _with_reported(text, figures)
 
@@ -105,7 +105,7 @@ def _growth(pairs: Sequence[tuple[CaseResult, CaseResult]]) -> str:
     """How time and memory changed from the usual size, for the cases whose size did."""
 
     def change(figure: str, show: Callable[[float | None], str], *cases: CaseResult) -> str:
-        return " → ".join(filter(None, (show(case.figures[OURS].get(figure)) for case in cases)))
+        return " → ".join(filter(None, (show(_own(case).get(figure)) for case in cases)))
 
     rows = [
         {
@@ -113,17 +113,18 @@ def _growth(pairs: Sequence[tuple[CaseResult, CaseResult]]) -> str:
             "grown to": grown.case,
             "data": f"{grown.scale:g}×",
             "time": change("seconds", units.duration, usual, grown),
-            "ratio": units.ratio(grown.figures[OURS]["seconds"] / usual.figures[OURS]["seconds"]),
+            "ratio": units.ratio(_own(grown)["seconds"] / _own(usual)["seconds"]),
             "of limit": units.share(grown.speedup(over=LIMIT)),
             "extra memory": change("extra_bytes", units.size, usual, grown),
         }
         for usual, grown in pairs
-        if grown.scale
-        and grown.case != usual.case
-        and OURS in usual.figures
-        and OURS in grown.figures
+        if grown.scale and grown.case != usual.case and _own(usual) and _own(grown)
     ]
     return _table(rows)
+
+
+def _own(case: CaseResult) -> Mapping[str, float]:
+    return case.figures.get(case.subject, {})
 
 
 def _work(case: CaseResult) -> str:

@@ -8,23 +8,31 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from fastopt_bench import units
-from fastopt_bench.registry import GENERIC, LIMIT, OURS
+from fastopt_bench.registry import LIMIT
 from fastopt_bench.results import CaseResult, Results
+from fastopt_bench.sweep_plot import draw_sweeps
 
 _AHEAD, _BEHIND, _NEUTRAL, _RULE = "#2a6fb0", "#d1603d", "#8a949e", "#e3e6e9"
 _ROW_INCHES, _BAR_HEIGHT = 0.23, 0.66
 
 
 def draw(results: Results, path: Path) -> None:
-    """Draw the cases that `drawn_cases` picks. With none, raise a `ValueError`."""
-    cases = drawn_cases(results.cases)
+    """Draw the sweeps, or else the cases that `drawn_cases` picks; or raise a `ValueError`."""
+    swept = [case for case in results.cases if case.swept and case.figures]
+    figure = draw_sweeps(swept) if swept else _draw_bars(drawn_cases(results.cases))
+    machines = dict.fromkeys(_machine(run.hardware) for run in results.conditions)
+    figure.supxlabel("; ".join(machines), fontsize=9)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_bars(cases: Sequence[CaseResult]) -> Figure:
     if not cases:
         raise ValueError("there is nothing to plot: no case has a rival or a byte limit")
     figure = Figure(figsize=(9.5, 1.3 + _ROW_INCHES * len(cases)), layout="constrained")
     speedups, shares = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1.4])
     _draw_speedups(speedups, cases)
     _draw_shares(shares, cases)
-    speedups.set_yticks(range(len(cases)), [case.title for case in cases])
+    speedups.set_yticks(range(len(cases)), [case.title for case in cases], parse_math=False)
     speedups.set_ylim(len(cases) - 0.5, -0.5)
     for axes in (speedups, shares):
         axes.spines[["left", "right", "top"]].set_visible(False)
@@ -35,9 +43,7 @@ def draw(results: Results, path: Path) -> None:
         for row in range(1, len(cases)):
             if cases[row].operation != cases[row - 1].operation:
                 axes.axhline(row - 0.5, color=_RULE, linewidth=0.8)
-    machines = dict.fromkeys(_machine(run.hardware) for run in results.conditions)
-    figure.supxlabel("; ".join(machines), fontsize=9)
-    figure.savefig(path, dpi=100)
+    return figure
 
 
 def drawn_cases(cases: Sequence[CaseResult]) -> list[CaseResult]:
@@ -46,21 +52,13 @@ def drawn_cases(cases: Sequence[CaseResult]) -> list[CaseResult]:
     The other operations' rivals need not be doing the same work, as when Adam trains beside K-BFGS.
     """
     usual = [case for case in cases if case.scale == 1] or cases
-    measured = [case for case in usual if fastest_rival(case) or case.speedup(over=LIMIT)]
+    measured = [case for case in usual if case.fastest_rival() or case.speedup(over=LIMIT)]
     raced = {case.operation for case in measured if any(v.about_speed for v in case.verdicts)}
     return [case for case in measured if case.operation in raced] or measured
 
 
-def fastest_rival(case: CaseResult) -> tuple[float, str] | None:
-    """The least speed-up over a contender that is not our own, and that contender's name."""
-    # On a card, `generic` is unfused CuPy: what a user would otherwise write.
-    own = (OURS,) if case.device == "cuda" else (OURS, GENERIC)
-    speedups = ((case.speedup(over=name), name) for name in case.others if not name.startswith(own))
-    return min(((speedup, name) for speedup, name in speedups if speedup), default=None)
-
-
 def _draw_speedups(axes: Any, cases: Sequence[CaseResult]) -> None:
-    rows = {row: found for row, case in enumerate(cases) if (found := fastest_rival(case))}
+    rows = {row: found for row, case in enumerate(cases) if (found := case.fastest_rival())}
     for row, (speedup, rival) in rows.items():
         colour = _AHEAD if speedup >= 1 else _BEHIND
         axes.barh(row, speedup - 1, _BAR_HEIGHT, left=1, color=colour)
@@ -88,7 +86,8 @@ def _draw_shares(axes: Any, cases: Sequence[CaseResult]) -> None:
 
 
 def _label(axes: Any, text: str, x: float, row: int) -> None:
-    axes.annotate(text, (x, row), (4, 0), textcoords="offset points", va="center", fontsize=8.5)
+    style = {"textcoords": "offset points", "va": "center", "fontsize": 8.5, "parse_math": False}
+    axes.annotate(text, (x, row), (4, 0), **style)
 
 
 def _machine(hardware: dict[str, str]) -> str:

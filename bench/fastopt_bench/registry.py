@@ -1,8 +1,8 @@
 """How an operation tells the benchmark what to time, against whom, and to what target.
 
-Decorate a function in any module of `operations` with `@operation`. It is called once for
-each case, with the case's parameters, and returns the `Contest` to hold. docs/benchmarking.md has
-an example.
+Decorate a function with `@operation`, in any module of `operations` or in a user's file. It is
+called once for each case, with the case's parameters, and returns the `Contest` to hold.
+docs/benchmarking.md has an example.
 
 Each contender is a function that does its set-up, untimed, and returns a `Trial`. Give each its own
 copy of whatever it writes. Import heavy packages inside it, since every module is imported on
@@ -19,6 +19,8 @@ from typing import Any, Protocol
 from fastopt_bench import operations
 
 OURS, GENERIC, LIMIT, BASELINE = "fastopt", "generic", "limit", "fastopt baseline"
+SUBJECT = "the subject"
+"""In a target, whoever is being measured: fastopt, or else a user's kernel."""
 
 Figures = Mapping[str, Mapping[str, float]]
 """Each contender's figures, by its name and then the figure's."""
@@ -66,16 +68,23 @@ class Case:
         once: Call each contender a single time, with no warm-up: for counts and training runs.
         parameters: Passed to the operation, each `Size` as an integer. A case with
             `device="cuda"` runs under `--device cuda`, and the others only without it.
+
+    Attributes:
+        swept: In a sweep, the parameter that varies.
     """
 
     def __init__(
         self, *targets: Target, long: bool = False, once: bool = False, **parameters: object
     ) -> None:
         self.targets = targets
+        self.swept: str | None = None
         self.long = long
         self.once = once
         self.parameters = parameters
-        self.device = str(parameters.get("device", "cpu"))
+
+    @property
+    def device(self) -> str:
+        return str(self.parameters.get("device", "cpu"))
 
     def arguments(self, scale: float = 1, tiny: bool = False) -> dict[str, object]:
         """The parameters, with each size resolved."""
@@ -173,7 +182,7 @@ class Contest:
     """Everyone who takes part in one case.
 
     Attributes:
-        ours: The public fastopt call, named "fastopt".
+        ours: The call to measure. It is named "fastopt" or, in a user's file, after the operation.
         rivals: The others. One whose name starts with "fastopt" is shown as a variant of ours.
         generic: Also time `ours` on the generic back end, which on a card is unfused CuPy.
         limit: The byte limit, named "limit". Its byte count gives everyone's GB/s.
@@ -191,17 +200,20 @@ class Contest:
 
 @dataclass(frozen=True)
 class Operation:
-    """A function that builds contests, with the cases to build them for."""
+    """A function that builds contests, its cases, and the name of the contests' `ours`."""
 
     name: str
     family: str
     caption: str
     build: Callable[..., Contest]
     cases: Sequence[Case]
+    subject: str = OURS
 
 
 def operation(*cases: Case) -> Callable[[Callable[..., Contest]], Operation]:
     """Register the decorated function, under its own name, with these cases."""
+    if not cases or not all(isinstance(case, Case) for case in cases):
+        raise TypeError("operation takes one or more cases, as in @operation(Case(n=Size(1000)))")
 
     def register(build: Callable[..., Contest]) -> Operation:
         family = build.__module__.rpartition(".")[2]

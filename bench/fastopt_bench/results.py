@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastopt_bench.registry import LIMIT, OURS
+from fastopt_bench.registry import GENERIC, LIMIT, OURS
 
 _FORMAT = 1
 
@@ -37,6 +37,8 @@ class CaseResult:
         skipped: Why each absent contender was left out.
         failures: The traceback of each contender, or other part, that raised.
         elapsed_seconds: How long the whole case took, set-up included.
+        subject: The contender that is being measured.
+        swept, size: In a sweep, the parameter that varies, and its value here.
     """
 
     family: str
@@ -52,6 +54,9 @@ class CaseResult:
     skipped: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     elapsed_seconds: float = 0
+    subject: str = OURS
+    swept: str | None = None
+    size: int | None = None
 
     @property
     def title(self) -> str:
@@ -60,15 +65,22 @@ class CaseResult:
 
     @property
     def others(self) -> list[str]:
-        """The contenders but fastopt itself and the limit."""
-        return [name for name in self.figures if name not in (OURS, LIMIT)]
+        """The contenders but the subject and the limit."""
+        return [name for name in self.figures if name not in (self.subject, LIMIT)]
 
     def speedup(self, over: str) -> float | None:
-        """How many times as fast as this contender fastopt was. Over the limit, that is a share."""
-        if OURS not in self.figures or over not in self.figures:
+        """How many times as fast as this contender the subject was. Over the limit, a share."""
+        if self.subject not in self.figures or over not in self.figures:
             return None
-        ours = self.figures[OURS]["seconds"]
+        ours = self.figures[self.subject]["seconds"]
         return self.figures[over]["seconds"] / ours if ours else None
+
+    def fastest_rival(self) -> tuple[float, str] | None:
+        """The least speed-up over a contender that is not our own, and that contender's name."""
+        # On a card, `generic` is unfused CuPy: what a user would otherwise write.
+        own = (self.subject,) if self.device == "cuda" else (self.subject, GENERIC)
+        rivals = [name for name in self.others if self.subject != OURS or not name.startswith(own)]
+        return min(((s, name) for name in rivals if (s := self.speedup(over=name))), default=None)
 
     def bandwidth(self, contender: str) -> float | None:
         """GB/s, counting only the bytes that the operation has to move."""

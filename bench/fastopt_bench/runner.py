@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import fastopt
 from fastopt_bench import memory
@@ -21,16 +21,19 @@ from fastopt_bench.registry import (
     BASELINE,
     GENERIC,
     LIMIT,
-    OURS,
+    SUBJECT,
     Case,
     Contest,
     Operation,
     Rival,
     Target,
+    Trial,
 )
 from fastopt_bench.results import CaseResult, Verdict
 from fastopt_bench.targets import AtMost, ShareOfLimit, Speedup
 from fastopt_bench.timing import GLANCE, Contender, Effort, spread, take_turns
+
+_EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,16 @@ def run_case(operation: Operation, case: Case, plan: Plan) -> CaseResult:
         case.name(),
         case.device,
         0 if plan.tiny else plan.scale,
+        subject=operation.subject,
+        swept=case.swept,
     )
     started, targets = time.perf_counter(), list(case.targets)
     with _failures_kept(result, "the case"):
         arguments = case.arguments(plan.scale, plan.tiny)
+        result.size = cast(int, arguments[case.swept]) if case.swept else None
         contest = operation.build(**arguments)
+        if not isinstance(contest, Contest):
+            raise TypeError(f"{operation.name} must return a Contest; got {type(contest).__name__}")
         if plan.baseline:
             seconds = 0 if case.once else plan.effort.turn_seconds
             earlier = baseline(plan.baseline, operation, arguments, seconds)
@@ -101,13 +109,16 @@ def _hold(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> None:
 
 def _entrants(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> list[Rival]:
     """Those who can take part. The others are entered in the result, with the reason."""
-    everyone = [Rival(OURS, contest.ours), *contest.rivals]
+    everyone = [Rival(result.subject, contest.ours), *contest.rivals]
     if contest.generic:
         everyone.append(Rival(GENERIC, contest.ours))
     if contest.limit:
         everyone.append(Rival(LIMIT, contest.limit.prepare))
+    names = [entrant.name for entrant in everyone]
+    if len(set(names)) < len(names):
+        raise ValueError(f"the contenders must have different names; they have {names}")
     for entrant in everyone:
-        if not plan.rivals and entrant.name not in (OURS, BASELINE, LIMIT):
+        if not plan.rivals and entrant.name not in (result.subject, BASELINE, LIMIT):
             result.skipped[entrant.name] = "rivals were left out"
         elif reason := _unmet([*contest.needs, *entrant.needs], case.device):
             result.skipped[entrant.name] = reason
@@ -116,7 +127,10 @@ def _entrants(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> l
 
 def _unmet(needs: Sequence[str], device: str) -> str | None:
     for module in needs:
-        if importlib.util.find_spec(module.partition(".")[0]) is None:
+        package = module.partition(".")[0]
+        if package == "examples" and not _EXAMPLES.is_dir():
+            return "its example is only in a checkout"
+        if package != "examples" and importlib.util.find_spec(package) is None:
             return f"{module} is not installed"
     if device == "cuda" and "torch" in needs and not _torch_sees_a_card():
         return "this PyTorch sees no card"
@@ -135,6 +149,9 @@ def _prepare(entrant: Rival, clock: Clock, cleanup: ExitStack) -> Contender:
         setting = functools.partial(fastopt.use_backend, "generic")
     with setting():
         trial = entrant.prepare()
+    if not isinstance(trial, Trial):
+        found = type(trial).__name__
+        raise TypeError(f"{entrant.name} must do its set-up and return a Trial; got {found}")
     if trial.close is not None:
         cleanup.callback(trial.close)
     return Contender(trial, clock, setting)
@@ -180,10 +197,13 @@ def _timed_figures(contender: Contender) -> dict[str, float]:
 
 def _judge(target: Target, result: CaseResult) -> Verdict:
     claim, about_speed = target.describe(), isinstance(target, (Speedup, ShareOfLimit))
+    figures = dict(result.figures)
+    if result.subject in figures:
+        figures[SUBJECT] = figures[result.subject]
     try:
-        measured, held = target.judge(result.figures)
+        measured, held = target.judge(figures)
     except KeyError as missing:
-        name = missing.args[0]
+        name = result.subject if missing.args[0] == SUBJECT else missing.args[0]
         if name not in result.skipped and not result.failures:
             result.failures["a target"] = f"{claim!r} needs {name!r}, which nobody gave"
         return Verdict(claim, result.skipped.get(name, f"no {name}"), None, about_speed)

@@ -1,18 +1,41 @@
 """Which cases a command line asks for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, Operation
 from fastopt_bench.results import CaseResult
+from fastopt_bench.units import count_from
+
+HEADLINE = (
+    "adam_step n=1000",
+    "adam_step n=1e6",
+    "adam_step n=3e7",
+    "adamw_many tensors=200 spacing=geometric",
+    "gradient_stats k=16 n=1e6",
+    "bfgs_update n=1000",
+    "lbfgs_product m=10 n=1e5",
+    "minimize_iteration n=1e6 iterations=25",
+)
+"""The titles of a first look. With their compilation, they should take about a minute."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Operations or families by name (all, if none), and text that a case's title must hold."""
+    """What to run.
+
+    Attributes:
+        names: Operations or families; if none, all.
+        text: Words that a case's title must hold. A size, such as `n=1e3`, is matched by its value.
+        headline: Take only the headline cases.
+    """
 
     names: Sequence[str] = ()
     text: str = ""
+    overrides: Overrides = field(default_factory=lambda: Overrides({}))
+    headline: bool = False
 
     def cases(
         self, operations: Mapping[str, Operation], *, device: str, long: bool
@@ -24,15 +47,26 @@ class Selection:
                 f"there is no operation or family {unknown[0]!r}; "
                 f"choose from {', '.join(sorted(known))}"
             )
-        matches = [
-            (operation, case)
-            for operation in operations.values()
-            for case in operation.cases
-            if case.device == device and self._wants(operation.family, operation.name, case.name())
-        ]
-        chosen = [(operation, case) for operation, case in matches if long or not case.long]
+        chosen: list[tuple[Operation, Case]] = []
+        hint = "--list shows them all"
+        for operation in operations.values():
+            cases = [
+                case
+                for case in operation.cases
+                if case.device == device
+                and self._wants(operation.family, operation.name, case.name())
+            ]
+            if cases and not self.overrides.fit(operation):
+                if operation.name in self.names:
+                    raise self.overrides.misfit(operation)
+                hint = str(self.overrides.misfit(operation))
+                continue
+            if cases and not long and not (cases := [case for case in cases if not case.long]):
+                hint = "they need --long"
+            if self.overrides.values:
+                cases = self.overrides.cases(operation, cases)
+            chosen += [(operation, case) for case in cases]
         if not chosen:
-            hint = "they need --long" if matches else "--list shows them all"
             raise ValueError(f"no {device} case is selected; {hint}")
         return chosen
 
@@ -44,5 +78,21 @@ class Selection:
         return chosen
 
     def _wants(self, family: str, operation: str, case: str) -> bool:
+        title = f"{operation} {case}"
+        if self.headline and title not in HEADLINE:
+            return False
         named = not self.names or family in self.names or operation in self.names
-        return named and self.text in f"{operation} {case}"
+        return named and all(_holds(title, word) for word in self.text.split())
+
+
+def _holds(title: str, word: str) -> bool:
+    if size := _size(word):
+        return size in map(_size, title.split())
+    return word in title
+
+
+def _size(word: str) -> tuple[str, int] | None:
+    name, _, value = word.partition("=")
+    with suppress(ValueError):
+        return name, count_from(value)
+    return None

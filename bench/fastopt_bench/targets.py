@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastopt_bench import units
-from fastopt_bench.registry import LIMIT, OURS, Figures
+from fastopt_bench.registry import LIMIT, SUBJECT, Figures
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Speedup:
 
     factor: float
     over: str | Sequence[str]
-    of: str = OURS
+    of: str = SUBJECT
 
     @property
     def rivals(self) -> Sequence[str]:
@@ -54,7 +54,7 @@ class ShareOfLimit:
         return f"at least {self.share:.0%} of the byte limit"
 
     def judge(self, figures: Figures) -> tuple[str, bool]:
-        share = figures[LIMIT]["seconds"] / figures[OURS]["seconds"]
+        share = figures[LIMIT]["seconds"] / figures[SUBJECT]["seconds"]
         return f"{share:.1%}", share >= self.share
 
 
@@ -65,7 +65,7 @@ class AtMost:
     figure: str
     bound: float
     times: str | None = None
-    of: str = OURS
+    of: str = SUBJECT
 
     def describe(self) -> str:
         bound = f"{self.bound:g}× {self.times}" if self.times else self._shown(self.bound)
@@ -88,7 +88,7 @@ class Finite:
     """A figure that must be neither infinite nor NaN."""
 
     figure: str
-    of: str = OURS
+    of: str = SUBJECT
 
     def describe(self) -> str:
         return f"{_subject(self.of)}{_noun(self.figure)} is finite"
@@ -99,7 +99,7 @@ class Finite:
 
 
 def _subject(contender: str) -> str:
-    return "" if contender == OURS else f"{contender}: "
+    return "" if contender == SUBJECT else f"{contender}: "
 
 
 def _noun(figure: str) -> str:

@@ -3,33 +3,66 @@
 from collections.abc import Sequence
 
 from fastopt_bench import units
-from fastopt_bench.registry import LIMIT, OURS
+from fastopt_bench.registry import GENERIC, LIMIT
 from fastopt_bench.results import CaseResult, Verdict
-
-_HEADINGS = ("", "time", "fastopt is", "GB/s", "extra memory", "first call", "error", "")
 
 
 def case_table(result: CaseResult) -> str:
-    lines = [f"{result.title}: {result.caption}"]
+    lines = [f"{result.title}: {result.caption}".removesuffix(": ")]
     if result.figures:
-        lines += _aligned([_HEADINGS, *(_row(result, name) for name in result.figures)])
+        versus = f"{result.subject} is"
+        headings = ("", "time", versus, "GB/s", "extra memory", "first call", "error", "")
+        lines += _aligned([headings, *(_row(result, name) for name in result.figures)])
     lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
     lines += [f"  FAILED in {part}: {trace.rstrip()}" for part, trace in result.failures.items()]
     lines += [f"  {_verdict_line(verdict)}" for verdict in result.verdicts]
     return "\n".join(lines) + "\n"
 
 
-def summary(cases: Sequence[CaseResult]) -> str:
-    """A count of the targets, and every miss and failure again."""
-    fates = [verdict.held for case in cases for verdict in case.verdicts]
+def summary(cases: Sequence[CaseResult], *, first_look: bool = False) -> str:
+    """A row for each case, then the missed targets or, after a first look, what it all means."""
+    headings = ("", "time", "GB/s", "of limit", "speed-up", "")
+    lines = [*_aligned([headings, *map(_summary_row, cases)]), ""] if len(cases) > 1 else []
+    lines += _explanation(cases) if first_look else _targets(cases)
+    lines += [f"  {case.title}: FAILED in {part}" for case in cases for part in case.failures]
+    return "\n".join(lines).rstrip()
+
+
+def _summary_row(case: CaseResult) -> Sequence[str]:
+    if case.subject not in case.figures:
+        return (case.title, "", "", "", "", case.skipped.get(case.subject, "failed"))
+    speedup, rival = case.fastest_rival() or (case.speedup(over=GENERIC), "unfused NumPy")
+    return (
+        case.title,
+        units.median_time(case.figures[case.subject]),
+        units.number(case.bandwidth(case.subject)),
+        units.share(case.speedup(over=LIMIT)),
+        units.ratio(speedup),
+        f"over {rival}" if speedup else "",
+    )
+
+
+def _explanation(cases: Sequence[CaseResult]) -> list[str]:
     lines = [
-        f"Targets: {fates.count(True)} held, {fates.count(False)} missed, "
-        f"{fates.count(None)} not judged."
+        "The limit is a loop that only moves the same bytes. Small cases are all call overhead.",
+        "The speed-up is over the fastest rival that is installed.",
     ]
-    for case in cases:
-        lines += [f"  {case.title}: {_verdict_line(v)}" for v in case.verdicts if v.held is False]
-        lines += [f"  {case.title}: FAILED in {part}" for part in case.failures]
-    return "\n".join(lines)
+    reasons = {reason for case in cases for reason in case.skipped.values()}
+    if absent := sorted(r.split()[0] for r in reasons if r.endswith("is not installed")):
+        lines[-1] += f" fastopt's bench extra adds {', '.join(absent)}."
+    return [*lines, "For more, see --list and --help, or name an operation."]
+
+
+def _targets(cases: Sequence[CaseResult]) -> list[str]:
+    verdicts = [(case, verdict) for case in cases for verdict in case.verdicts]
+    if not verdicts:
+        return []
+    fates = [verdict.held for _, verdict in verdicts]
+    held, missed, unjudged = map(fates.count, (True, False, None))
+    return [
+        f"Targets: {held} held, {missed} missed, {unjudged} not judged.",
+        *(f"  {case.title}: {_verdict_line(v)}" for case, v in verdicts if v.held is False),
+    ]
 
 
 def _verdict_line(verdict: Verdict) -> str:
@@ -44,7 +77,7 @@ def _row(result: CaseResult, name: str) -> Sequence[str]:
     return (
         name,
         units.median_time(figures),
-        "" if name == OURS else compared(result.speedup(over=name)),
+        "" if name == result.subject else compared(result.speedup(over=name)),
         units.number(result.bandwidth(name)),
         units.size(own.get("extra_bytes")),
         units.duration(own.get("first_call_seconds")),

@@ -5,6 +5,14 @@ from collections.abc import Mapping
 from fastopt_bench.results import STANDARD_FIGURES
 
 
+def count_from(text: str) -> int:
+    """A positive whole number, written as 12345 or 1e6; or else a `ValueError`."""
+    value = float(text)
+    if not (value >= 1 and value.is_integer()):
+        raise ValueError(f"{text} is not a count")
+    return int(value)
+
+
 def number(value: float | None) -> str:
     """Three significant digits, but whole numbers in full."""
     if value is None:

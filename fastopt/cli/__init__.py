@@ -1,4 +1,4 @@
-"""The `fastopt` command. Each subcommand is a module with an `add_parser` function."""
+"""The `fastopt` command. But for `bench`, a subcommand is a module with an `add_parser`."""
 
 import argparse
 import io
@@ -28,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for command in (study, info):
         command.add_parser(subparsers)
-    args = parser.parse_args(argv)
+    subparsers.add_parser("bench", help="time the kernels, or your own, on this machine")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "bench":  # It has a parser of its own, for a checkout's sake.
+        args = argparse.Namespace(command="bench", run=_bench, arguments=argv[1:])
+    else:
+        args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot show must not cost a finished study its table.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -51,3 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{prefix}: error: {' '.join(message.split())}", file=sys.stderr)
         return 1
     return status
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from fastopt_bench.cli import main
+
+    return main(args.arguments, prog="fastopt bench")

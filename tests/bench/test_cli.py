@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -7,13 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from fastopt_bench import cli, machine, operations
-from fastopt_bench.registry import Case, Size
+from fastopt.cli import main as fastopt_main
+from fastopt_bench import cli, machine, operations, results, selection, timing
+from fastopt_bench.registry import Case, Size, discover
 from fastopt_kernels.cores import usable_cores
+from tests.support.optional import need
 
 ROOT = Path(__file__).parents[2]
 
 FAMILY = """
+from typing import Literal
+
 from fastopt_bench.registry import Case, Contest, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost
 
@@ -22,7 +27,7 @@ from fastopt_bench.targets import AtMost
     Case(n=Size(50), long=True),
     Case(n=Size(7), device="cuda"),
 )
-def counting(n, device="cpu"):
+def counting(n, dtype: Literal["float32", "float64"] = "float32", device="cpu"):
     '''Counts.'''
     return Contest(lambda: Trial(lambda: n))
 
@@ -90,6 +95,14 @@ def test_a_run_is_saved_and_rendered_again_without_running(bench, tmp_path):
         ("--load absent.json", "absent.json"),
         ("--threads 0", "--threads must be from 1 to"),
         ("--effort 0", "--effort must be at least 1"),
+        ("--set n", "--set takes NAME=VALUE"),
+        ("--set n=1.5", "--set n must be a whole number above 0"),
+        ("--set n=3,inf", "--set n must be a whole number above 0"),
+        ("--set dtype=int8", "--set dtype must be one of float32, float64; got 'int8'"),
+        ("counting --set m=3", "counting has no parameter 'm'; it has n, dtype"),
+        ("--set n=3 --tiny", "--set cannot go with"),
+        ("absent.py", "there is no file absent.py"),
+        ("--json toy.py", "will not write results to toy.py"),
     ],
 )
 def test_a_request_that_cannot_be_met_is_refused_before_any_timing(bench, command, message):
@@ -137,4 +150,96 @@ def test_without_a_card_cuda_is_refused_in_one_line():
     done = python(script, CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
-    assert line.startswith("bench: cannot time on a card, because CuPy")
+    assert line.startswith("python -m bench: error: cannot time on a card, because CuPy")
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [("n=1000000", "n=1e6"), ("n=10e5", "n=1e6"), ("n=5e1", "n=50 (--long)"), ("n=5", None)],
+)
+def test_a_size_is_found_by_its_value(bench, text, found):
+    lines = bench(f"--list -k {text}")[1].splitlines()
+    assert lines[:1] == ([f"toy: counting {found}"] if found else [])
+
+
+def test_set_changes_parameters_and_keeps_only_the_targets_that_still_apply(bench):
+    _, out, _ = bench("counting --list --set n=12345,1e6 --set dtype=float32,FLOAT64")
+    assert out.splitlines() == [
+        "toy: counting n=12345 dtype=float32",
+        "toy: counting n=12345 dtype=float64",
+        "toy: counting n=1e6 dtype=float32",
+        "    extra memory at most 1 GB",
+        "toy: counting n=1e6 dtype=float64",
+    ]
+
+
+def test_the_installed_command_starts_with_one_table_of_the_headline(bench, monkeypatch, capsys):
+    monkeypatch.setattr(selection, "HEADLINE", ["counting n=1e6"])
+    assert fastopt_main(["bench", "--set", "n=3,4", "--json", "run.json"]) == 0
+    heading, first, second, _, explanation, *_ = capsys.readouterr().out.splitlines()
+    assert heading.split() == ["time"]
+    assert (first.split()[:2], second.split()[:2]) == (["counting", "n=3"], ["counting", "n=4"])
+    assert explanation.startswith("The limit is")
+    assert "fastopt bench --set" in Path("run.json").read_text("utf-8")
+
+
+def test_every_headline_names_a_quick_case():
+    chosen = selection.Selection(headline=True).cases(discover(), device="cpu", long=False)
+    titles = [f"{operation.name} {case.name()}" for operation, case in chosen]
+    assert sorted(titles) == sorted(selection.HEADLINE)
+
+
+def test_the_manuals_own_kernel_is_swept_checked_and_drawn(bench, tmp_path, monkeypatch):
+    need("matplotlib")
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(timing.Effort, "times", lambda self, factor: timing.GLANCE)
+    manual = (ROOT / "docs/benchmarking.md").read_text("utf-8")
+    (tmp_path / "my kernel.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+    command = ["my kernel.py", "--set", "n=1e2,1e3", "--json", "run.json", "--plot", "sweep.png"]
+    assert cli.main(command) == 0
+
+    cases = results.load([tmp_path / "run.json"]).cases
+    assert [list(case.figures) for case in cases] == [["my_axpy", "numpy", "limit"]] * 2
+    assert all(case.figures["my_axpy"]["error"] < 1e-6 for case in cases)
+    from fastopt_bench.sweep_plot import draw_sweeps
+
+    (axes,) = draw_sweeps(cases).axes
+    ours, _, limit = axes.lines
+    assert (axes.get_ylabel(), limit.get_label()) == ("GB/s", "limit")
+    assert list(ours.get_xdata()) == [100, 1000]
+    assert ours.get_ydata()[1] == pytest.approx(12e-6 / cases[1].figures["my_axpy"]["seconds"])
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+NAMES = "from fastopt.bench import *\n"
+
+
+def test_a_users_kernel_is_judged_against_a_rival_named_fastopt(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "versus.py").write_text(
+        NAMES + "@operation(Case(Speedup(3, over='fastopt'), once=True))\n"
+        "def mine():\n"
+        "    theirs = Rival('fastopt', lambda: Trial(lambda: Report(seconds=4)))\n"
+        "    return Contest(lambda: Trial(lambda: Report(seconds=1)), [theirs])\n"
+    )
+    status, out, _ = bench("versus.py")
+    assert status == 0 and "mine is" in out
+    assert "held: at least 3× fastopt (4.00×)" in out
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "has no function that is decorated"),
+        ("x = (", "SyntaxError"),
+        ("\n1 / 0", 'mistaken.py", line 2'),
+        (NAMES + "@operation\ndef f(): ...", "takes one or more cases"),
+        (NAMES + "@operation(Case())\ndef f(): ...", "f must return a Contest; got NoneType"),
+        (NAMES + "@operation(Case())\ndef f(): return Contest(int)", "return a Trial; got int"),
+    ],
+)
+def test_a_mistake_in_a_users_file_is_named(bench, tmp_path, monkeypatch, source, message):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "mistaken.py").write_text(source)
+    status, out, err = bench("mistaken.py")
+    assert status > 0 and message in out + err

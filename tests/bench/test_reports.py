@@ -80,6 +80,10 @@ def test_the_terminal_gives_every_contender_and_repeats_misses():
     assert ["torch", "2", "ms", "0.50×", "14"] in rows
     assert ["skipped", "optax:", "jax", "is", "not", "installed"] in rows
     assert terminal.summary([lost, case_result()]).splitlines() == [
+        "                  time  GB/s  of limit  speed-up",
+        "  step n=1e6  4 ms ±3%     7       12%     0.50×  over torch",
+        "  step n=1e6  1 ms ±3%    28       50%     2.00×  over torch",
+        "",
         "Targets: 1 held, 1 missed, 0 not judged.",
         "  step n=1e6: MISSED: at least 1.3× torch (0.50×)",
     ]
@@ -100,7 +104,7 @@ def test_the_plot_takes_the_fastest_outside_rival_and_keeps_losses(tmp_path):
     won.figures["fastopt variant"] = won.figures["generic"] = {"seconds": 1e-4}
     won.figures["optax"] = {"seconds": 1.5e-3}
     training = case_result(operation="training", verdicts=[Verdict("loss at most 75", "70", True)])
-    assert plot.fastest_rival(won) == (1.5, "optax")
+    assert won.fastest_rival() == (1.5, "optax")
     assert plot.drawn_cases([won, lost, training]) == [won, lost]
     plot.draw(results_of(won, lost), tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -38,7 +38,7 @@ def _no_decoration(*_, **__):
 
 
 def run_python(*arguments):
-    folders = [ROOT, ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = [ROOT, ROOT / "kernels", ROOT / "bench", *filter(None, [os.getenv("PYTHONPATH")])]
     path = os.pathsep.join(map(str, folders))
     # In CI a missing optional package fails its tests, but here pathos and Dask may be missing.
     environment = os.environ | {"PYTHONPATH": path, "CI": "false"}

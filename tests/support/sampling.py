@@ -39,7 +39,7 @@ def start_script(folder, source, *arguments, **options):
     """Run this as the `__main__` of a new interpreter."""
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), str(ROOT / "bench")])
     return subprocess.Popen(
         [sys.executable, script, *map(str, arguments)],
         cwd=folder,

@@ -60,9 +60,9 @@ class Objective:
         self.nfev += 1
         if self._jac is None:
             value, gradient = _pair(self._fun(self._as_given(point), *self._args))
-            value = _real_number(value)
+            value = real_number(value)
         else:
-            value = _real_number(self._fun(self._as_given(point.copy()), *self._args))
+            value = real_number(self._fun(self._as_given(point.copy()), *self._args))
             # Outside the domain, `jac` might well raise.
             finite = math.isfinite(value)
             gradient = self._jac(self._as_given(point), *self._args) if finite else None
@@ -90,7 +90,7 @@ def _pair(returned: Any) -> tuple[Any, Any]:
     return returned[0], returned[1]
 
 
-def _real_number(value: Any) -> float:
+def real_number(value: Any) -> float:
     if isinstance(value, float):
         return float(value)
     name = "the value of fun"

@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from numpy.typing import DTypeLike
+
 from fastopt import _checks
-from fastopt._intake import Packing
+from fastopt._intake import FLOATS, Call, Packing, is_array, on_host
 from fastopt._minimize.box import read_box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.descent import Descent
@@ -20,7 +22,7 @@ from fastopt._minimize.stopping import run_until_stopped
 from fastopt._state.fields import SavedFields
 from fastopt._status import SolverStatus
 from fastopt.quasi_newton.lbfgs import LBFGS
-from fastopt.quasi_newton.limited import LimitedInverse
+from fastopt.quasi_newton.limited import LimitedInverse, checked_history_dtype
 
 _KIND = "minimize"
 _DEFAULT_MEMORY = 10
@@ -106,6 +108,8 @@ def minimize(
     c1: float = 1e-4,
     c2: float = 0.9,
     memory: int | None = None,
+    history_dtype: DTypeLike | None = None,
+    hess_inv0: Any = None,
     callback: Callable[[MinimizeState], object] | None = None,
     resume: MinimizeResult | Mapping[str, Any] | None = None,
     constraints: tuple[()] | None = None,
@@ -138,6 +142,9 @@ def minimize(
         c1: The share of the decrease foreseen by the slope that a step must achieve.
         c2: The share of the slope that may remain after a step. It must lie between c1 and 1.
         memory: The number of pairs for "lbfgs": by default 10, or that of the run resumed.
+        history_dtype: "float32" makes "lbfgs" store the pairs of a float64 run in half the space.
+            By default it is that of `x0`, or of the run resumed.
+        hess_inv0: A symmetric positive definite matrix from which "bfgs" starts.
         callback: Called after each iteration with `step`, `x`, `fun`, `jac` and `nfev` as the
             attributes of one object. It may raise `StopIteration` to end the run.
         resume: An earlier result, or its `state_dict()`. The run goes on from there, and if the
@@ -161,15 +168,15 @@ def minimize(
         raise ValueError("constraints are not supported, other than bounds. Use SciPy's SLSQP")
     family = _METHODS[_checks.choice("method", method, _METHODS)]
     if family == "bfgs":
-        _refuse_given("lbfgs", bounds=bounds, memory=memory)
+        _refuse_given("lbfgs", bounds=bounds, memory=memory, history_dtype=history_dtype)
+    else:
+        _refuse_given("bfgs", hess_inv0=hess_inv0)
     gtol = _checks.number("gtol", gtol, at_least=0)
     maxiter = _checks.count("maxiter", maxiter, at_least=0)
     c1 = _checks.number("c1", c1, above=0, below=1)
     wolfe = Wolfe(c1, _checks.number("c2", c2, above=c1, below=1), _checks.count("maxls", maxls))
     if maxfun is not None:
         maxfun = _checks.count("maxfun", maxfun)
-    if memory is not None:
-        memory = _checks.count("memory", memory)
     if callback is not None:
         _checks.function("callback", callback)
     packing = Packing("x0", x0)
@@ -184,9 +191,9 @@ def minimize(
             raise ValueError("x0 has an infinite or NaN entry; it must be finite")
         inverse: SelfScalingInverse | LimitedInverse
         if family == "bfgs":
-            inverse = SelfScalingInverse(call.xp, start.size, start.dtype)
+            inverse = _dense_inverse(call.xp, packing, hess_inv0 if saved is None else None)
         else:
-            inverse = LimitedInverse(call.xp, start.size, _memory(memory, saved), start.dtype)
+            inverse = _limited_inverse(call.xp, packing, memory, history_dtype, saved)
         shape = packing.shapes[0] if packing.tree.root is None else start.shape
         descent = Descent(start.reshape(shape), inverse, box)
         del start
@@ -241,11 +248,7 @@ def _saved_run(resume: object, method: str, packing: Packing, has_bounds: bool) 
     """The state to go on from, which must agree with the arguments."""
     state = resume.state_dict() if isinstance(resume, MinimizeResult) else resume
     saved = SavedFields(state, _KIND, "resume")
-    if saved["method"] != method:
-        raise ValueError(
-            f"resume comes from method={saved['method']!r}, but method is {method!r}; "
-            "they must agree"
-        )
+    _require_same("method", saved["method"], method)
     if _checks.flag("resume['bounded']", saved["bounded"]) and not has_bounds:
         raise ValueError(
             "resume comes from a run with bounds; pass them again, or Bounds() to lift them"
@@ -259,12 +262,34 @@ def _saved_run(resume: object, method: str, packing: Packing, has_bounds: bool) 
     return saved
 
 
-def _memory(memory: int | None, saved: SavedFields | None) -> int:
-    if saved is None:
-        return memory or _DEFAULT_MEMORY
-    saved_memory = saved.section("curvature").count("memory", at_least=1)
-    if memory not in (None, saved_memory):
+def _dense_inverse(xp: Any, packing: Packing, hess_inv0: Any) -> SelfScalingInverse:
+    inverse = SelfScalingInverse(xp, packing.size, packing.dtype)
+    if hess_inv0 is not None:
+        matrix = on_host("hess_inv0", hess_inv0) if is_array(hess_inv0) else hess_inv0
+        inverse.start_from("hess_inv0", Call().read("hess_inv0", matrix))
+    return inverse
+
+
+def _limited_inverse(
+    xp: Any, packing: Packing, memory: int | None, history_dtype: Any, saved: SavedFields | None
+) -> LimitedInverse:
+    """Room for the pairs. A setting that is not given is that of the saved run, if there is one."""
+    pairs = _DEFAULT_MEMORY if memory is None else _checks.count("memory", memory)
+    stored = checked_history_dtype(history_dtype) or packing.dtype
+    if saved is not None:
+        curvature = saved.section("curvature").completed("pairs")
+        saved_pairs = curvature.count("memory", at_least=1)
+        saved_stored = packing.dtype if curvature["scales"] is None else FLOATS[0]
+        if memory is not None:
+            _require_same("memory", saved_pairs, pairs)
+        if history_dtype is not None:
+            _require_same("history_dtype", saved_stored.name, stored.name)
+        pairs, stored = saved_pairs, saved_stored
+    return LimitedInverse(xp, packing.size, pairs, packing.dtype, history_dtype=stored)
+
+
+def _require_same(name: str, saved: object, given: object) -> None:
+    if saved != given:
         raise ValueError(
-            f"resume comes from memory={saved_memory}, but memory is {memory}; they must agree"
+            f"resume comes from {name}={saved!r}, but {name} is {given!r}; they must agree"
         )
-    return saved_memory

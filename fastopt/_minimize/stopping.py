@@ -68,5 +68,5 @@ def _iterate(
         try:
             after_iteration()
         except StopIteration:
-            return SolverStatus.STOPPED, "the callback raised StopIteration"
+            return SolverStatus.STOPPED, "`callback` raised `StopIteration`"
     return SolverStatus.CONVERGED, "converged"

@@ -1,10 +1,24 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-from scipy.optimize import LinearConstraint, OptimizeResult, OptimizeWarning, basinhopping
+from scipy.optimize import (
+    Bounds,
+    LinearConstraint,
+    OptimizeResult,
+    OptimizeWarning,
+    approx_fprime,
+    basinhopping,
+    rosen,
+)
 from scipy.optimize import minimize as scipy_minimize
 from scipy.sparse.linalg import LinearOperator
 
 import fastopt
+from fastopt._minimize.box import Box
+from fastopt._minimize.driver import MinimizeState
+from fastopt.interop.scipy.differences import FiniteDifferences
+from fastopt.interop.scipy.monitor import Monitor
 from tests.minimize.objectives import rosenbrock
 
 X0 = [-1.2, 1.0, 0.7]
@@ -90,27 +104,126 @@ def test_hess_inv_meets_the_last_secant_equation(name, maxiter):
         {"constraints": [LinearConstraint(np.ones(3), 0, 1)]},
     ],
 )
-def test_bounds_and_constraints_are_refused_by_name(name, arguments):
+def test_constraints_are_refused_by_name(name, arguments):
     with pytest.raises(ValueError, match=f"{next(iter(arguments))} are not supported"):
         solve(name, **arguments)
 
 
-@pytest.mark.parametrize("jac", [None, "3-point"])
-def test_a_gradient_is_needed(name, jac):
-    with pytest.raises(TypeError, match=r"needs jac.*no finite differences.*approx_fprime"):
-        solve(name, sum, jac=jac)
-
-
 def test_limits_may_be_floats_as_in_scipy(name):
     assert solve(name, options={"maxiter": 4.0, "maxfun": np.inf}).nit == 4
+    assert solve(name, options={"maxiter": 4.5}).nit == 5
     with pytest.raises(TypeError, match="maxiter must be an integer"):
-        solve(name, options={"maxiter": 4.5})
+        solve(name, options={"maxiter": np.nan})
 
 
 def test_what_is_not_used_draws_a_warning(name):
-    with pytest.warns(OptimizeWarning, match="does not use hess, ftol") as caught:
-        assert solve(name, hess=np.diag, options={"ftol": 1.0}).success
+    with pytest.warns(OptimizeWarning, match="does not use hess, xtol") as caught:
+        assert solve(name, hess=np.diag, options={"xtol": 1.0}).success
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("bounds", [[(None, 0.5)] * 3, Bounds(ub=0.5)])
+def test_lbfgs_takes_bounds_and_bfgs_refuses_them(bounds):
+    theirs = scipy_minimize(rosenbrock, X0, jac=True, bounds=bounds, tol=1e-12)
+    np.testing.assert_allclose(solve("lbfgs", bounds=bounds).x, theirs.x, atol=1e-6)
+    with pytest.raises(ValueError, match="bounds is for method='lbfgs'"):
+        solve("bfgs", bounds=bounds)
+
+
+def test_ftol_stops_at_the_first_small_fall(name):
+    values = []
+
+    def note(intermediate_result):
+        values.append(intermediate_result.fun)
+
+    result = solve(name, callback=note, options={"ftol": 1e-3})
+    falls = -np.diff(values) / np.maximum(values[:-1], 1)
+    assert result.success and result.status == 0 and "ftol" in result.message
+    assert falls[-1] <= 1e-3 < falls[:-1].min()
+
+
+def test_a_step_that_a_bound_cut_short_is_not_convergence():
+    monitor = Monitor(np.ones(2), Box(np.zeros(2), np.full(2, np.inf)), {"ftol": 0.1})
+    for x in ([0.5, 1e-9], [0.5, 0.0]):
+        monitor(MinimizeState(1, np.array(x), 1.0, None, 1))
+    with pytest.raises(StopIteration):
+        monitor(MinimizeState(1, np.array([0.4, 0.0]), 1.0, None, 1))
+
+
+def test_xrtol_return_all_and_norm():
+    result = solve("bfgs", options={"xrtol": 1e-2, "return_all": True})
+    points = np.array(result.allvecs)
+    shares = np.linalg.norm(np.diff(points, axis=0), axis=1) / np.linalg.norm(points[1:], axis=1)
+    assert result.success and shares[-1] <= 1e-2 < shares[:-1].min()
+    np.testing.assert_array_equal(points[[0, -1]], [X0, result.x])
+    for gtol in np.geomspace(1e-3, 10, 9):
+        assert abs(solve("bfgs", options={"norm": 1, "gtol": gtol}).jac).sum() <= gtol
+
+
+def test_c1_c2_and_hess_inv0_reach_the_solver():
+    options = {"c1": 0.05, "c2": 0.1, "hess_inv0": np.diag([1e-3, 2e-3, 3e-3])}
+    ours = fastopt.minimize(rosenbrock, X0, jac=True, method="BFGS", **options)
+    np.testing.assert_array_equal(solve("bfgs", options=options).x, ours.x)
+    assert ours.nfev != solve("bfgs").nfev
+
+
+@pytest.mark.parametrize("jac", [None, "3-point"])
+def test_finite_differences_are_scipys_and_are_counted(name, jac):
+    calls = []
+    result = solve(name, lambda x: calls.append(x) or rosen(x), jac=jac)
+    assert result.success and result.nfev == len(calls) >= 4 * result.njev
+    np.testing.assert_allclose(result.x, 1, atol=1e-4)
+    first = solve(name, rosen, jac=jac, options={"maxiter": 0})
+    np.testing.assert_array_equal(first.jac, approx_fprime(X0, rosen))
+    first = solve(name, rosen, jac=jac, options={"maxiter": 0, "eps": [0.1, 0.2, 0.3]})
+    np.testing.assert_array_equal(first.jac, approx_fprime(X0, rosen, [0.1, 0.2, 0.3]))
+
+
+@pytest.mark.parametrize("is_central", [False, True])
+def test_finite_differences_stay_in_the_box(is_central):
+    x = np.array([1.0, 1.0, 1.0, 1.0, 1.0, -1.0])
+    box = Box(np.array([-9, 1, -9, 1, 1 - 1e-8, -1]), np.array([9, 9, 1, 1, 1 + 2e-9, 9]))
+
+    def fun(point):
+        assert (box.lower <= point).all() and (point <= box.upper).all()
+        return np.sum(np.exp(point))
+
+    estimate = FiniteDifferences(fun, (), box, None, None, map)
+    estimate.is_central = is_central
+    errors = abs(estimate(x)[1] - np.exp(x) * estimate.is_movable)
+    assert errors.max() < 1e-5 and errors[[0, 1, 2, 5]].max() < (1e-8 if is_central else 1e-6)
+    assert estimate.nfev == estimate.calls_per_gradient == (11 if is_central else 6)
+
+
+def test_a_fixed_variable_has_no_estimated_derivative():
+    result = solve("lbfgs", rosen, jac=None, bounds=[(1, 1), (None, None), (None, None)])
+    assert result.success and list(np.isnan(result.jac)) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [lambda x: rosen(x) + 1e4, lambda x: np.float32(np.sum((x - 1) ** 2))],
+    ids=["large values", "float32 values"],
+)
+def test_central_differences_take_over_where_forward_ones_are_too_coarse(name, fun):
+    result = solve(name, fun, x0=[0.5, 0.75, 2.0], jac=None)
+    assert result.success, result.message
+    np.testing.assert_allclose(result.x, 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("maxfun", [4, 30, 31])
+def test_maxfun_counts_the_calls_for_differences(name, maxfun):
+    result = solve(name, rosen, jac=None, options={"maxfun": maxfun})
+    assert result.status == 1 and f"maxfun = {maxfun}" in result.message
+    assert maxfun - 4 < result.nfev <= maxfun
+
+
+def test_workers_share_the_differences():
+    alone = solve("lbfgs", rosen, jac=None)
+    with ThreadPoolExecutor(2) as pool:
+        for workers in (pool.map, 2):
+            shared = solve("lbfgs", rosen, jac=None, options={"workers": workers})
+            np.testing.assert_equal([shared.nfev, *shared.x], [alone.nfev, *alone.x])
 
 
 def test_serves_scipys_global_optimizers(name):

@@ -18,8 +18,8 @@ class FiniteDifferences:
     Args:
         fun: Called as `fun(x, *args)`.
         absolute_step: A step for all variables, or one for each.
-        relative_step: Otherwise, the same as a share of |x|. By default a step is max(1, |x|)
-            times the square root of ε, or for central differences its cube root.
+        relative_step: Otherwise, the same as a share of |x|. By default a step is the square root
+            of ε, or for central differences its cube root times max(1, |x|).
         mapper: Like `map`. It makes the calls for one gradient.
 
     Attributes:
@@ -62,13 +62,14 @@ class FiniteDifferences:
     def _probes(self, x: Array) -> list[Array]:
         """Where each variable is moved to, in one round of calls or two."""
         lower, upper = self._box
-        step = np.where(x < 0, -1, 1) * np.maximum(1, abs(x))
-        step *= float(np.finfo(x.dtype).eps) ** (1 / 3 if self.is_central else 1 / 2)
-        chosen = self._absolute_step
-        if chosen is None and self._relative_step is not None:
-            chosen = self._relative_step * x
-        if chosen is not None:
-            step = np.where((x + chosen).astype(x.dtype) != x, chosen, step)
+        root = float(np.finfo(x.dtype).eps) ** (1 / 3 if self.is_central else 1 / 2)
+        scaled = root * np.where(x < 0, -1, 1) * np.maximum(1, abs(x))
+        step = scaled if self.is_central else root
+        if self._absolute_step is not None:
+            step = self._absolute_step
+        elif self._relative_step is not None:
+            step = self._relative_step * x
+        step = np.where((x + step).astype(x.dtype) == x, scaled, step)  # Lost in rounding.
 
         def fits(move: Array) -> Array:
             return (lower <= x + move) & (x + move <= upper)

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import math
-import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Literal
 
 import numpy as np
@@ -186,9 +186,9 @@ def _keywords(given: dict[str, Any], size: int) -> dict[str, Any]:
 
 
 def _limit(value: object) -> object:
-    """SciPy's methods take a limit written as 1e4 or as infinity."""
-    if isinstance(value, float) and (value.is_integer() or value == math.inf):
-        return int(min(value, sys.maxsize))
+    """SciPy's methods take a limit that is a float, such as 1e4 or infinity."""
+    if isinstance(value, float) and value >= 0:
+        return math.ceil(min(value, sys.maxsize))
     return value
 
 
@@ -208,5 +208,5 @@ def _mapper(workers: Any) -> Iterator[Callable[..., Any]]:
         yield workers if callable(workers) else map
     else:
         processes = None if workers == -1 else _checks.count("workers", workers)
-        with multiprocessing.Pool(processes) as pool:
+        with ProcessPoolExecutor(processes) as pool:
             yield pool.map

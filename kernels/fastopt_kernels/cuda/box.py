@@ -22,6 +22,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import box as formulas
@@ -81,6 +82,7 @@ def _summarise(partials: Array, summary: Array) -> None:
         summary[0], summary[1], summary[2] = first, second, largest
 
 
+@streaming
 @float64_kernel
 def _place(
     x: Array,
@@ -107,6 +109,7 @@ def _place(
     _keep(partials, ascent, change, rate)
 
 
+@streaming
 @float64_kernel
 def _measure(
     x: Array, direction: Array, step: float, lower: Array, upper: Array, new: Array, partials: Array
@@ -121,6 +124,7 @@ def _measure(
     _keep(partials, ascent, change, largest)
 
 
+@streaming
 @float64_kernel
 def _move(
     x: Array,

@@ -23,6 +23,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 
@@ -57,6 +58,7 @@ def along(origin: float, heading: float, step: float) -> float:
     return np.float64(origin) - step * np.float64(heading)
 
 
+@streaming
 @float64_kernel
 def _place(
     x: Array, direction: Array, step: float, gradient: Array, out: Array, partials: Array
@@ -75,6 +77,7 @@ def _place(
         partials[1, cuda.blockIdx.x] = non_finite
 
 
+@streaming
 @float64_kernel
 def _measure(gradient: Array, direction: Array, partials: Array) -> None:
     dot, largest = 0.0, 0.0
@@ -96,6 +99,7 @@ def _summarise(partials: Array, summary: Array) -> None:
         summary[1] = largest
 
 
+@streaming
 @float64_kernel
 def _move(x: Array, direction: Array, step: float, gradient: Array, new: Array, y: Array) -> None:
     for i in range(thread_index(), x.size, grid_size()):

@@ -1,4 +1,4 @@
-"""The dense BFGS update, the L-BFGS update and product, and the dampings."""
+"""The updates and products of BFGS and L-BFGS, and the dampings."""
 
 import itertools
 from typing import Any
@@ -33,9 +33,9 @@ def _product_passes(m: int, n: int) -> tuple[Sweep, Sweep]:
     return Sweep(n, reads=2 * m + 1), Sweep(n, reads=2 * m + 1, writes=1)
 
 
-def _filled(device: str, S: Floats, Y: Floats, memory: int) -> Any:
+def _filled(device: str, S: Floats, Y: Floats, memory: int, **options: Any) -> Any:
     """An `LBFGS` that starts from the identity, as SciPy's product does."""
-    H = fastopt.LBFGS(S.shape[1], memory=memory, gamma=1.0)
+    H = fastopt.LBFGS(S.shape[1], memory=memory, gamma=1.0, **options)
     for s, y in zip(S, Y, strict=True):
         _require(H.update(copy_to(device, s), copy_to(device, y)))
     return H
@@ -132,6 +132,50 @@ def bfgs_update(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
 
 
 @operation(
+    Case(n=Size(100, power=2)),
+    Case(Speedup(8, over="scipy"), n=Size(1000, power=2)),
+    Case(Speedup(8, over="scipy"), n=Size(4000, power=2)),
+    Case(*_ON_A_CARD, n=Size(10_000, power=2), device="cuda"),
+)
+def bfgs_operator(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
+    """An update of a BFGS, and then a product with it."""
+    S, Y = _pairs(8, n, dtype)
+    v = normal(n, dtype, seed=1)
+
+    def ours() -> Trial:
+        H, vector = fastopt.BFGS(n, gamma=1.0), copy_to(device, v)
+        pairs = itertools.cycle(zip(copy_to(device, S), copy_to(device, Y), strict=True))
+
+        def run() -> Any:
+            _require(H.update(*next(pairs)))
+            return H @ vector
+
+        return Trial(run)
+
+    def scipy() -> Trial:
+        from scipy.optimize import BFGS
+
+        strategy = BFGS(init_scale=1.0)
+        strategy.initialize(n, "inv_hess")
+        pairs = itertools.cycle(zip(S, Y, strict=True))
+
+        def run() -> Any:
+            strategy.update(*next(pairs))
+            return strategy.dot(v)
+
+        return Trial(run)
+
+    passes = Sweep(n * n // 2, reads=1), Sweep(n * n // 2, updates=1)
+    return Contest(
+        ours,
+        rivals=[Rival("scipy", scipy)] if (device, dtype) == ("cpu", "float64") else [],
+        generic=device == "cuda",
+        limit=byte_limit(*passes, dtype=dtype, device=device),
+        exact=lambda: _two_loop(S[:1], Y[:1], v),
+    )
+
+
+@operation(
     Case(_NEAR_BLAS, m=10, n=Size(1_000)),
     Case(_NEAR_BLAS, m=10, n=Size(3_000)),
     Case(_NEAR_BLAS, m=10, n=Size(10_000)),
@@ -183,6 +227,30 @@ def lbfgs_product(m: int, n: int, dtype: str = "float64", device: str = "cpu") -
         rivals=[*host_rivals, _torch_two_loop(S, Y, v, device, prepared=True)],
         generic=True,
         limit=byte_limit(*_product_passes(m, n), dtype=dtype, device=device),
+        exact=lambda: _two_loop(S, Y, v),
+    )
+
+
+@operation(
+    Case(Speedup(2.8, over="torch"), m=10, n=Size(100_000)),
+    Case(Speedup(2.8, over="torch"), m=10, n=Size(2_000_000)),
+    Case(ShareOfLimit(0.9), m=10, n=Size(5_000_000), device="cuda"),
+)
+def float32_history_product(m: int, n: int, device: str = "cpu") -> Contest:
+    """H @ v in float64, for an LBFGS that holds m pairs in float32."""
+    S, Y = (rows.astype("float64") for rows in _pairs(m, n, "float32"))
+    v = normal(n, "float64", seed=1)
+
+    def ours() -> Trial:
+        H, vector = _filled(device, S, Y, m, history_dtype="float32"), copy_to(device, v)
+        return Trial(lambda: H @ vector)
+
+    # Two float32 rows have the bytes of one in float64.
+    passes = Sweep(n, reads=m + 1), Sweep(n, reads=m + 1, writes=1)
+    return Contest(
+        ours,
+        rivals=[_torch_two_loop(S, Y, v, device, prepared=True)],
+        limit=byte_limit(*passes, dtype="float64", device=device),
         exact=lambda: _two_loop(S, Y, v),
     )
 

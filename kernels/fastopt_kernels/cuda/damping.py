@@ -39,24 +39,39 @@ def damp(
 @float64_kernel
 def _measure(vector: Array, target: Array, probe: Array, partials: Array) -> None:
     """Both dot products, with the probe as it is, enlarged and reduced: there is no second try."""
-    rescaled = len(partials) > 2
-    has = full = has_up = full_up = has_down = full_down = 0.0
-    for i in range(thread_index(), probe.size, grid_size()):
-        a, b, x = np.float64(vector[i]), np.float64(target[i]), np.float64(probe[i])
-        has, full = has + a * x, full + b * x
-        if rescaled:
-            up, down = x * RESCALE, x * (1 / RESCALE)
-            has_up, full_up = has_up + a * up, full_up + b * up
-            has_down, full_down = has_down + a * down, full_down + b * down
-    _keep_sums(partials, 0, has, full)
-    if rescaled:
-        _keep_sums(partials, 2, has_up, full_up)
-        _keep_sums(partials, 4, has_down, full_down)
+    plain = up = down = (0.0, 0.0)
+    i = thread_index()
+    while i < probe.size:  # As a `for` loop it would be unrolled, and spill registers.
+        j = i + grid_size()
+        first = _entries(vector, target, probe, i)
+        second = _entries(vector, target, probe, j) if j < probe.size else (0.0, 0.0, 0.0)
+        plain = _add(_add(plain, first, 1.0), second, 1.0)
+        if len(partials) > 2:
+            up = _add(_add(up, first, RESCALE), second, RESCALE)
+            down = _add(_add(down, first, 1 / RESCALE), second, 1 / RESCALE)
+        i = j + grid_size()
+    _keep_sums(partials, 0, plain)
+    if len(partials) > 2:
+        _keep_sums(partials, 2, up)
+        _keep_sums(partials, 4, down)
 
 
 @device_function
-def _keep_sums(partials: Array, row: int, has: float, full: float) -> None:
-    has, full = block_sum(has), block_sum(full)
+def _entries(vector: Array, target: Array, probe: Array, i: int) -> tuple[float, float, float]:
+    return np.float64(vector[i]), np.float64(target[i]), np.float64(probe[i])
+
+
+@device_function
+def _add(
+    sums: tuple[float, float], entries: tuple[float, float, float], scale: float
+) -> tuple[float, float]:
+    (has, full), (a, b, x) = sums, entries
+    return has + a * (x * scale), full + b * (x * scale)
+
+
+@device_function
+def _keep_sums(partials: Array, row: int, sums: tuple[float, float]) -> None:
+    has, full = block_sum(sums[0]), block_sum(sums[1])
     if cuda.threadIdx.x == 0:
         partials[row, cuda.blockIdx.x], partials[row + 1, cuda.blockIdx.x] = has, full
 
@@ -81,8 +96,11 @@ def _blend(
     theta = _blend_weight(has, full, mu)
     if thread_index() == 0:
         theta_out[0] = theta
-    for i in range(thread_index(), out.size, grid_size()):
-        a, b, x = np.float64(vector[i]), np.float64(target[i]), probe[i]
+    for i in range(thread_index(), out.size, 2 * grid_size()):
+        j = i + grid_size() if i + grid_size() < out.size else i
+        a, b, x = _entries(vector, target, probe, i)
+        c, d, z = _entries(vector, target, probe, j)
         out[i] = a if theta == 1 else theta * a + (1 - theta) * b
+        out[j] = c if theta == 1 else theta * c + (1 - theta) * d
         if probe_copy.size:
-            probe_copy[i] = x
+            probe_copy[i], probe_copy[j] = x, z

@@ -296,11 +296,11 @@ def _store(
     sy: float,
     yy: float,
 ) -> None:
-    for i in range(thread_index(), s.size, grid_size()):
-        rows[2 * slot, i], rows[2 * slot + 1, i] = (
-            np.float64(s[i]) * s_factor,
-            np.float64(y[i]) * y_factor,
-        )
+    for i in range(thread_index(), s.size, 2 * grid_size()):
+        j = i + grid_size() if i + grid_size() < s.size else i
+        s_i, y_i, s_j, y_j = np.float64(s[i]), np.float64(y[i]), np.float64(s[j]), np.float64(y[j])
+        rows[2 * slot, i], rows[2 * slot + 1, i] = s_i * s_factor, y_i * y_factor
+        rows[2 * slot, j], rows[2 * slot + 1, j] = s_j * s_factor, y_j * y_factor
     for i in range(thread_index(), border.shape[1], grid_size()):
         if i != slot:
             inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy

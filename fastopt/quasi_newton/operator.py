@@ -83,6 +83,11 @@ class InverseHessian(ABC, Generic[Inverse]):
         Returns:
             A status that is true if the pair was used. Otherwise nothing has changed.
         """
+        with self._lock:
+            plain = grad is None and self._needs_no_intake(s) and self._needs_no_intake(y)
+            if plain and self._inverse:
+                with uninterrupted():
+                    return self._inverse.update(s, y)
         with self._lock, Call(s=s, y=y, grad=grad, H=self._like) as call:
             s = call.read("s", s, dtype=self._dtype, shape=(self._n,))
             y = call.read("y", y, like=s)

@@ -48,6 +48,7 @@ class PackedInverse(OwnsBuffers):
         self.n, self.dtype, self.fixed_gamma = n, np.dtype(dtype), fixed_gamma
         self.triangle = Triangle(xp.zeros(row_start(n), dtype), xp.ones(n, dtype))
         self._no_vectors = xp.empty((0, n), dtype)
+        self._on_device = is_device_array(self._no_vectors)
         self.is_empty = True
         self.clear()
 
@@ -59,13 +60,13 @@ class PackedInverse(OwnsBuffers):
 
     def update(self, s: Array, y: Array, grad: Array | None = None) -> UpdateStatus:
         """Offer a pair. It takes one pass, and waits for a device once; the first pair, twice."""
-        gamma, (Hy,) = self._ready_for(s, y, y[None])
-        return self._offer(gamma, Hy, s, y, grad)
+        gamma, products = self._ready_for(s, y, y[None])
+        return self._offer(gamma, products[0], s, y, grad)
 
     def update_and_apply(self, s: Array, y: Array, v: Array, out: Array) -> UpdateStatus:
         """`update` and then `apply`, to within rounding, in one pass. `out` may be s or y."""
-        gamma, (Hy, Hv) = self._ready_for(s, y, namespace(v).array((y, v)))
-        old_diagonal = self.triangle.diagonal
+        gamma, products = self._ready_for(s, y, namespace(v).array((y, v)))
+        old_diagonal, Hy, Hv = self.triangle.diagonal, products[0], products[1]
         if status := self._offer(gamma, Hy, s, y, None):
             self._kernels(PACKED).updated_product(old_diagonal, self._pending, v, Hv, out)
         else:
@@ -75,7 +76,7 @@ class PackedInverse(OwnsBuffers):
     @ieee_silently
     def apply(self, v: Array, out: Array) -> None:
         """Write H v to `out`."""
-        out[...] = v * self.gamma if self.is_empty else self._pass(v[None])[0]
+        out[...] = v * self.gamma if self.is_empty else self._products(v[None])[0]
 
     @ieee_silently
     def apply_to_matrix(self, V: Array, out: Array, matmul: Callable[..., Array]) -> None:
@@ -83,7 +84,7 @@ class PackedInverse(OwnsBuffers):
         if self.is_empty:
             out[...] = V * self.gamma
         elif V.shape[1] <= _MOST_IN_ONE_PASS:
-            out[...] = self._pass(V.T.copy(order="C")).T
+            out[...] = self._products(V.T.copy(order="C")).T
         else:
             self._settle()
             room = namespace(V).empty((_BAND_HEIGHT, self.n), self.dtype)
@@ -171,17 +172,20 @@ class PackedInverse(OwnsBuffers):
 
     def _pass(self, V: Array) -> Array:
         """H times each row of V, in float64."""
-        kernels = self._kernels(PACKED)
-        if not len(self._pending):
-            return kernels.packed_pass(self.triangle, self._pending, V)
-        with uninterrupted():  # Or the update might be added twice.
-            products = kernels.packed_pass(self.triangle, self._pending, V)
-            self._pending = self._no_vectors
+        products = self._kernels(PACKED).packed_pass(self.triangle, self._pending, V)
+        self._pending = self._no_vectors
         return products
+
+    def _products(self, V: Array) -> Array:
+        """A pass for a caller that only means to read H, and so has not held Ctrl-C back."""
+        if not len(self._pending):
+            return self._pass(V)
+        with uninterrupted():  # Or the update might be added twice.
+            return self._pass(V)
 
     def _settle(self) -> None:
         if len(self._pending):
-            self._pass(self._no_vectors)
+            self._products(self._no_vectors)
 
     def _kernels(self, family: Family[Kernels]) -> Kernels:
-        return family.on(backend_for(on_device=is_device_array(self._no_vectors)))
+        return family.on(backend_for(on_device=self._on_device))

@@ -19,7 +19,7 @@ RULES = {
     "Lion": {},
     "YellowFin": {},
 }
-NEWER_KINDS = {"RMSprop", "Lion", "BFGS"}
+NEWER_KINDS = {"RMSprop", "Lion", "BFGS", "LBFGS"}
 MEMORIES = ({}, {"memory": 2, "input_memory": 2})
 
 
@@ -63,6 +63,9 @@ def torch_states():
         optimizer = getattr(interop, name)(model.parameters(), **settings)
         optimizer.step(closure)
         yield optimizer.state_dict()
+    optimizer = interop.LBFGS(model.parameters())
+    optimizer.step(closure)
+    yield optimizer.state_dict()
     for memories in MEMORIES:
         optimizer = interop.KBFGS(model, lr=0.1, **memories)
         optimizer.step(closure)
@@ -110,6 +113,7 @@ def kind_of(state):
         return state["kind"]
     group = state["param_groups"][0]
     marks = {"alpha": "RMSprop", "momentum": "SGD", "amsgrad": "Adam", "betas": "Lion"}
+    marks["history_size"] = "LBFGS"
     return "torch." + next((kind for key, kind in marks.items() if key in group), "Adagrad")
 
 

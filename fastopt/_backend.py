@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Literal
 
 from fastopt import _checks
-from fastopt_kernels import cuda
+from fastopt_kernels import cpu, cuda
 from fastopt_kernels.interface import Backend
 
 _requested: ContextVar[str] = ContextVar("fastopt_backend", default="auto")
@@ -42,12 +42,17 @@ def backend_for(*, on_device: bool) -> Backend:
     if _requested.get() == "generic":
         return "generic"
     if not on_device:
-        return "cpu"
+        return _host_backend()
     reason = cuda.unavailable_reason()
     if reason is None:
         return "cuda"
     _warn_once(reason)
     return "generic"
+
+
+@functools.cache
+def _host_backend() -> Backend:
+    return "cpu" if cpu.is_usable() else "generic"
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """Array intake: the one place where callers' arrays are checked, viewed and converted."""
 
-from fastopt._intake.call import FLOATS, Call, conforms
+from fastopt._intake.bfloat16 import as_tensor
+from fastopt._intake.call import FLOATS, Call, conforms, lies_like
 from fastopt._intake.packing import Packing
-from fastopt._intake.repeated import RepeatedInputs, are_plain, pick
+from fastopt._intake.repeated import RepeatedInputs, are_plain, pick, suits_dense_kernel
 from fastopt._intake.snapshot import Snapshot
 from fastopt._intake.trees import Tree
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
@@ -15,11 +16,14 @@ __all__ = [
     "Snapshot",
     "Tree",
     "are_plain",
+    "as_tensor",
     "conforms",
     "is_array",
     "is_plain",
     "is_tensor",
+    "lies_like",
     "mark_changed",
     "on_host",
     "pick",
+    "suits_dense_kernel",
 ]

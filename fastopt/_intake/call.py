@@ -11,13 +11,22 @@ from numpy.typing import DTypeLike
 
 from fastopt._backend import backend_for
 from fastopt._intake import views
+from fastopt._intake.bfloat16 import as_tensor, from_ml_dtypes, to_ml_dtypes
 from fastopt._intake.overlap import Footprint, overlaps_itself
 from fastopt._intake.streams import DeviceScope
 from fastopt_kernels.arrays import Array, ieee_silently, is_aligned, is_dense, same_layout
+from fastopt_kernels.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    SIXTEEN_BIT,
+    STORED,
+    arithmetic_dtype,
+    dtype_name,
+)
 from fastopt_kernels.interface import Backend, Family, Kernels
 from fastopt_kernels.interface.layouts import LAYOUTS
 
-FLOATS = (np.dtype("float32"), np.dtype("float64"))
+FLOATS = (FLOAT32, FLOAT64)
 
 _TILED_FROM = 1 << 13
 
@@ -66,19 +75,25 @@ class Call:
         if self._tensors and error_type is None:
             views.mark_changed(self._tensors)
 
-    def written(self, name: str, value: Any, like: Array | None = None) -> Array:
-        """A view of an array that the call will write, with the shape and dtype of `like`."""
-        if type(value) is np.ndarray and self.device is None:
+    def written(
+        self, name: str, value: Any, like: Array | None = None, *, narrow: bool = False
+    ) -> Array:
+        """A view of an array that the call will write, with the shape and dtype of `like`.
+
+        With `narrow`, a 16-bit type may stand for float32.
+        """
+        if type(value) is np.ndarray and self.device is None and value.dtype in FLOATS:
             array = value
         elif views.is_array(value):
-            array = self._view(name, value, written=True)
+            array = self._view(name, value, written=True, narrow=narrow)
             self.will_write((value,))
         else:
             raise TypeError(
                 f"{name} is written in place, so it must be an array; got {type(value).__name__}"
             )
-        if array.dtype not in FLOATS:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must be float32 or float64")
+        if array.dtype not in (STORED if narrow else FLOATS):
+            found, needed = dtype_name(array.dtype), views.float_names(narrow)
+            raise TypeError(f"{name} has dtype {found}; it must be {needed}")
         flags = array.flags
         if not flags.c_contiguous and overlaps_itself(array):
             raise ValueError(f"{name} is a broadcast or overlapping view; copy it to write to it")
@@ -87,8 +102,9 @@ class Call:
         if like is not None:
             if array.shape != like.shape:
                 raise self._mismatch(name, "shape", array.shape, like.shape, like)
-            if array.dtype != like.dtype:
-                raise self._mismatch(name, "dtype", array.dtype, like.dtype, like)
+            if array.dtype != like.dtype and FLOAT64 in (array.dtype, like.dtype):
+                found, needed = dtype_name(array.dtype), dtype_name(like.dtype)
+                raise self._mismatch(name, "dtype", found, needed, like)
         self._written.append((name, array))
         return array
 
@@ -101,6 +117,7 @@ class Call:
         dtype: DTypeLike | None = None,
         shape: tuple[int, ...] | None = None,
         any_layout: bool = False,
+        narrow: bool = False,
     ) -> Array:
         """An input as a float array on the call's device. It is copied only if it must be.
 
@@ -112,36 +129,40 @@ class Call:
             shape: The shape needed.
             any_layout: Keep the strides and, beside `like`, either float type. Otherwise the
                 result is in C order, or that of `like`.
+            narrow: Keep a 16-bit type. Any other, beside a 16-bit `like`, counts as beside float32.
         """
         if type(value) is np.ndarray and self.device is None:
-            array = value
+            array = from_ml_dtypes(value) if narrow and value.itemsize == 2 else value
         elif views.is_array(value):
-            array = self._view(name, value, written=False)
+            array = self._view(name, value, written=False, narrow=narrow)
         else:
             array = self.xp.asarray(_from_numbers(name, value))
         self._read.append((name, array))
         if like is not None:
-            shape, dtype = like.shape, like.dtype
+            shape, dtype = like.shape, arithmetic_dtype(like.dtype)
         elif dtype is None:
             dtype = FLOATS[array.dtype != FLOATS[0]]
+        if narrow and array.itemsize == 2 and array.dtype in SIXTEEN_BIT:
+            dtype = array.dtype
         if array.dtype != dtype and array.dtype.kind not in "fiub":
             raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers")
         if shape is not None and array.shape != shape:
             raise self._mismatch(name, "shape", array.shape, shape, like)
         if like is not None:
-            as_it_is = any_layout and array.dtype in FLOATS
-            return array if as_it_is else self.conformed(array, like)
+            as_it_is = any_layout and (array.dtype in FLOATS or array.dtype == dtype)
+            return array if as_it_is else self.conformed(array, like, dtype)
         if array.dtype == dtype and (any_layout or array.flags.c_contiguous) and is_aligned(array):
             return array
         return self.copy(array, self.xp.empty_like(array, dtype, "K" if any_layout else "C"))
 
-    def conformed(self, array: Array, like: Array) -> Array:
-        """The array, or else a copy, that `conforms` to `like`."""
-        if conforms(array, like):
+    def conformed(self, array: Array, like: Array, dtype: DTypeLike | None = None) -> Array:
+        """The array, or else a copy, that `lies_like` another, and has its dtype or `dtype`."""
+        dtype = like.dtype if dtype is None else dtype
+        if array.dtype == dtype and lies_like(array, like):
             return array
-        if like.flags.c_contiguous and not self.would_tile(like):
-            return _in_c_order(array, like.dtype)
-        return self.copy(array, self.xp.empty_like(like, order="K" if is_dense(like) else "C"))
+        if like.flags.c_contiguous and not self.would_tile(like) and array.itemsize != 2:
+            return _in_c_order(array, dtype)
+        return self.copy(array, self.xp.empty_like(like, dtype, "K" if is_dense(like) else "C"))
 
     def copy(self, source: Array, target: Array) -> Array:
         """Fill an array from another of any layout and dtype, and return it."""
@@ -195,21 +216,16 @@ class Call:
 
     def result(self, array: Array) -> Any:
         """A new array as the kind that went in: NumPy, CuPy or PyTorch."""
-        if not self.is_led_by_tensor:
-            return array
-        torch = sys.modules["torch"]
-        if self.device is None:
-            return torch.from_numpy(np.asarray(array))
-        return torch.from_dlpack(array)
+        return as_tensor(array) if self.is_led_by_tensor else to_ml_dtypes(array)
 
-    def _view(self, name: str, value: object, *, written: bool) -> Array:
+    def _view(self, name: str, value: object, *, written: bool, narrow: bool) -> Array:
         device = views.device_of(name, value)
         if device != self.device:
             raise ValueError(
                 f"{name} is on {views.describe_device(device)}, but {self._leader_name} is on "
                 f"{views.describe_device(self.device)}; they must be on one device"
             )
-        return views.view(name, value, written=written)
+        return views.view(name, value, written=written, narrow=narrow)
 
     def _all_own_their_memory(self) -> bool:
         """Distinct NumPy arrays that each own their memory cannot overlap: the usual case."""
@@ -228,8 +244,13 @@ class Call:
 
 
 def conforms(array: Array, like: Array) -> bool:
-    """Whether an array has the dtype of `like`, and its layout if dense, or else C order."""
-    if array.dtype != like.dtype or not is_aligned(array):
+    """Whether an array has the dtype of `like`, and `lies_like` it."""
+    return array.dtype == like.dtype and lies_like(array, like)
+
+
+def lies_like(array: Array, like: Array) -> bool:
+    """Whether an array is aligned, and has the layout of `like` if that is dense, else C order."""
+    if not is_aligned(array):
         return False
     follows_like = not like.flags.c_contiguous and is_dense(like)
     return same_layout(array, like) if follows_like else bool(array.flags.c_contiguous)

@@ -9,14 +9,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
-from typing import Any
+from itertools import repeat
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt._intake.call import FLOATS, Call, conforms
+from fastopt._intake.call import FLOATS, Call, lies_like
 from fastopt._intake.overlap import Footprint
 from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
+from fastopt_kernels.dtypes import DType, arithmetic_dtype
 from fastopt_kernels.table import Column
 
 _PLAIN = 0x1 | 0x400  # NumPy's flags for C order and writability.
@@ -48,6 +50,14 @@ def pick(values: Sequence[Any], indices: list[int]) -> list[Any]:
     return list(values) if len(indices) == len(values) else [values[i] for i in indices]
 
 
+class InputGroup(NamedTuple):
+    """Inputs of one dtype."""
+
+    positions: list[int]  # Among those that were read together.
+    arrays: Column
+    dense: bool  # Whether the dense kernel can take them.
+
+
 class RepeatedInputs:
     """Takes in one input for each of many written arrays, call after call.
 
@@ -63,6 +73,7 @@ class RepeatedInputs:
         self._names = names
         self._footprint = footprint
         self._fit_layouts: list[object] = [None] * len(names)
+        self._dense_dtypes: list[DType | None] = [None] * len(names)  # As last read in full.
 
     def read(
         self,
@@ -73,7 +84,7 @@ class RepeatedInputs:
         *,
         dense: bool,
         conform: bool,
-    ) -> tuple[Column, list[int]]:
+    ) -> list[InputGroup]:
         """Take in the inputs with these indices, and refuse overlaps.
 
         Args:
@@ -82,25 +93,22 @@ class RepeatedInputs:
             indices: Their positions in `names`.
             likes: The written array for each. They share a dtype.
             dense: Whether a dense kernel will serve, for which small inputs are worth a copy.
-            conform: Copy every input that lacks the layout and dtype of its written array.
-
-        Returns:
-            The arrays, and the positions of those that the dense kernel cannot take after all.
+            conform: Copy every input that the dense kernel could not take. That one needs the
+                written array's layout, and a 16-bit dtype or else the arithmetic's.
         """
         if not dense:
-            names, read = pick(self._names, indices), partial(call.read, any_layout=not conform)
-            checked = Column.of(list(map(read, names, values, likes)))
+            read = partial(call.read, any_layout=not conform, narrow=True)
+            checked = list(map(read, pick(self._names, indices), values, likes))
             call.refuse_inputs_in(self._footprint)
-            return checked, []
+            return _strided_groups(dict(enumerate(checked)))
 
         arrays: dict[int, Array] = {}
-        strided = []
 
         def array_at(i: int) -> Array:
             if i not in arrays:
                 name, like = self._names[indices[i]], likes[i]
                 any_layout = not conform and call.would_tile(like)
-                arrays[i] = call.read(name, values[i], like, any_layout=any_layout)
+                arrays[i] = call.read(name, values[i], like, any_layout=any_layout, narrow=True)
             return arrays[i]
 
         layouts, starts = _locate(call, values)
@@ -108,19 +116,53 @@ class RepeatedInputs:
             for i, index in enumerate(indices):
                 if layouts[i] != self._fit_layouts[index] or not starts[i]:
                     given, starts[i] = starts[i], address(array_at(i))
-                    if not conforms(arrays[i], likes[i]):
-                        strided.append(i)
-                    elif starts[i] == given:
-                        self._fit_layouts[index] = layouts[i]
+                    suits = suits_dense_kernel(arrays[i], likes[i])
+                    self._dense_dtypes[index] = arrays[i].dtype if suits else None
+                    self._fit_layouts[index] = layouts[i] if suits and starts[i] == given else None
 
-        addresses, width = np.array(starts, np.int64), likes[0].itemsize
-        doubtful = self._footprint.may_overlap(addresses, addresses + likes.sizes * width)
+        groups, addresses = [], np.array(starts, np.int64)
+        for dtype, positions in _positions_of_each(pick(self._dense_dtypes, indices)):
+            if dtype is None:
+                groups += _strided_groups({i: arrays[i] for i in positions})
+            else:
+                column = Column(array_at, dtype, likes.sizes, addresses).take(positions)
+                self._read_doubtful(call, column)
+                groups.append(InputGroup(positions, column, dense=True))
+        call.refuse_inputs_in(self._footprint)
+        return groups
+
+    def _read_doubtful(self, call: Call, inputs: Column) -> None:
+        """Read in full those that may overlap, or that need a copy since they are misaligned."""
+        addresses, width = inputs.addresses, inputs.dtype.itemsize
+        doubtful = self._footprint.may_overlap(addresses, addresses + inputs.sizes * width)
         if call.device is not None:  # Only there must elements be aligned.
             doubtful |= addresses % width != 0
         for i in doubtful.nonzero()[0].tolist():
-            addresses[i] = address(array_at(i))  # Read in full, and copied if it is misaligned.
-        call.refuse_inputs_in(self._footprint)
-        return Column(array_at, likes.sizes, addresses), strided
+            addresses[i] = address(inputs[i])
+
+
+def suits_dense_kernel(array: Array, like: Array) -> bool:
+    """Whether a dense step can read an array, as it is, beside a written one."""
+    readable = array.itemsize == 2 or array.dtype == arithmetic_dtype(like.dtype)
+    return readable and lies_like(array, like)
+
+
+def _strided_groups(arrays: dict[int, Array]) -> list[InputGroup]:
+    positions, listed = list(arrays), list(arrays.values())
+    return [
+        InputGroup(pick(positions, some), Column.of(pick(listed, some)), dense=False)
+        for _, some in _positions_of_each([array.dtype for array in listed])
+    ]
+
+
+def _positions_of_each(dtypes: list[DType | None]) -> list[tuple[DType | None, list[int]]]:
+    # `==` would not do, since NumPy takes None for float64.
+    if all(map(is_, dtypes, repeat(dtypes[0]))):  # The usual case, and quicker than hashing.
+        return [(dtypes[0], list(range(len(dtypes))))]
+    positions: dict[DType | None, list[int]] = {}
+    for position, dtype in enumerate(dtypes):
+        positions.setdefault(dtype, []).append(position)
+    return list(positions.items())
 
 
 def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:

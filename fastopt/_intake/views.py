@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
 import numpy as np
 
 from fastopt._extras import import_extra
+from fastopt._intake.bfloat16 import from_ml_dtypes
 from fastopt._intake.streams import join
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.dtypes import BFLOAT16, STORED, DType, dtype_name
 
 _DLPACK_HOST = (1, 3)  # Ordinary and page-locked memory.
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
@@ -65,6 +68,10 @@ def describe_device(device: int | None) -> str:
     return "the host" if device is None else f"cuda:{device}"
 
 
+def float_names(narrow: bool) -> str:
+    return "bfloat16, float16, float32 or float64" if narrow else "float32 or float64"
+
+
 def cupy() -> Any:
     """CuPy, or an error that says how to get it."""
     return import_extra(arrays.DEVICE_MODULE, extra="cuda13", purpose="An array on a CUDA device")
@@ -76,59 +83,72 @@ def refuse_masked(name: str, value: object) -> None:
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
 
 
-def view(name: str, value: Any, *, written: bool) -> Array:
-    """The memory of an array, for which `is_array` holds, as a plain NumPy or CuPy array."""
+def view(name: str, value: Any, *, written: bool, narrow: bool = False) -> Array:
+    """The memory of an array, for which `is_array` holds, as a plain NumPy or CuPy array.
+
+    With `narrow`, a 16-bit tensor is not widened, and any library's bfloat16 becomes `BFLOAT16`.
+    """
     if isinstance(value, np.ndarray):
         refuse_masked(name, value)
-        return np.asarray(value)
+        return from_ml_dtypes(np.asarray(value)) if narrow else np.asarray(value)
     if arrays.is_device_array(value):
         join("cupy")
-        return value
+        return from_ml_dtypes(value) if narrow else value
     if is_tensor(value):
         if value.is_cuda:
             join("torch")
-        return _tensor_view(name, value, written=written)
+        return _tensor_view(name, value, written=written, narrow=narrow)
     if written and type(value).__module__.startswith("jax"):
         raise TypeError(f"{name} is a JAX array, which is immutable; it must be writable")
     module = np if device_of(name, value) is None else cupy()
     try:
-        return module.from_dlpack(value)
+        array = module.from_dlpack(value)
+        return from_ml_dtypes(array) if narrow else array
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot share its memory through DLPack: {error}") from error
 
 
-def on_host(name: str, value: Any) -> Array:
+def on_host(name: str, value: Any, *, narrow: bool = False) -> Array:
     """An array from any library and device as NumPy's, sharing its memory if it is on the host."""
     if is_tensor(value):
         value = value.detach().cpu()
-    return arrays.to_host(view(name, value, written=False))
+    return arrays.to_host(view(name, value, written=False, narrow=narrow))
 
 
-def _tensor_view(name: str, tensor: Any, *, written: bool) -> Array:
+def _tensor_view(name: str, tensor: Any, *, written: bool, narrow: bool) -> Array:
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} is a sparse tensor ({tensor.layout}); it must be dense")
     try:
         storage, strides = _storage_and_strides(name, tensor)
         dtype = tensor.dtype
-        is_float = dtype is torch.float32 or dtype is torch.float64
-        if dtype.is_complex or (written and not is_float):
-            needed = "float32 or float64" if written else "real"
+        stored = _array_dtypes().get(dtype) if narrow or dtype.itemsize > 2 else None
+        if dtype.is_complex or (written and stored is None):
+            needed = float_names(narrow) if written else "real"
             raise TypeError(f"{name} has dtype {dtype}; it must be {needed}")
         if tensor.is_neg():
             if written:
                 raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
-        elif is_float and tensor.is_cpu and (address := tensor.data_ptr()):
+        elif stored is not None and tensor.is_cpu and (address := tensor.data_ptr()):
             # `numpy()` would forbid resizing the storage from then on, as offloading does.
             memory = _Memory.from_address(address)
             memory.owner = storage
-            return np.ndarray(tensor.shape, f"f{dtype.itemsize}", memory, 0, strides)
+            return np.ndarray(tensor.shape, stored, memory, 0, strides)
         tensor = tensor.detach().resolve_neg()
-        if dtype.is_floating_point and not is_float:
-            tensor = tensor.float()  # NumPy has no bfloat16.
-        return tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
+        if stored is BFLOAT16:
+            tensor = tensor.view(torch.int16)
+        elif dtype.is_floating_point and stored is None:
+            tensor = tensor.float()
+        array = tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
+        return array.view(BFLOAT16) if stored is BFLOAT16 else array
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot share its memory: {error}") from error
+
+
+@functools.cache
+def _array_dtypes() -> dict[Any, DType]:
+    """For each of PyTorch's float types that kernels take, the dtype of a view."""
+    return {getattr(sys.modules["torch"], dtype_name(dtype)): dtype for dtype in STORED}
 
 
 def _storage_and_strides(name: str, tensor: Any) -> tuple[Any, list[int] | None]:

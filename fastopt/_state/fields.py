@@ -13,6 +13,7 @@ from fastopt import _checks
 from fastopt._intake import is_array, on_host
 from fastopt._state.format import ADDED_LATER
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.dtypes import dtype_name
 
 
 class SavedFields:
@@ -71,11 +72,12 @@ class SavedFields:
         name, value = self._label(key), self[key]
         if not is_array(value):
             raise TypeError(f"{name} must be an array, got {type(value).__name__}")
-        array = np.array(on_host(name, value), order="C")
+        array = np.array(on_host(name, value, narrow=dtype is not None), order="C")
         if shape is not None and array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}; it must have shape {shape}")
         if dtype is not None and array.dtype != dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must have dtype {np.dtype(dtype)}")
+            found, needed = dtype_name(array.dtype), dtype_name(np.dtype(dtype))
+            raise TypeError(f"{name} has dtype {found}; it must have dtype {needed}")
         return array
 
     def _label(self, key: object) -> str:

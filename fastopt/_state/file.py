@@ -19,6 +19,7 @@ from typing import IO, Any
 import numpy as np
 
 from fastopt._intake import is_array, on_host
+from fastopt._intake.bfloat16 import to_ml_dtypes
 from fastopt._state.format import FORMAT
 from fastopt_kernels.arrays import Array
 
@@ -107,9 +108,9 @@ def _encode(value: Any, name: str, arrays: dict[str, Array] | None) -> Any:
     if is_array(value):
         if arrays is None:
             raise TypeError(f"{name} is an array, which cannot be a key when it is loaded")
-        array = on_host(name, value)
+        array = on_host(name, value, narrow=True)
         if array.dtype.isbuiltin == _USER_DEFINED:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must have one of NumPy's own")
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be bfloat16 or NumPy's own")
         if not array.dtype.hasobject:
             key = f"a{len(arrays)}"
             arrays[key] = array
@@ -132,7 +133,7 @@ class _Reader:
             return node
         ((kind, content),) = node.items()
         if kind == "array":
-            return self.array(content)
+            return to_ml_dtypes(self.array(content))
         if kind == "dict":
             return {self.decode(key): self.decode(item) for key, item in content}
         return {"list": list, "tuple": tuple}[kind](map(self.decode, content))

@@ -12,6 +12,9 @@ ADDED_LATER: dict[str, dict[Any, Any]] = {
     "minimize": {"noise": 0.0, "bounded": False, "leaves": None},
     "LBFGS": {"history_dtype": None},
     "pairs": {"scales": None},
+    "SGD": {"storage": {"moment_dtype": None, "seed": 0}},
+    "Adam": {"storage": {"moment_dtype": None, "seed": 0}},
+    "Adagrad": {"storage": {"moment_dtype": None, "seed": 0}},
     "studies.sums": {
         "changes": None,
         "reference_changes": None,

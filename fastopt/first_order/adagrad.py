@@ -51,6 +51,7 @@ def adagrad_step(
     weight_decay: float = 0.0,
     maximize: bool = False,
     step: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Take one Adagrad step in place, in one pass.
 
@@ -71,7 +72,8 @@ def adagrad_step(
         lr_decay: Divides lr by 1 + (step − 1) · lr_decay. It needs `step`.
         weight_decay: Adds weight_decay · x to the gradient.
         maximize: Negate the gradient first.
-        step: The step's number, counting from 1.
+        step: The step's number, counting from 1. 16-bit arrays need it.
+        seed: Keys their rounding, as in `adam_step`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -84,14 +86,13 @@ def adagrad_step(
     if lr_decay and step is None:
         raise ValueError("lr_decay needs step; got None")
     written = [param, grad_sq_sum]
-    step_array(rule, lr, 1 if step is None else step, grad, written, ("param", "grad_sq_sum"))
+    step_array(rule, lr, step, grad, written, ("param", "grad_sq_sum"), seed)
 
 
 class Adagrad(Optimizer):
     """`adagrad_step` over many arrays, with PyTorch's keywords, defaults and results.
 
-    G starts at `initial_accumulator_value`. `params`, `lr`, `max_grad_norm` and `skip_nonfinite`
-    are as in `Adam`.
+    G starts at `initial_accumulator_value`. The other keywords are as in `Adam`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -113,5 +114,7 @@ class Adagrad(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(AdagradRule, locals())

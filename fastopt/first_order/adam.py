@@ -11,6 +11,8 @@ from fastopt_kernels.formulas import first_order as formulas
 
 EpsMode: TypeAlias = Literal["corrected", "uncorrected"]
 
+_MOMENTS = Slot("exp_avg"), Slot("exp_avg_sq", sums_squares=True)
+
 
 def _betas(name: str, betas: Any) -> tuple[float, float]:
     try:
@@ -33,8 +35,8 @@ class AdamRule(Rule):
     }
 
     def slots(self) -> list[Slot]:
-        moments = [Slot("exp_avg"), Slot("exp_avg_sq", sums_squares=True)]
-        return [*moments, Slot("max_exp_avg_sq", sums_squares=True)] if self.amsgrad else moments
+        largest = [Slot("max_exp_avg_sq", sums_squares=True)] if self.amsgrad else []
+        return [*_MOMENTS, *largest]
 
     def formula(self, lr: float, step: int) -> Coefficients:
         (beta1, beta2), decoupled = self.betas, self.decoupled_weight_decay
@@ -64,13 +66,22 @@ def plain_adam(betas: tuple[float, float], eps: float, eps_mode: EpsMode, maximi
 class _MomentsAlone(Rule):
     SETTINGS: ClassVar = {"betas": _betas}
 
+    def slots(self) -> list[Slot]:
+        return list(_MOMENTS)
+
     def formula(self, lr: float, step: int) -> Coefficients:
         beta1, beta2 = self.betas
         return formulas.adam_moments(beta1, 1 - beta1, beta2, 1 - beta2)
 
 
 def adam_moments(
-    grad: Any, exp_avg: Any, exp_avg_sq: Any, *, betas: tuple[float, float] = (0.9, 0.999)
+    grad: Any,
+    exp_avg: Any,
+    exp_avg_sq: Any,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    step: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Update Adam's two moments in place, in one pass, and move no parameter.
 
@@ -78,6 +89,7 @@ def adam_moments(
         v ← β₂ v + (1 − β₂) g²
 
     A v beyond the dtype's range is stored as −v / 2¹⁶⁰ (2¹²⁸⁰ in float64) until it fits again.
+    16-bit moments need `step`, which with `seed` keys their rounding, as in `adam_step`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -87,7 +99,7 @@ def adam_moments(
         (array([ 1., -2.]), array([1., 4.]))
     """
     rule = _MomentsAlone.of(betas)
-    step_array(rule, 0.0, 1, grad, [exp_avg, exp_avg_sq], ("exp_avg", "exp_avg_sq"))
+    step_array(rule, 0.0, step, grad, [exp_avg, exp_avg_sq], ("exp_avg", "exp_avg_sq"), seed)
 
 
 def adam_step(
@@ -105,6 +117,7 @@ def adam_step(
     decoupled_weight_decay: bool = False,
     max_exp_avg_sq: Any = None,
     maximize: bool = False,
+    seed: int = 0,
 ) -> None:
     """Take one Adam step in place, in one pass over the arrays.
 
@@ -113,7 +126,8 @@ def adam_step(
         x ← x − lr (m / c₁) / (√(v / c₂) + ε)      "corrected", as in PyTorch and optax
         x ← x − lr (√c₂ / c₁) m / (√v + ε)         "uncorrected", TensorFlow 1's epsilon-hat
 
-    NaN passes through.
+    NaN passes through. Beside float32, any array may be bfloat16 or float16, but v not float16.
+    The arithmetic is then in float32, and what is stored in 16 bits is rounded stochastically.
 
     Args:
         param: x, written.
@@ -129,6 +143,7 @@ def adam_step(
         decoupled_weight_decay: Instead shrink x by lr · weight_decay · x, as AdamW does.
         max_exp_avg_sq: For AMSGrad, the largest v so far: written, and used in place of v.
         maximize: Negate the gradient first.
+        seed: With `step`, it keys the rounding. Give each tensor its own.
 
     Example:
         >>> import fastopt, numpy as np
@@ -143,7 +158,10 @@ def adam_step(
     rule = AdamRule.of(
         betas, eps, eps_mode, weight_decay, decoupled_weight_decay, amsgrad, maximize
     )
-    step_array(rule, lr, step, grad, written, ("param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
+    if step is None:
+        raise TypeError("step must be an integer, got None")
+    names = "param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+    step_array(rule, lr, step, grad, written, names, seed)
 
 
 class Adam(Optimizer):
@@ -155,6 +173,8 @@ class Adam(Optimizer):
         amsgrad: Divide by the largest second moment so far.
         max_grad_norm: Step as if the gradients had been clipped to this global norm.
         skip_nonfinite: Skip a step whose gradients are not all finite.
+        moment_dtype: bfloat16 or float32. By default the parameter's, but float32 for float16.
+        seed: Keys the stochastic rounding of what is stored in 16 bits.
 
     The other keywords are `adam_step`'s.
 
@@ -182,6 +202,8 @@ class Adam(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(AdamRule, locals())
 
@@ -209,6 +231,8 @@ class AdamW(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(AdamRule, locals() | {"decoupled_weight_decay": True})
 

@@ -31,7 +31,7 @@ def global_norm(arrays: Any) -> float:
     """
     named = _named(arrays)
     with Call(**named) as call:
-        views = [call.read(name, value, any_layout=True) for name, value in named.items()]
+        views = [call.read(*each, any_layout=True, narrow=True) for each in named.items()]
         return _norm(call, _by_dtype(_densified(call, views)))
 
 
@@ -39,7 +39,8 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
     """Scale the arrays in place by max_norm / max(norm, max_norm), and return the norm before.
 
     This is TensorFlow's factor: arrays within the limit keep their bits. PyTorch adds 1e-6 to
-    the norm. If the norm is infinite or NaN, it is returned and the arrays are left alone.
+    the norm. If the norm is infinite or NaN, it is returned and the arrays are left alone. 16-bit
+    values are rounded to the nearest.
 
     Args:
         arrays: An array, or nested dicts, lists and tuples of them. A None is passed over.
@@ -54,7 +55,7 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
     max_norm = _checks.number("max_norm", max_norm, above=0, finite=False)
     named = _named(arrays)
     with Call(**named) as call:
-        views = [call.written(name, value) for name, value in named.items()]
+        views = [call.written(name, value, narrow=True) for name, value in named.items()]
         call.refuse_overlaps()
         dense = _densified(call, views)
         groups = _by_dtype(dense)

@@ -43,6 +43,7 @@ def lion_step(
     weight_decay: float = 0.0,
     maximize: bool = False,
     step: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Take one Lion step in place, in one pass.
 
@@ -59,7 +60,8 @@ def lion_step(
         betas: β₁ and β₂, each in [0, 1).
         weight_decay: Decoupled, as in AdamW.
         maximize: Negate the gradient first.
-        step: The step's number, counting from 1.
+        step: The step's number, counting from 1. 16-bit arrays need it.
+        seed: Keys their rounding, as in `adam_step`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -69,13 +71,13 @@ def lion_step(
         array([0.75, 1.25, 1.  ])
     """
     rule = LionRule.of(betas, weight_decay, maximize)
-    step_array(rule, lr, 1 if step is None else step, grad, [param, exp_avg], ("param", "exp_avg"))
+    step_array(rule, lr, step, grad, [param, exp_avg], ("param", "exp_avg"), seed)
 
 
 class Lion(Optimizer):
     """`lion_step` over many arrays.
 
-    `params`, `lr`, `max_grad_norm` and `skip_nonfinite` are as in `Adam`.
+    The other keywords are as in `Adam`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -94,5 +96,7 @@ class Lion(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(LionRule, locals())

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -13,9 +16,12 @@ from fastopt._atomic import StepLock, uninterrupted
 from fastopt._intake import Call
 from fastopt._intake.trees import require_keys
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.storage import Storage
 from fastopt.first_order.structure import Structure
 from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
 from fastopt_kernels.arrays import Array, is_dense, namespace
+from fastopt_kernels.dtypes import DType, arithmetic_dtype, raw
+from fastopt_kernels.generic.rounding import store
 
 Schedule: TypeAlias = float | Callable[[int], float]
 
@@ -45,9 +51,12 @@ class ArrayOptimizer:
     _SCHEDULE: ClassVar[str]  # Its keyword, which is also its saved key.
     _guard: Guard
     _slots: list[dict[str, Array]]
+    _storage: Storage
     _tensors: Tensors | None
 
-    def __init__(self, params: Any, slots: Sequence[Slot], schedule: Schedule) -> None:
+    def __init__(
+        self, params: Any, slots: Sequence[Slot], schedule: Schedule, storage: Storage
+    ) -> None:
         self._schedule = checked_schedule(self._SCHEDULE, schedule)
         self._params = Structure("params", params)
         if not self._params.values:
@@ -55,7 +64,7 @@ class ArrayOptimizer:
         self._labels = self._params.labels("params")
         self._lock = StepLock()
         self._steps, self._steps_of_each = 0, [0] * len(self._labels)
-        self._replace_slots(slots, lambda index, slot, param: slot.start)
+        self._replace_slots(slots, storage)
 
     @property
     def steps(self) -> int:
@@ -91,7 +100,7 @@ class ArrayOptimizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # Unpickled arrays may be read-only, as joblib's are.
-        self._slots = [{key: a.copy(order="K") for key, a in own.items()} for own in self._slots]
+        self._slots = [{key: _copy(a, "K") for key, a in own.items()} for own in self._slots]
 
     def _apply(self, tensors: Tensors, grads: list[Any], rate: float) -> StepInfo:
         """Step the tensors, with the schedule's value for this step."""
@@ -101,7 +110,8 @@ class ArrayOptimizer:
         """The arrays that the caller's collection holds now, checked again if any has changed."""
         params = self._params.refresh()
         if self._tensors is None or not self._tensors.snapshot.holds(params):
-            entries = map(Entry, params, self._slots, self._labels, self._params.labels("grads"))
+            labels = self._labels, self._params.labels("grads")
+            entries = map(Entry, params, self._slots, *labels, _numbers(self._params.keys))
             self._tensors = Tensors(list(entries))
         return self._tensors
 
@@ -110,8 +120,8 @@ class ArrayOptimizer:
         each = zip(self._params.keys, self._steps_of_each, self._slots, strict=True)
         with self._call() as call:
             params = {
-                key: {"step": step, **{name: call.result(a.copy()) for name, a in slots.items()}}
-                for key, step, slots in each
+                key: {"step": step, **{name: call.result(_copy(a, "C")) for name, a in own.items()}}
+                for key, step, own in each
             }
         return {
             self._SCHEDULE: None if callable(self._schedule) else self._schedule,
@@ -120,7 +130,9 @@ class ArrayOptimizer:
             "params": params,
         }
 
-    def _load_shared_state(self, saved: SavedFields, slots: Sequence[Slot]) -> None:
+    def _load_shared_state(
+        self, saved: SavedFields, slots: Sequence[Slot], storage: Storage
+    ) -> None:
         """Take on all of it or none."""
         schedule = saved_schedule(self._SCHEDULE, saved, self._schedule)
         guard, steps = Guard(saved.section("guard")), saved.count("steps")
@@ -128,28 +140,23 @@ class ArrayOptimizer:
         require_keys(section.name, section.entries, self._params.keys)
         entries = [section.section(key) for key in self._params.keys]
         steps_of_each = [entry.count("step") for entry in entries]
-
-        def values(index: int, slot: Slot, param: Array) -> Array:
-            array = entries[index].array(slot.key, shape=param.shape, dtype=param.dtype)
-            return namespace(param).asarray(array)
-
-        self._replace_slots(slots, values)
+        self._replace_slots(slots, storage, entries)
         self._schedule, self._guard = schedule, guard
         self._steps, self._steps_of_each = steps, steps_of_each
 
     def _replace_slots(
-        self, slots: Sequence[Slot], values: Callable[[int, Slot, Array], Any]
+        self, slots: Sequence[Slot], storage: Storage, saved: Sequence[SavedFields] = ()
     ) -> None:
-        current = self._params.refresh()
+        """Make each parameter's slots, from their starts or else from its saved entry."""
+        current, replacements = self._params.refresh(), []
         with self._call() as call:
-            params = list(map(call.written, self._labels, current))
+            params = list(map(partial(call.written, narrow=True), self._labels, current))
             call.refuse_overlaps()
-            self._slots = [
-                {slot.key: _new_slot(param, values(index, slot, param)) for slot in slots}
-                for index, param in enumerate(params)
-            ]
+            for label, param, entry in zip_longest(self._labels, params, saved):
+                dtype = storage.slot_array_dtype(label, param.dtype)
+                replacements.append({s.key: _new_slot(s, param, dtype, entry) for s in slots})
             call.nothing_written()
-        self._tensors = None
+        self._slots, self._storage, self._tensors = replacements, storage, None
 
     def _call(self) -> Call:
         return Call(**{self._labels[0]: self._params.values[0]})
@@ -158,9 +165,29 @@ class ArrayOptimizer:
         return "<1 array>" if len(self._labels) == 1 else f"<{len(self._labels)} arrays>"
 
 
-def _new_slot(param: Array, values: Any) -> Array:
-    """An array of these values, laid out so that the fused kernels can step it with `param`."""
-    slot = namespace(param).empty_like(param, order="K" if is_dense(param) else "C")
-    with np.errstate(all="ignore"):  # A start beyond the dtype's range is for the rule to refuse.
-        slot[...] = values
-    return slot
+def _new_slot(slot: Slot, param: Array, dtype: DType, saved: SavedFields | None) -> Array:
+    """It is laid out so that the fused kernels can step it with `param`."""
+    xp = namespace(param)
+    if saved is None:
+        values = np.empty((), dtype)
+        with np.errstate(all="ignore"):  # A start beyond the range is for the rule to refuse.
+            store(values, np.array(slot.start, arithmetic_dtype(dtype)))
+    else:
+        values = saved.array(slot.key, shape=param.shape, dtype=dtype)
+    array = xp.empty_like(param, dtype, "K" if is_dense(param) else "C")
+    raw(array)[...] = xp.asarray(raw(values)) if values.ndim else raw(values).item()
+    return array
+
+
+def _copy(array: Array, order: str) -> Array:
+    copy = namespace(array).empty_like(array, order=order)
+    raw(copy)[...] = raw(array)
+    return copy
+
+
+def _numbers(keys: Sequence[Any]) -> list[int]:
+    """What keys each tensor's rounding: its name, if any, since a dict's order may change."""
+    return [
+        zlib.crc32(key.encode(errors="replace")) if isinstance(key, str) else position
+        for position, key in enumerate(keys)
+    ]

@@ -58,6 +58,7 @@ def rmsprop_step(
     grad_avg: Any = None,
     maximize: bool = False,
     step: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Take one RMSprop step in place, in one pass, as PyTorch's RMSprop does.
 
@@ -80,7 +81,8 @@ def rmsprop_step(
         momentum_buffer: z, written. It starts at zero. Give it exactly when momentum is not 0.
         grad_avg: m, written. It starts at zero. Give it for the centered form.
         maximize: Negate the gradient first.
-        step: The step's number, counting from 1.
+        step: The step's number, counting from 1. 16-bit arrays need it.
+        seed: Keys their rounding, as in `adam_step`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -99,14 +101,14 @@ def rmsprop_step(
         arrays["momentum_buffer"] = momentum_buffer
     if rule.centered:
         arrays["grad_avg"] = grad_avg
-    step_array(rule, lr, 1 if step is None else step, grad, list(arrays.values()), list(arrays))
+    step_array(rule, lr, step, grad, list(arrays.values()), list(arrays), seed)
 
 
 class RMSprop(Optimizer):
     """`rmsprop_step` over many arrays, with PyTorch's keywords, defaults and results.
 
-    `centered` divides by the gradient's standard deviation, not by its root mean square. `params`,
-    `lr`, `max_grad_norm` and `skip_nonfinite` are as in `Adam`.
+    `centered` divides by the gradient's standard deviation, not by its root mean square. The other
+    keywords are as in `Adam`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -128,5 +130,7 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(RMSpropRule, locals())

@@ -14,17 +14,29 @@ import numpy as np
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._backend import backend_for
-from fastopt._intake import Call, are_plain, conforms
+from fastopt._intake import Call, are_plain, suits_dense_kernel
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
-from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors
-from fastopt_kernels.arrays import LARGEST, Array, is_dense
+from fastopt.first_order.storage import Storage, checked_seed
+from fastopt.first_order.tensors import (
+    Guard,
+    Slot,
+    StepInfo,
+    Tensors,
+    any_16_bit,
+    refuse_float16,
+    share_dense_layout,
+)
+from fastopt_kernels.arrays import LARGEST, Array
+from fastopt_kernels.dtypes import arithmetic_dtype
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
+from fastopt_kernels.noise import step_key, tensor_keys
 
 __all__ = ["Coefficients", "Optimizer", "Rule", "Schedule", "Slot", "step_array"]
 
 _MODERATE = 1e9  # No product or bias correction of smaller settings overflows float32.
+_LATER_STEP = 2  # Stands for a step whose number was not given. Only the first can be special.
 
 
 class Rule(CheckedSettings):
@@ -80,29 +92,57 @@ def _cached_rule(rule_type: Any, *values: Any) -> Any:
 
 
 def step_array(
-    rule: Rule, lr: float, step: int, grad: Any, written: list[Any], names: Sequence[str]
+    rule: Rule,
+    lr: float,
+    step: int | None,
+    grad: Any,
+    written: list[Any],
+    names: Sequence[str],
+    seed: int,
 ) -> None:
     """Check one tensor's arrays and step them. `names` are those of the written arguments."""
-    if not (type(lr) is float and type(step) is int and 0 <= lr < math.inf and step > 0):
-        lr, step = _checks.number("lr", lr, at_least=0), _checks.count("step", step)
+    number = _LATER_STEP if step is None else step
+    if not (type(lr) is float and type(number) is int and 0 <= lr < math.inf and number > 0):
+        lr, number = _checks.number("lr", lr, at_least=0), _checks.count("step", number)
+    if type(seed) is not int or seed:
+        seed = checked_seed("seed", seed)
     if are_plain([grad, *written]) and backend_for(on_device=False) == "cpu":
-        FIRST_ORDER.on("cpu").step(rule.coefficients(lr, step, grad.dtype), grad, written)
+        FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, grad.dtype), grad, written)
         return
     with Call(**{names[0]: written[0]}) as call:
         arrays: list[Array] = []
         for name, value in zip(names, written, strict=False):
-            arrays.append(call.written(name, value, arrays[0] if arrays else None))
-        param, *slots = arrays
-        grad = call.read("grad", grad, param, any_layout=call.would_tile(param))
-        coefficients = rule.coefficients(lr, step, param.dtype)
+            arrays.append(call.written(name, value, arrays[0] if arrays else None, narrow=True))
+        param = arrays[0]
+        grad = call.read("grad", grad, param, any_layout=call.would_tile(param), narrow=True)
+        coefficients = rule.coefficients(lr, number, arithmetic_dtype(param.dtype))
         plain = are_plain([grad, *arrays])  # As the views of PyTorch's tensors usually are.
         if not plain or grad.flags.owndata:  # If it is a copy, the original may still overlap.
             call.refuse_overlaps()
+        keys = None
+        if not plain and any_16_bit(arrays):
+            _check_rounded(rule, step, dict(zip(names, arrays, strict=False)))
+            keys = tensor_keys([step_key(seed, number)], [0], [0])
         kernels = FIRST_ORDER.on(backend := call.backend)
-        dense = plain or (is_dense(param) and all(conforms(a, param) for a in (grad, *slots)))
+        dense = plain or (share_dense_layout(param, arrays[1:]) and suits_dense_kernel(grad, param))
         # One kernel cannot be interrupted, but the others write one array after another.
         with nullcontext() if dense and backend != "generic" else uninterrupted():
-            (kernels.step if dense else kernels.step_strided)(coefficients, grad, arrays)
+            if not dense:
+                key = 0 if keys is None else int(keys[0])
+                kernels.step_strided(coefficients, grad, arrays, 1.0, key)
+            elif keys is None and grad.itemsize > 2:
+                kernels.step(coefficients, grad, arrays)
+            else:
+                kernels.step_many([coefficients], [0], [grad], [[a] for a in arrays], 1.0, keys)
+
+
+def _check_rounded(rule: Rule, step: int | None, written: dict[str, Array]) -> None:
+    """Refuse what cannot go with 16-bit arrays."""
+    if step is None:
+        raise ValueError("16-bit arrays need step, which keys their rounding; got None")
+    for slot, name in zip(reversed(rule.slots()), reversed(written), strict=False):
+        if slot.sums_squares:
+            refuse_float16(name, written[name])
 
 
 class Optimizer(ArrayOptimizer):
@@ -110,14 +150,17 @@ class Optimizer(ArrayOptimizer):
 
     Args:
         rule_type: The rule.
-        arguments: The public constructor's: `params`, `lr`, the rule's settings and the guard's.
+        arguments: The public constructor's: `params`, `lr`, and the settings of the rule, of
+            `Guard` and of `Storage`.
     """
 
     _SCHEDULE = "lr"
 
     def __init__(self, rule_type: type[Rule], arguments: Mapping[str, Any]) -> None:
         self._rule, self._guard = rule_type(arguments), Guard(arguments)
-        super().__init__(arguments["params"], self._rule.slots(), arguments["lr"])
+        super().__init__(
+            arguments["params"], self._rule.slots(), arguments["lr"], Storage(arguments)
+        )
         self._check_rule(self._rule, self.lr)
 
     @property
@@ -132,8 +175,12 @@ class Optimizer(ArrayOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings, the step counts and the moments, but not of the parameters."""
         with self._lock:
-            settings = self._rule.as_dict()
-            return {"kind": self._rule.KIND, "settings": settings, **self._shared_state()}
+            return {
+                "kind": self._rule.KIND,
+                "settings": self._rule.as_dict(),
+                "storage": self._storage.as_dict(),
+                **self._shared_state(),
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. As in PyTorch, its settings replace this optimizer's."""
@@ -141,11 +188,12 @@ class Optimizer(ArrayOptimizer):
         rule = type(self._rule)(saved.section("settings"))
         with self._lock, uninterrupted():
             self._check_rule(rule, saved_schedule("lr", saved, self.lr))
-            self._load_shared_state(saved, rule.slots())
+            self._load_shared_state(saved, rule.slots(), Storage(saved.section("storage")))
             self._rule = rule
 
     def __repr__(self) -> str:
         settings = {"lr": self.lr, **self._rule.as_dict(), **self._guard.as_dict()}
+        settings |= self._storage.as_dict()
         listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         return f"{type(self).__name__}({self._params_repr()}, {listed})"
 
@@ -153,9 +201,13 @@ class Optimizer(ArrayOptimizer):
         def coefficients(taken: int, dtype: np.dtype[Any]) -> Coefficients:
             return self._rule.coefficients(rate, taken + 1, dtype)
 
-        return tensors.step(grads, self._guard, self._steps_of_each, coefficients)
+        def rounding(taken: int) -> tuple[int, int]:
+            return self._storage.seed, taken + 1
+
+        keys = self._steps_of_each
+        return tensors.step(grads, self._guard, keys, coefficients, rounding=rounding)
 
     def _check_rule(self, rule: Rule, lr: Schedule) -> None:
         """Refuse now, not at the first step, settings that do not suit this optimizer's arrays."""
-        for dtype in {param.dtype for param in self._current_tensors().params}:
+        for dtype in {arithmetic_dtype(param.dtype) for param in self._current_tensors().params}:
             rule.coefficients(0.0 if callable(lr) else lr, 1, dtype)

@@ -53,6 +53,7 @@ def sgd_step(
     nesterov: bool = False,
     maximize: bool = False,
     step: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Take one step of gradient descent in place, in one pass, as PyTorch's SGD does.
 
@@ -69,7 +70,8 @@ def sgd_step(
         weight_decay: Adds weight_decay · x to the gradient.
         nesterov: Look ahead along the momentum.
         maximize: Negate the gradient first.
-        step: The step's number, counting from 1.
+        step: The step's number, counting from 1. 16-bit arrays need it.
+        seed: Keys their rounding, as in `adam_step`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -89,13 +91,13 @@ def sgd_step(
         written.append(momentum_buffer)
     elif momentum_buffer is not None:
         raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
-    step_array(rule, lr, 2 if step is None else step, grad, written, ("param", "momentum_buffer"))
+    step_array(rule, lr, step, grad, written, ("param", "momentum_buffer"), seed)
 
 
 class SGD(Optimizer):
     """`sgd_step` over many arrays, with PyTorch's keywords, defaults and results.
 
-    `params`, `lr`, `max_grad_norm` and `skip_nonfinite` are as in `Adam`.
+    The other keywords are as in `Adam`.
 
     Example:
         >>> import fastopt, numpy as np
@@ -117,5 +119,7 @@ class SGD(Optimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(SGDRule, locals())

@@ -83,14 +83,12 @@ def is_dense(array: Array) -> bool:
 
 
 def same_layout(first: Array, second: Array) -> bool:
-    """Whether two arrays of one shape and dtype place their elements alike."""
-    return (
-        first.strides == second.strides
-        or first.size == 0
-        or all(
-            length == 1 or one == other
-            for length, one, other in zip(first.shape, first.strides, second.strides, strict=True)
-        )
+    """Whether two arrays of one shape place their elements alike."""
+    if first.strides == second.strides and first.itemsize == second.itemsize:
+        return True
+    return first.size == 0 or all(
+        length == 1 or one * second.itemsize == other * first.itemsize
+        for length, one, other in zip(first.shape, first.strides, second.strides, strict=True)
     )
 
 

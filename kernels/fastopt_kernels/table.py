@@ -9,21 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastopt_kernels.arrays import Array, address
+from fastopt_kernels.dtypes import DType
 
 Integers: TypeAlias = NDArray[np.int64]
 
 
 class Column(Sequence[Array]):
-    """Arrays whose sizes and addresses are known already.
+    """Arrays of one dtype, whose sizes and addresses are known already.
 
     A fused kernel needs no more, and viewing a PyTorch tensor costs as much as stepping a small
     one. So an array is only made, by `array_at`, when it is asked for.
     """
 
     def __init__(
-        self, array_at: Callable[[int], Array], sizes: Integers, addresses: Integers
+        self, array_at: Callable[[int], Array], dtype: DType, sizes: Integers, addresses: Integers
     ) -> None:
         self._array_at = array_at
+        self.dtype = dtype
         self.sizes = sizes
         self.addresses = addresses
 
@@ -32,14 +34,18 @@ class Column(Sequence[Array]):
         if isinstance(arrays, Column):
             return arrays
         sizes = np.array([array.size for array in arrays], np.int64)
-        return Column(arrays.__getitem__, sizes, np.array(list(map(address, arrays)), np.int64))
+        addresses = np.array(list(map(address, arrays)), np.int64)
+        return Column(arrays.__getitem__, arrays[0].dtype, sizes, addresses)
 
     def take(self, positions: list[int]) -> Column:
         """Those at some of the positions, which must be in rising order."""
         if len(positions) == len(self):
             return self
         return Column(
-            lambda i: self[positions[i]], self.sizes[positions], self.addresses[positions]
+            lambda i: self[positions[i]],
+            self.dtype,
+            self.sizes[positions],
+            self.addresses[positions],
         )
 
     def __len__(self) -> int:
@@ -50,6 +56,11 @@ class Column(Sequence[Array]):
 
     def __getitem__(self, position: Any) -> Array:
         return self._array_at(position)
+
+
+def dtype_of(arrays: Sequence[Array]) -> DType:
+    """The dtype that these share, without making an array of a `Column`."""
+    return arrays.dtype if isinstance(arrays, Column) else arrays[0].dtype
 
 
 def address_table(*roles: Sequence[Array]) -> Integers:

@@ -8,6 +8,7 @@ from typing import Any
 from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule
+from fastopt.first_order.storage import Storage
 from fastopt.first_order.tensors import StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Preset
@@ -76,7 +77,8 @@ class YellowFin(Tuned, ArrayOptimizer):
         skip_nonfinite: bool = False,
     ) -> None:
         self._start_tuner(locals())
-        super().__init__(params, SLOTS, lr_factor)
+        super().__init__(params, SLOTS, lr_factor, Storage(Storage.DEFAULTS))
+        self._current_tensors().refuse_16_bit("YellowFin")
 
     @property
     def lr_factor(self) -> Schedule:
@@ -97,7 +99,7 @@ class YellowFin(Tuned, ArrayOptimizer):
         saved = SavedFields(state, "YellowFin")
         tuner = self._read_tuner_state(saved)
         with self._lock, uninterrupted():
-            self._load_shared_state(saved, SLOTS)
+            self._load_shared_state(saved, SLOTS, self._storage)
             self._settings, self._tuning = tuner
 
     def __repr__(self) -> str:

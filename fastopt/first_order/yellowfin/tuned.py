@@ -72,6 +72,7 @@ class Tuned:
                 are, and count as zeros in the statistics.
             factors: What multiplies each one's learning rate.
         """
+        tensors.refuse_16_bit("YellowFin")
         given = [index for index, grad in enumerate(grads) if grad is not None]
         keys: list[float | None] = list(factors)
         for index in resting:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -13,27 +13,36 @@ from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
-from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at
+from fastopt_kernels.cpu.pointers import cast_like, data_addresses, piece, tensor_at, width_of
 from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
+from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
 from fastopt_kernels.formulas.compiled import apply
-from fastopt_kernels.formulas.storage import as_tuple, flushed, load_each, narrowed, store_each
+from fastopt_kernels.formulas.storage import (
+    as_tuple,
+    flushed,
+    load_widened,
+    narrowed,
+    store_rounded,
+)
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
-from fastopt_kernels.table import address_table
+from fastopt_kernels.noise import COUNTER_STEP
+from fastopt_kernels.table import address_table, dtype_of
 
 _THREADED_FROM = 1 << 18
 _ALIGNED_FROM = 1 << 11
 _CACHE_LINE = 64
 
 Addresses = tuple[int, ...]
+Tags = tuple[Any, ...]  # The gradient's, and then the written arrays'.
 
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    step_one = _entry_point("one", type(coefficients), grad.dtype, len(written))
-    step_one((coefficients, 1.0, id(grad), tuple(map(id, written)), size), threads)
+    step_one, tags = _one_tensor_entry(type(coefficients), grad.dtype, len(written))
+    step_one((coefficients, tags, id(grad), tuple(map(id, written)), size), threads)
 
 
 def step_many(
@@ -42,81 +51,127 @@ def step_many(
     grads: Sequence[Array],
     written: Sequence[Sequence[Array]],
     grad_scale: float,
+    keys: Array | None = None,
 ) -> None:
     table, rule, roles = address_table(grads, *written), coefficients[0], (0,) * len(written)
+    step_table, tags = _table_entry(type(rule), dtype_of(grads), *map(dtype_of, written))
     numbers = np.array(list(map(tuple, coefficients)))  # NumPy is slow to read named tuples.
-    arguments = (rule, roles, numbers, np.array(choices, np.int64), split_scale(grad_scale), table)
-    step_table = _entry_point("table", type(rule), written[0][0].dtype, len(written))
+    chosen, scales = np.array(choices, np.int64), split_scale(grad_scale)
+    # Where nothing is rounded, any keys will do.
+    arguments = rule, roles, tags, numbers, chosen, chosen if keys is None else keys, scales, table
     step_table(arguments, thread_count(int(table[0, -1]), _THREADED_FROM))
 
 
 def step_strided(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
+    coefficients: Coefficients,
+    grad: Array,
+    written: Sequence[Array],
+    grad_scale: float = 1.0,
+    key: int = 0,
 ) -> None:
-    ids, tiling = tuple(map(id, written)), tiling_of((*written, grad))
-    arguments = (coefficients, split_scale(grad_scale), 0.0, id(grad), ids, tiling)
-    step_tiles = _entry_point("tiles", type(coefficients), written[0].dtype, len(ids), grad.dtype)
+    step_tiles, storage = _tiles_entry(type(coefficients), grad.dtype, *[a.dtype for a in written])
+    ids, tiling = tuple(map(id, written)), tiling_of((*written, grad), indexed=storage.rounds)
+    arguments = (coefficients, split_scale(grad_scale), storage, key, id(grad), ids, tiling)
     step_tiles(arguments, thread_count(grad.size, _THREADED_FROM))
 
 
+class _TileStorage(NamedTuple):
+    """How the arrays of a strided tensor are stored."""
+
+    tags: Tags  # As `_sweep` reads them: a gradient of the other wide float type is converted.
+    grad_tag: Any  # Before that.
+    widths: tuple[int, ...]  # Of the written arrays' elements.
+    narrowest_tag: Any  # Of the written arrays. Those of another width have the arithmetic's dtype.
+    rounds: bool
+
+
+# Numba takes longer to find a kernel's specialisation than to step 1000 elements, so these keep it.
+
+
 @functools.cache
-def _entry_point(name: str, formula: Any, dtype: Any, roles: int, grad_dtype: Any = "f8") -> Any:
-    """One specialisation of a kernel. Numba takes longer to find it than to step 1000 elements."""
+def _one_tensor_entry(formula: Any, dtype: DType, roles: int) -> tuple[Any, Tags]:
+    tags = (tag_of(dtype),) * (1 + roles)
+    entry = _specialised(_step_one, formula, tags, 0, (0,) * roles, 0)
+    return entry, (0.0,) * len(tags)  # Python's floats are the quickest to pass.
+
+
+@functools.cache
+def _table_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, Tags]:
+    tags, scales = tuple(map(tag_of, (grad, *written))), (tag_of(arithmetic_dtype(written[0])),) * 2
+    numbers, row, table = np.empty((1, 1)), np.empty(1, np.int64), np.empty((1, 1), np.int64)
+    examples = (0,) * len(written), tags, numbers, row, row, scales, table
+    return _specialised(_step_table, formula, *examples), tags
+
+
+@functools.cache
+def _tiles_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, _TileStorage]:
+    arithmetic, widths = arithmetic_dtype(written[0]), tuple(dtype.itemsize for dtype in written)
+    tags = tuple(map(tag_of, (grad if grad.itemsize == 2 else arithmetic, *written)))
+    narrowest = tags[1 + widths.index(min(widths))]
+    storage = _TileStorage(tags, tag_of(grad), widths, narrowest, 2 in widths)
+    examples = (tag_of(arithmetic),) * 2, storage, 0, 0, widths, np.empty((1, 1), np.int64)
+    return _specialised(_step_tiles, formula, *examples), storage
+
+
+def _specialised(launcher: Any, formula: Any, *examples: Any) -> Any:
+    """A launcher, compiled for a formula's coefficients and then arguments like these."""
     c = types.NamedUniTuple(types.float64, len(formula._fields), formula)
-    scalar, like_grad, word = (
-        numba.from_dtype(dtype),
-        numba.from_dtype(np.dtype(grad_dtype)),
-        types.int64,
-    )
-    words, scales = types.UniTuple(word, roles), types.UniTuple(scalar, 2)
-    launcher, arguments = {
-        "one": (_step_one, (c, scalar, word, words, word)),
-        "table": (_step_table, (c, words, types.float64[:, ::1], word[::1], scales, word[:, ::1])),
-        "tiles": (_step_tiles, (c, scales, like_grad, word, words, word[:, ::1])),
-    }[name]
-    return launcher.compile((types.Tuple(arguments), word))  # type: ignore[attr-defined]
+    return launcher.compile((types.Tuple((c, *map(numba.typeof, examples))), types.int64))
 
 
 @kernel
 def _sweep(
     coefficients: Coefficients,
-    scale: float,
-    further_scale: float,
+    scales: tuple[float, float],
+    tags: Tags,
     grad: int,
     written: Addresses,
+    counters: tuple[int, int],
     start: int,
     stop: int,
 ) -> None:
-    """Step a range of one tensor. The scales have the arrays' dtype, and so tell it."""
-    c = narrowed(coefficients, scale)
+    """Step a range of one tensor.
+
+    The scales have the arithmetic's dtype, and so tell it. `counters` is the rounding's counter at
+    element 0, and its step from one element to the next.
+    """
+    scale, further_scale = scales
+    c, grad_tags, written_tags = narrowed(coefficients, scale), tags[:1], tags[1:]
     # Large NumPy arrays all start 16 bytes into a cache line, which vector loads would straddle.
-    width = np.finfo(scale).bits // 8
+    width = width_of(written_tags[0])
     to_next_line = -(written[0] + start * width) % _CACHE_LINE // width
     aligned = start + to_next_line if stop - start >= _ALIGNED_FROM else start
     tail = stop - (stop - aligned) % LANES
     vector = lanes_of(scale)
     if scale == 1 and further_scale == 1:
         for i in range(aligned, tail, LANES):
-            _step_at(c, load_each((grad,), i, vector)[0], written, i)
+            lanes = load_widened((grad,), grad_tags, i, vector)[0]
+            _step_at(c, lanes, written, written_tags, counters, i)
     else:
         for i in range(aligned, tail, LANES):
-            _step_at(c, load_each((grad,), i, vector)[0] * scale * further_scale, written, i)
+            lanes = load_widened((grad,), grad_tags, i, vector)[0] * scale * further_scale
+            _step_at(c, lanes, written, written_tags, counters, i)
     # The elements before and after the vectors share one loop, which is compiled once.
     for leftover in range(start, stop - (tail - aligned)):
         i = leftover if leftover < aligned else leftover + tail - aligned
-        _step_at(c, load_each((grad,), i, scale)[0] * scale * further_scale, written, i)
+        g = load_widened((grad,), grad_tags, i, scale)[0] * scale * further_scale
+        _step_at(c, g, written, written_tags, counters, i)
 
 
 @register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
-def _step_at(c: Coefficients, g: Any, written: Addresses, i: int) -> None:
-    store_each(written, i, flushed(c, apply(c, g, load_each(written, i, g))), g)
+def _step_at(
+    c: Coefficients, g: Any, written: Addresses, tags: Tags, counters: tuple[int, int], i: int
+) -> None:
+    values = flushed(c, apply(c, g, load_widened(written, tags, i, g)))
+    store_rounded(written, tags, i, values, *counters)
 
 
 @kernel
 def _step_one(arguments: Any, threads: int) -> None:
-    c, one, grad, written, size = arguments
+    c, tags, grad, written, size = arguments
+    one, no_counter = cast_like(1, tags[0]), np.int64(0)
     addresses = data_addresses((grad,))[0], data_addresses(written)
-    parallel_for(threads, size, _sweep, (c, one, one, *addresses))
+    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, (no_counter, no_counter)))
 
 
 @kernel
@@ -129,8 +184,10 @@ def _step_table(arguments: Any, threads: int) -> None:
 def _sweep_table(
     rule: Coefficients,
     roles: Addresses,
+    tags: Tags,
     coefficients: Array,
     choices: Array,
+    keys: Array,
     scales: tuple[float, float],
     table: Array,
     start: int,
@@ -140,16 +197,16 @@ def _sweep_table(
     for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
         first, end = piece(table, tensor, start, stop)
         c = as_tuple(coefficients[choices[tensor]], rule)
-        written = as_tuple(table[2:, tensor], roles)
-        _sweep(c, scales[0], scales[1], table[1, tensor], written, first, end)
+        written, counters = as_tuple(table[2:, tensor], roles), (keys[tensor], COUNTER_STEP)
+        _sweep(c, scales, tags, table[1, tensor], written, counters, first, end)
 
 
 @kernel
 def _step_tiles(arguments: Any, threads: int) -> None:
-    c, scales, like_grad, grad, written, tiling = arguments
+    c, scales, storage, key, grad, written, tiling = arguments
     addresses = data_addresses((grad,))[0], data_addresses(written)
     parallel_for(
-        threads, count_tiles(tiling), _sweep_tiles, (c, scales, like_grad, *addresses, tiling)
+        threads, count_tiles(tiling), _sweep_tiles, (c, scales, storage, key, *addresses, tiling)
     )
 
 
@@ -157,7 +214,8 @@ def _step_tiles(arguments: Any, threads: int) -> None:
 def _sweep_tiles(
     c: Coefficients,
     scales: tuple[float, float],
-    like_grad: float,
+    storage: _TileStorage,
+    key: int,
     grad: int,
     written: Addresses,
     tiling: Array,
@@ -165,33 +223,45 @@ def _sweep_tiles(
     end: int,
 ) -> None:
     """Step a range of tiles, row by row. Strided and converted tiles go through scratch space."""
-    like, roles = scales[0], len(written)
-    width = np.finfo(like).bits // 8
-    converts = np.finfo(like_grad).bits != np.finfo(like).bits
+    like, roles, tags = scales[0], len(written), storage.tags
+    converts = width_of(storage.grad_tag) != width_of(tags[0])
     # The extra line keeps the elements of a column from competing for one set of the cache.
-    pitch = tiling[TILE_LENGTHS, -1] * width + _CACHE_LINE
+    pitch = tiling[TILE_LENGTHS, -1] * width_of(like) + _CACHE_LINE
     scratch = np.empty((roles + 1, tiling[TILE_LENGTHS, -2] * pitch), np.uint8)
     row_starts, row_strides = np.empty(roles + 1, np.int64), np.empty(roles + 1, np.int64)
     for index in range(first, end):
         for role in range(roles + 1):
+            width = storage.widths[role] if role < roles else width_of(tags[0])
             tile = locate(tiling, index, role, written[role] if role < roles else grad)
             dense = _in_scratch(scratch[role], pitch, width, tile)
             if role < roles and tile.column_stride != width:
-                copy_tile(tile, like, dense, like)
+                _copy_written(tile, dense, width, storage.narrowest_tag, like)
             elif role == roles and (tile.column_stride != width or converts):
-                copy_tile(tile, like_grad, dense, like)
+                copy_tile(tile, storage.grad_tag, dense, tags[0])
             else:
                 dense = tile
             row_starts[role], row_strides[role] = dense.address, dense.row_stride
-        for _ in range(tile.rows):
-            row = as_tuple(row_starts, written)
-            _sweep(c, like, scales[1], row_starts[roles], row, np.int64(0), tile.columns)
+        indices = locate(tiling, index, roles + 1, np.int64(0)) if storage.rounds else tile
+        for row in range(tile.rows):
+            counter = key + (indices.address + row * indices.row_stride) * COUNTER_STEP
+            counters = counter, indices.column_stride * COUNTER_STEP
+            starts = as_tuple(row_starts, written)
+            _sweep(c, scales, tags, row_starts[roles], starts, counters, np.int64(0), tile.columns)
             for role in range(roles + 1):
                 row_starts[role] += row_strides[role]
         for role in range(roles):
-            tile = locate(tiling, index, role, written[role])
+            tile, width = locate(tiling, index, role, written[role]), storage.widths[role]
             if tile.column_stride != width:
-                copy_tile(_in_scratch(scratch[role], pitch, width, tile), like, tile, like)
+                dense = _in_scratch(scratch[role], pitch, width, tile)
+                _copy_written(dense, tile, width, storage.narrowest_tag, like)
+
+
+@kernel
+def _copy_written(source: Tile, target: Tile, width: int, narrowest: Any, like: float) -> None:
+    if width == width_of(like):
+        copy_tile(source, like, target, like)
+    else:
+        copy_tile(source, narrowest, target, narrowest)
 
 
 @kernel

@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from fastopt_kernels.formulas import elementwise
+from fastopt_kernels.formulas.storage import broadcast
 
 LANES = 32  # Several registers, whose square roots and divisions overlap.
 
@@ -37,7 +38,7 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lanes_of(_: Any, like: Any) -> Any:
-    """A value whose type makes `load_each` and `store_each` move vectors of such scalars."""
+    """A value whose type makes `load_widened` load vectors of such scalars."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         # An aligned variable makes LLVM align the stack. Otherwise a spilled register may straddle
@@ -51,10 +52,7 @@ def lanes_of(_: Any, like: Any) -> Any:
 
 
 def _broadcast(builder: Any, value: Any) -> Any:
-    if isinstance(value.type, ir.VectorType):
-        return value
-    first = builder.insert_element(ir.VectorType(value.type, 1)(None), value, cgutils.int32_t(0))
-    return _pick(builder, first, [0] * LANES)
+    return value if isinstance(value.type, ir.VectorType) else broadcast(builder, value, LANES)
 
 
 def _pick(builder: Any, vector: Any, lanes: Any) -> Any:

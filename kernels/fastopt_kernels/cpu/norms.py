@@ -16,31 +16,33 @@ from fastopt_kernels.cpu.pointers import piece, pointer, tensor_at
 from fastopt_kernels.cpu.runtime import kernel, summing_kernel
 from fastopt_kernels.cpu.sums import euclidean_norm, norm_from_squares, total
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
+from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
+from fastopt_kernels.formulas.storage import nearest, widened
 from fastopt_kernels.interface.first_order import split_scale
-from fastopt_kernels.table import address_table
+from fastopt_kernels.table import address_table, dtype_of
 
 _BLOCK = 1 << 14
 _THREADED_FROM = 1 << 17
 
 
 def global_norm(arrays: Sequence[Array]) -> Array:
-    return _reduce(address_table(arrays), arrays[0].dtype, sums=1)[0, ...]
+    return _reduce(address_table(arrays), dtype_of(arrays), sums=1)[0, ...]
 
 
 def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
-    return _reduce(address_table(grads, averages), grads[0].dtype, sums=4)
+    return _reduce(address_table(grads, averages), dtype_of(grads), sums=4)
 
 
 def scale(arrays: Sequence[Array], factor: float) -> None:
-    table = address_table(arrays)
-    first, second = np.array(split_scale(factor), arrays[0].dtype)
-    _scale_all(table, first, second, thread_count(int(table[0, -1]), _THREADED_FROM))
+    table, dtype = address_table(arrays), dtype_of(arrays)
+    first, second = np.array(split_scale(factor), arithmetic_dtype(dtype))
+    _scale_all(table, tag_of(dtype), first, second, thread_count(int(table[0, -1]), _THREADED_FROM))
 
 
-def _reduce(table: Array, dtype: np.dtype[np.floating], sums: int) -> Array:
+def _reduce(table: Array, dtype: DType, sums: int) -> Array:
     size = int(table[0, -1])
     partials = np.zeros((sums, -(-size // _BLOCK)))
-    _reduce_all(table, dtype.type(0), partials, thread_count(size, _THREADED_FROM))
+    _reduce_all(table, tag_of(dtype), partials, thread_count(size, _THREADED_FROM))
     return np.array([euclidean_norm(partials[0]), *map(total, partials[1:])])
 
 
@@ -63,7 +65,7 @@ def _reduce_blocks(table: Array, like: float, partials: Array, first: int, end: 
         for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
             grad = _elements(table, 0, tensor, start, stop, like)
             if len(partials) == 1:
-                norm = euclidean_norm(grad)
+                norm = norm_from_squares(_sum_of_squares(grad), grad)
             else:
                 sums = _measure(grad, _elements(table, 1, tensor, start, stop, like))
                 norm = norm_from_squares(sums[0], grad)
@@ -72,6 +74,15 @@ def _reduce_blocks(table: Array, like: float, partials: Array, first: int, end: 
             # `hypot` would let an infinity hide a NaN.
             so_far = partials[0, block]
             partials[0, block] = math.nan if math.isnan(so_far + norm) else math.hypot(so_far, norm)
+
+
+@summing_kernel
+def _sum_of_squares(values: Array) -> float:
+    squares = 0.0
+    for i in range(values.size):
+        value = float(np.float64(widened(values[i])))
+        squares += value * value
+    return squares
 
 
 @summing_kernel
@@ -87,13 +98,13 @@ def _measure(grad: Array, average: Array) -> tuple[float, float, float, float]:
 
 
 @kernel
-def _scale_all(table: Array, first: float, second: float, threads: int) -> None:
-    parallel_for(threads, table[0, -1], _scale, (table, first, second))
+def _scale_all(table: Array, like: float, first: float, second: float, threads: int) -> None:
+    parallel_for(threads, table[0, -1], _scale, (table, like, first, second))
 
 
 @kernel
-def _scale(table: Array, first: float, second: float, start: int, stop: int) -> None:
+def _scale(table: Array, like: float, first: float, second: float, start: int, stop: int) -> None:
     for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
-        values = _elements(table, 0, tensor, start, stop, first)
+        values = _elements(table, 0, tensor, start, stop, like)
         for i in range(values.size):
-            values[i] = values[i] * first * second
+            values[i] = nearest(widened(values[i]) * first * second, like)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastopt_kernels.arrays import DATA_OFFSET, Array
@@ -32,6 +33,12 @@ def cast_like(_: Any, value: Any, like: Any) -> Any:
         return context.cast(builder, arguments[0], value, like)
 
     return like(value, like), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def width_of(_: Any, like: Any) -> Any:
+    """The bytes that a number of this type takes, as a constant."""
+    return types.int64(like), lambda *_: cgutils.intp_t(like.bitwidth // 8)
 
 
 @kernel

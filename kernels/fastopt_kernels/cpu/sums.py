@@ -50,7 +50,7 @@ def euclidean_norm(values: Array) -> float:
 @kernel
 def norm_from_squares(squares: float, values: Array) -> float:
     """The root of the values' plain sum of squares, summed again with a scale if out of range."""
-    if values.itemsize == 4 or _SAFE_SUM_OF_SQUARES < squares < math.inf:
+    if values.itemsize <= 4 or _SAFE_SUM_OF_SQUARES < squares < math.inf:
         return math.sqrt(squares)
     scale = 1 / _RESCALE if squares > 1 else _RESCALE
     squares = 0.0

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.pointers import cast_like
+from fastopt_kernels.cpu.pointers import cast_like, width_of
 from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.formulas.storage import load_each, store_each
 
@@ -36,13 +36,19 @@ class Tile(NamedTuple):
     columns: int
 
 
-def tiling_of(arrays: Sequence[Array]) -> Array:
-    """How to walk these together, in the first one's order. A tile spans the last two axes."""
-    return _tiling(arrays[0].shape, *[array.strides for array in arrays])
+def tiling_of(arrays: Sequence[Array], *, indexed: bool = False) -> Array:
+    """How to walk these together, in the first one's order. A tile spans the last two axes.
+
+    If `indexed`, one more array follows them, whose "addresses" are the elements' C-order indices.
+    """
+    return _tiling(arrays[0].shape, indexed, *[array.strides for array in arrays])
 
 
 @functools.lru_cache(maxsize=256)
-def _tiling(shape: tuple[int, ...], *strides: tuple[int, ...]) -> Array:
+def _tiling(shape: tuple[int, ...], indexed: bool, *strides: tuple[int, ...]) -> Array:
+    in_memory = len(strides)
+    if indexed:
+        strides += (tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))),)
     axes: list[tuple[int, list[int]]] = []
     for length, *steps in sorted(zip(shape, *strides, strict=True), key=lambda a: -abs(a[1])):
         if axes and axes[-1][1] == [length * step for step in steps]:
@@ -53,7 +59,7 @@ def _tiling(shape: tuple[int, ...], *strides: tuple[int, ...]) -> Array:
         axes[-2:] = axes[-1], axes[-2]
 
     most_columns, most_elements = _TILE, _TILE
-    for array in range(len(strides) if len(axes) > 1 else 0):
+    for array in range(in_memory if len(axes) > 1 else 0):
         fastest = min(axes[::-1], key=lambda axis: abs(axis[1][array]) or math.inf)
         if fastest is not axes[-1]:
             axes.remove(fastest)
@@ -103,7 +109,7 @@ def copy_tile(source: Tile, like_source: float, target: Tile, like_target: float
     """The elements of each have the type of its `like` argument."""
     if abs(source.row_stride) < abs(source.column_stride) and source.rows >= 8:
         source, target = transposed(source), transposed(target)
-    widths = np.finfo(like_source).bits // 8, np.finfo(like_target).bits // 8
+    widths = width_of(like_source), width_of(like_target)
     for row in range(source.rows):
         read = source.address + row * source.row_stride
         write = target.address + row * target.row_stride

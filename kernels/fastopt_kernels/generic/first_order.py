@@ -9,19 +9,23 @@ import numpy as np
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.formulas.first_order import apply
+from fastopt_kernels.generic.rounding import noise_for, store, widened
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 
 @ieee_silently
-def step(coefficients: Any, grad: Array, written: Sequence[Array], grad_scale: float = 1.0) -> None:
-    grad = grad.astype(written[0].dtype, copy=False)
+def step(
+    coefficients: Any, grad: Array, written: Sequence[Array], grad_scale: float = 1.0, key: int = 0
+) -> None:
+    before = list(map(widened, written))
+    grad = widened(grad).astype(before[0].dtype, copy=False)
     first, second = split_scale(grad_scale)
-    values = apply(coefficients, grad if grad_scale == 1 else grad * first * second, written)
+    values = apply(coefficients, grad if grad_scale == 1 else grad * first * second, before)
     least_normal = float(np.finfo(grad.dtype).smallest_normal)
-    for position, (array, value) in enumerate(zip(written, values, strict=True)):
-        if position >= coefficients.first_slot:
+    for role, (array, value) in enumerate(zip(written, values, strict=True)):
+        if role >= coefficients.first_slot:
             value = namespace(array).where(abs(value) < least_normal, 0, value)
-        array[...] = value
+        store(array, value, noise_for(array, key, role) if array.itemsize == 2 else None)
 
 
 def step_many(
@@ -30,9 +34,10 @@ def step_many(
     grads: Sequence[Array],
     written: Sequence[Sequence[Array]],
     grad_scale: float,
+    keys: Array | None = None,
 ) -> None:
-    for choice, grad, *arrays in zip(choices, grads, *written, strict=True):
-        step(coefficients[choice], grad, arrays, grad_scale)
+    for i, (choice, grad, *arrays) in enumerate(zip(choices, grads, *written, strict=True)):
+        step(coefficients[choice], grad, arrays, grad_scale, 0 if keys is None else int(keys[i]))
 
 
 step_strided = step

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.generic.rounding import store, widened
 from fastopt_kernels.generic.sums import euclidean_norm
 from fastopt_kernels.interface.first_order import split_scale
 
 
 @ieee_silently
 def global_norm(arrays: Sequence[Array]) -> Array:
-    return euclidean_norm(namespace(arrays[0]).stack([euclidean_norm(array) for array in arrays]))
+    norms = [euclidean_norm(widened(array)) for array in arrays]
+    return euclidean_norm(namespace(arrays[0]).stack(norms))
 
 
 @ieee_silently
 def scale(arrays: Sequence[Array], factor: float) -> None:
+    first, second = split_scale(factor)
     for array in arrays:
-        for part in split_scale(factor):
-            array *= part
+        store(array, widened(array) * first * second)
 
 
 @ieee_silently

@@ -7,8 +7,6 @@ nothing: `fastopt` has done so before it calls them.
 import importlib
 from typing import Generic, Literal, TypeAlias, TypeVar, cast
 
-from fastopt_kernels import cpu
-
 Backend: TypeAlias = Literal["generic", "cpu", "cuda"]
 Kernels = TypeVar("Kernels")
 
@@ -24,6 +22,5 @@ class Family(Generic[Kernels]):
         try:
             return self._modules[backend]
         except KeyError:
-            folder = "generic" if backend == "cpu" and not cpu.is_usable() else backend
-            module = importlib.import_module(f"fastopt_kernels.{folder}.{self.name}")
+            module = importlib.import_module(f"fastopt_kernels.{backend}.{self.name}")
             return self._modules.setdefault(backend, cast(Kernels, module))

@@ -1,9 +1,12 @@
 """Element-wise update rules.
 
 A call's coefficients are a formula of `formulas/first_order.py`, filled in with Python floats,
-flags included, which a back end narrows to the arrays' dtype. The written arrays are the
+flags included, which a back end narrows to the arithmetic's dtype. The written arrays are the
 parameter and then its slots. Values in slots smaller than the least normal number are stored as
 zero, since arithmetic on them is many times slower.
+
+Where the arithmetic is in float32, any written array may be stored in 16 bits, and so may any
+gradient. Results are then rounded stochastically, by the tensor's key (see `noise.py`).
 """
 
 import functools
@@ -18,10 +21,10 @@ Coefficients: TypeAlias = tuple[float, ...]
 
 
 class FirstOrder(Protocol):
-    """The arrays of a call have one dtype, and those of a tensor one shape and one dense layout."""
+    """A tensor's arrays have one shape and one dense layout: C order, if any is to be rounded."""
 
     def step(self, coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
-        """Apply a rule to one tensor."""
+        """Apply a rule to one tensor, whose arrays are all float32 or all float64."""
 
     def step_many(
         self,
@@ -30,11 +33,13 @@ class FirstOrder(Protocol):
         grads: Sequence[Array],
         written: Sequence[Sequence[Array]],
         grad_scale: float,
+        keys: Array | None = None,
     ) -> None:
         """Apply one rule to one or more tensors, in one kernel call or launch.
 
         Tensor i has the gradient `grad_scale * grads[i]`, the arrays `written[role][i]`, and
-        the coefficients `coefficients[choices[i]]`.
+        the coefficients `coefficients[choices[i]]`. The arrays of a role share a dtype: a 16-bit
+        one, or the arithmetic's. `keys`, a host array, is given exactly if any is to be rounded.
         """
 
     def step_strided(
@@ -43,8 +48,9 @@ class FirstOrder(Protocol):
         grad: Array,
         written: Sequence[Array],
         grad_scale: float = 1.0,
+        key: int = 0,
     ) -> None:
-        """`step` for arrays of any strides, and a gradient of either float type."""
+        """`step_many` for one tensor of any strides, and a gradient of any float type."""
 
 
 FIRST_ORDER = Family[FirstOrder]("first_order")

@@ -1,0 +1,58 @@
+"""The settings of 16-bit steps: what moments are stored in, and the seed of the rounding."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastopt import _checks
+from fastopt.first_order.settings import CheckedSettings, optional
+from fastopt_kernels.dtypes import BFLOAT16, dtype_name
+
+SEED_LIMIT = 1 << 64
+
+
+def checked_seed(name: str, value: Any) -> int:
+    seed = _checks.count(name, value, at_least=0)
+    if seed >= SEED_LIMIT:
+        raise ValueError(f"{name} must be below 2**64, got {seed}")
+    return seed
+
+
+def _name_of(dtype: Any) -> str:
+    """What a string, or a dtype or scalar type of NumPy's, ml_dtypes' or PyTorch's, stands for."""
+    if isinstance(dtype, (np.dtype, type)):
+        return dtype_name(np.dtype(dtype))
+    return str(dtype).removeprefix("torch.")
+
+
+def _moment_dtype(name: str, value: Any) -> str:
+    found = _name_of(value)
+    if found not in ("bfloat16", "float32"):
+        cause = ", whose range is too small for moments" if found == "float16" else ""
+        raise ValueError(f"{name} must be bfloat16, float32 or None; got {found}{cause}")
+    return found
+
+
+class Storage(CheckedSettings):
+    """How an optimizer stores its slots, and what keys the random bits of its rounding."""
+
+    SETTINGS: ClassVar = {"moment_dtype": optional(_moment_dtype), "seed": checked_seed}
+    DEFAULTS: ClassVar = {"moment_dtype": None, "seed": 0}
+
+    def slot_dtype(self, label: str, param_dtype: Any) -> str:
+        """The name of the dtype of a parameter's slots. `label` is the parameter's, for errors."""
+        own = _name_of(param_dtype)
+        if self.moment_dtype is None:
+            return "float32" if own == "float16" else own
+        if own == "float64":
+            raise TypeError(
+                f"moment_dtype is {self.moment_dtype}, but {label} is float64, whose moments "
+                "must be float64 too"
+            )
+        return str(self.moment_dtype)
+
+    def slot_array_dtype(self, label: str, param_dtype: np.dtype[Any]) -> np.dtype[Any]:
+        name = self.slot_dtype(label, param_dtype)
+        return BFLOAT16 if name == "bfloat16" else np.dtype(name)

@@ -111,6 +111,8 @@ def test_ctrl_c_leaves_a_step_whole_or_not_taken(backend, make):
 
 
 def test_ctrl_c_leaves_all_arrays_clipped_or_none():
+    # Compile first, or each of the compiler's calls would be interrupted in turn.
+    fastopt.clip_by_global_norm([np.ones(1, "float32"), np.ones(1)], 1.0)
     outcomes = set()
     for moment in itertools.count():
         arrays = [np.array([3], "float32"), np.array([4.0])]

@@ -20,6 +20,8 @@ import numpy as np
 
 from fastopt_kernels import arrays, selfcheck
 from fastopt_kernels.cuda.parameters import Narrowed
+from fastopt_kernels.dtypes import arithmetic_dtype
+from fastopt_kernels.generic.rounding import noise_at, store, widened
 from fastopt_kernels.selfcheck.comparison import disagreement
 from tests.support import strict_cupy
 
@@ -133,29 +135,46 @@ def _batch_length(like):
     return 16 // like.itemsize
 
 
-def _batch_indices(addresses, place, like):
+def _batch_indices(addresses, tags, place, length):
     """With None for those that are passed over. A wide access passes over none."""
     from fastopt_kernels.cuda.runtime import BLOCK
 
     first, stop, is_wide = place
     if is_wide:
-        assert not any((each + first * like.itemsize) % 16 for each in addresses), "misaligned"
-        return range(first, first + _batch_length(like))
-    indices = range(first, first + BLOCK * _batch_length(like), BLOCK)
-    return [index if index < stop else None for index in indices]
+        for address, tag in zip(addresses, tags, strict=True):
+            assert not (address + first * tag.itemsize) % (length * tag.itemsize), "misaligned"
+        return range(first, first + length)
+    return [i if i < stop else None for i in range(first, first + BLOCK * length, BLOCK)]
 
 
-def _load_batch(addresses, place, like):
+def _element_at(address, index):
+    """As an array of one element."""
+    flat = _flat_at(address)
+    flat[index]  # Which checks the index.
+    return flat._array[index : index + 1]
+
+
+def _load_batch(addresses, place, like, tags=None):
+    kind = arithmetic_dtype(like.dtype).type
     return tuple(
-        tuple(type(like)(0) if i is None else _flat_at(each)[i] for each in addresses)
-        for i in _batch_indices(addresses, place, like)
+        tuple(kind(0 if i is None else widened(_element_at(each, i))[0]) for each in addresses)
+        for i in _batch_indices(
+            addresses, tags or [like] * len(addresses), place, _batch_length(like)
+        )
     )
 
 
 def _store_batch(addresses, place, batch, like):
-    for index, element in zip(_batch_indices(addresses, place, like), batch, strict=True):
-        if index is not None:
-            _store_each(addresses, index, element, like)
+    _store_rounded_batch(addresses, place, batch, [like] * len(addresses), None)
+
+
+def _store_rounded_batch(addresses, place, batch, tags, counters):
+    for position, index in enumerate(_batch_indices(addresses, tags, place, len(batch))):
+        for role, address in enumerate(() if index is None else addresses):
+            target, noise = _element_at(address, index), None
+            if counters and target.itemsize == 2:
+                noise = noise_at(np.uint32([counters[position] % 2**32]), role)
+            store(target, np.array([batch[position][role]], arithmetic_dtype(target.dtype)), noise)
 
 
 def _store_each(addresses, index, values, like):
@@ -175,7 +194,9 @@ _INTRINSICS = {
     "store_each": _store_each,
     "batch_length": _batch_length,
     "load_batch": _load_batch,
+    "load_widened_batch": _load_batch,
     "store_batch": _store_batch,
+    "store_rounded_batch": _store_rounded_batch,
     "as_tuple": lambda values, like: tuple.__new__(type(like), values[: len(like)]._array),
     "flushed": _flushed,
 }

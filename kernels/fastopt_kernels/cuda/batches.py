@@ -13,12 +13,14 @@ time: 16 bytes of each array, all loaded before any is used::
         place = next_place(place, like)
 
 A batch is a tuple of elements, and an element a tuple with its value in each array. Tuples stay in
-registers. A `like` argument is there for its type alone.
+registers. A `like` argument is there for its type alone, and may be a 16-bit `tag_of`: such values
+are float32 in the batch, and are stored rounded to the nearest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -27,6 +29,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastopt_kernels.cuda.runtime import BLOCK, cuda, device_function
+from fastopt_kernels.formulas.rounding import is_16_bit, narrow, noise_for, widen, widened_type
 
 Batch = tuple[tuple[float, ...], ...]
 
@@ -84,80 +87,115 @@ def rotated(batch: Batch, element: tuple[float, ...]) -> Batch:
 @intrinsic  # type: ignore[untyped-decorator]
 def load_batch(_: Any, addresses: Any, place: Any, like: Any) -> Any:
     """The batch at a place in the arrays at `addresses`."""
-    element = types.UniTuple(like, addresses.count)
-    batch = types.UniTuple(element, _length(like))
+    batch = _batch_type(addresses, like)
+    return batch(addresses, place, like), partial(_load, [like] * addresses.count)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, arguments[0], arguments[1], like)
-        cells = [cgutils.alloca_once_value(builder, access.vector(None)) for _ in access.pointers]
-        with builder.if_else(access.is_wide) as (wide, spread):
-            with wide:
-                for cell, pointer in zip(cells, access.wide_pointers(), strict=True):
-                    builder.store(builder.load(pointer, align=WIDE_BYTES), cell)
-            with spread:
-                for position, pointers in access.spread_pointers():
-                    for cell, pointer in zip(cells, pointers, strict=True):
-                        vector, value = builder.load(cell), builder.load(pointer)
-                        builder.store(builder.insert_element(vector, value, position), cell)
-        vectors = [builder.load(cell) for cell in cells]
-        elements = [
-            context.make_tuple(builder, element, [builder.extract_element(v, i) for v in vectors])
-            for i in access.positions
-        ]
-        return context.make_tuple(builder, batch, elements)
 
-    return batch(addresses, place, like), generate
+@intrinsic  # type: ignore[untyped-decorator]
+def load_widened_batch(_: Any, addresses: Any, place: Any, like: Any, tags: Any) -> Any:
+    """`load_batch` for arrays that each have a tag. The narrower ones give under 16 bytes."""
+    return _batch_type(addresses, like)(addresses, place, like, tags), partial(_load, tags)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store_batch(_: Any, addresses: Any, place: Any, batch: Any, like: Any) -> Any:
-    if batch != types.UniTuple(types.UniTuple(like, addresses.count), _length(like)):
+    if batch != _batch_type(addresses, like):
         return None  # A formula that widened float32 to float64 then fails to compile.
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        access = _Access(context, builder, arguments[0], arguments[1], like)
-        vectors = [access.vector(None) for _ in access.pointers]
-        for i, element in zip(
-            access.positions, cgutils.unpack_tuple(builder, arguments[2]), strict=True
-        ):
-            for role, value in enumerate(cgutils.unpack_tuple(builder, element)):
-                vectors[role] = builder.insert_element(vectors[role], value, i)
-        with builder.if_else(access.is_wide) as (wide, spread):
-            with wide:
-                for vector, pointer in zip(vectors, access.wide_pointers(), strict=True):
-                    builder.store(vector, pointer, align=WIDE_BYTES)
-            with spread:
-                for position, pointers in access.spread_pointers():
-                    for vector, pointer in zip(vectors, pointers, strict=True):
-                        builder.store(builder.extract_element(vector, position), pointer)
-
+    generate = partial(_store, [like] * addresses.count, False)
     return types.void(addresses, place, batch, like), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def store_rounded_batch(
+    _: Any, addresses: Any, place: Any, batch: Any, tags: Any, counters: Any
+) -> Any:
+    """`store_batch`, where each element has a counter by which it is rounded stochastically."""
+    if batch != _batch_type(addresses, widened_type(tags[0])):
+        return None
+    return types.void(addresses, place, batch, tags, counters), partial(_store, tags, True)
+
+
+def _batch_type(addresses: Any, like: Any) -> Any:
+    return types.UniTuple(types.UniTuple(widened_type(like), addresses.count), _length(like))
+
+
+def _load(tags: Any, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    batch = signature.return_type
+    access = _Access(context, builder, arguments[0], arguments[1], tags, batch.count)
+    cells = [cgutils.alloca_once_value(builder, vector(None)) for vector in access.vectors]
+    with builder.if_else(access.is_wide) as (wide, spread):
+        with wide:
+            for cell, (pointer, size) in zip(cells, access.wide_pointers(), strict=True):
+                builder.store(builder.load(pointer, align=size), cell)
+        with spread:
+            for position, pointers in access.spread_pointers():
+                for cell, pointer in zip(cells, pointers, strict=True):
+                    vector, value = builder.load(cell), builder.load(pointer)
+                    builder.store(builder.insert_element(vector, value, position), cell)
+    vectors, elements = [builder.load(cell) for cell in cells], []
+    scalar = context.get_value_type(batch.dtype.dtype)
+    for i in access.positions:
+        values = [
+            builder.fpext(widen(builder, builder.extract_element(vector, i), tag), scalar)
+            for vector, tag in zip(vectors, tags, strict=True)
+        ]
+        elements.append(context.make_tuple(builder, batch.dtype, values))
+    return context.make_tuple(builder, batch, elements)
+
+
+def _store(tags: Any, stochastic: bool, context: Any, builder: Any, _: Any, arguments: Any) -> None:
+    elements = cgutils.unpack_tuple(builder, arguments[2])
+    access = _Access(context, builder, arguments[0], arguments[1], tags, len(elements))
+    vectors = [vector(None) for vector in access.vectors]
+    for i, element in zip(access.positions, elements, strict=True):
+        for role, value in enumerate(cgutils.unpack_tuple(builder, element)):
+            noise = None
+            if stochastic and is_16_bit(tags[role]):
+                counter = builder.extract_value(arguments[4], i.constant)
+                noise = noise_for(builder, builder.trunc(counter, cgutils.int32_t), role)
+            stored = narrow(builder, value, tags[role], noise)
+            vectors[role] = builder.insert_element(vectors[role], stored, i)
+    with builder.if_else(access.is_wide) as (wide, spread):
+        with wide:
+            for vector, (pointer, size) in zip(vectors, access.wide_pointers(), strict=True):
+                builder.store(vector, pointer, align=size)
+        with spread:
+            for position, pointers in access.spread_pointers():
+                for vector, pointer in zip(vectors, pointers, strict=True):
+                    builder.store(builder.extract_element(vector, position), pointer)
 
 
 class _Access:
     """Generates the pointers to a batch.
 
     Attributes:
-        vector: The LLVM type of one array's part of the batch.
-        positions: The indices into that.
+        vectors: The LLVM type of each array's part of the batch.
+        positions: The indices into those.
         pointers: To the batch's first element in each array.
     """
 
-    def __init__(self, context: Any, builder: Any, addresses: Any, place: Any, like: Any) -> None:
+    def __init__(
+        self, context: Any, builder: Any, addresses: Any, place: Any, tags: Any, length: int
+    ) -> None:
         self._builder = builder
         self._first, self._stop, self.is_wide = cgutils.unpack_tuple(builder, place)
-        scalar = context.get_value_type(like)
-        self.vector = ir.VectorType(scalar, _length(like))
-        self.positions = [cgutils.int32_t(i) for i in range(_length(like))]
+        self._bytes = [length * tag.bitwidth // 8 for tag in tags]
+        self.vectors = [ir.VectorType(context.get_value_type(tag), length) for tag in tags]
+        self.positions = [cgutils.int32_t(i) for i in range(length)]
         self.pointers = []
-        for address in cgutils.unpack_tuple(builder, addresses):
-            generic = builder.inttoptr(address, scalar.as_pointer())
-            array = builder.addrspacecast(generic, scalar.as_pointer(_GLOBAL_MEMORY))
+        for address, vector in zip(
+            cgutils.unpack_tuple(builder, addresses), self.vectors, strict=True
+        ):
+            generic = builder.inttoptr(address, vector.element.as_pointer())
+            array = builder.addrspacecast(generic, vector.element.as_pointer(_GLOBAL_MEMORY))
             self.pointers.append(builder.gep(array, [self._first]))
 
-    def wide_pointers(self) -> list[Any]:
-        kind = self.vector.as_pointer(_GLOBAL_MEMORY)
-        return [self._builder.bitcast(pointer, kind) for pointer in self.pointers]
+    def wide_pointers(self) -> list[tuple[Any, int]]:
+        """Each with the bytes that it points to, which are also its alignment."""
+        return [
+            (self._builder.bitcast(pointer, vector.as_pointer(_GLOBAL_MEMORY)), size)
+            for pointer, vector, size in zip(self.pointers, self.vectors, self._bytes, strict=True)
+        ]
 
     def spread_pointers(self) -> Iterator[tuple[Any, list[Any]]]:
         """For each position. The code that the caller generates for it runs only before `stop`."""

@@ -7,17 +7,19 @@ same from step to step, so it stays on the device.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, is_aligned
+from fastopt_kernels.arrays import Array, device_module, is_aligned, is_dense, same_layout
 from fastopt_kernels.cuda.batches import (
     Place,
-    load_batch,
+    load_widened_batch,
     next_place,
     rotated,
-    store_batch,
+    store_rounded_batch,
     wide_place,
 )
 from fastopt_kernels.cuda.runtime import (
@@ -30,23 +32,28 @@ from fastopt_kernels.cuda.runtime import (
     streaming,
 )
 from fastopt_kernels.cuda.tiles import ADDRESSES, TILES, find_tile, on_device, tile_table
+from fastopt_kernels.dtypes import arithmetic_dtype, raw, tag_of
 from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
+from fastopt_kernels.noise import COUNTER_STEP
+from fastopt_kernels.table import dtype_of
 
 Addresses = tuple[int, ...]
 Scales = tuple[float, ...]
+Tags = tuple[Any, ...]
+Axes = tuple[tuple[int, int], ...]  # From the innermost: each one's length, and stride in C order.
 
 _LONE_TILE = 4 * BLOCK  # With no table to search, smaller tiles spread a tensor over more blocks.
+_C_ORDER = ((0, 1),)  # The outermost axis's length is never needed.
 
 
-def step(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
-) -> None:
+def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     dtype, size = grad.dtype, grad.size
-    c, scales = narrowed(coefficients, dtype), narrowed(split_scale(grad_scale), dtype)
+    c, scales = narrowed(coefficients, dtype), narrowed((1.0, 1.0), dtype)
     addresses = tuple([array.data.ptr for array in (grad, *written)])
-    launch(_step_one, -(-size // _LONE_TILE), c, scales, addresses, size)
+    tags = narrowed((0.0,) * len(addresses), dtype)
+    launch(_step_one, -(-size // _LONE_TILE), c, scales, tags, addresses, size, 0, _C_ORDER)
 
 
 def step_many(
@@ -55,54 +62,102 @@ def step_many(
     grads: Sequence[Array],
     written: Sequence[Sequence[Array]],
     grad_scale: float,
+    keys: Array | None = None,
 ) -> None:
     if len(grads) == 1:
-        step(coefficients[choices[0]], grads[0], [role[0] for role in written], grad_scale)
+        arrays, key = [role[0] for role in (grads, *written)], 0 if keys is None else int(keys[0])
+        _step_dense(coefficients[choices[0]], arrays, grad_scale, key, _C_ORDER)
         return
+    # The tensors that share coefficients are put together, for one launch.
+    order = slice(None) if len(coefficients) == 1 else np.argsort(choices, kind="stable")
+    table = tile_table(grads, *written, order=order)
     if len(coefficients) == 1:
-        table = tile_table(grads, *written)
         ends = [int(table[-1, TILES])]
-    else:  # The tensors that share coefficients are put together, for one launch.
-        table = tile_table(grads, *written, order=np.argsort(choices, kind="stable"))
+    else:
         last_rows = np.bincount(choices, minlength=len(coefficients)).cumsum()
         ends = np.append(0, table[:, TILES])[last_rows].tolist()
-    dtype, rows, roles = written[0][0].dtype, on_device(table), (0,) * (1 + len(written))
-    scales = narrowed(split_scale(grad_scale), dtype)
+    dtype, rows = arithmetic_dtype(dtype_of(written[0])), on_device(table)
+    tags = tuple([tag_of(dtype_of(role)) for role in (grads, *written)])
+    scales, roles = narrowed(split_scale(grad_scale), dtype), (0,) * len(tags)
+    # Keys change at every step, so they are not in the table. If nothing is rounded, any will do.
+    key_rows = rows if keys is None else device_module().asarray(keys[order].reshape(-1, 1))
     for c, first, end in zip(coefficients, [0, *ends], ends, strict=False):
-        launch(_step_tiles, end - first, narrowed(c, dtype), scales, roles, rows, first)
+        arguments = narrowed(c, dtype), scales, tags, roles, rows, key_rows, first
+        launch(_step_tiles, end - first, *arguments)
 
 
 def step_strided(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], grad_scale: float = 1.0
+    coefficients: Coefficients,
+    grad: Array,
+    written: Sequence[Array],
+    grad_scale: float = 1.0,
+    key: int = 0,
 ) -> None:
-    """CuPy copies whatever is not in C order, there and back."""
-    dtype = written[0].dtype
+    """CuPy copies whatever lacks the parameter's layout, or else C order, there and back."""
+    xp, param = device_module(), written[0]
+    model = param if is_dense(param) else xp.empty(param.shape, param.dtype)
 
     def dense(array: Array) -> Array:
-        fits = array.dtype == dtype and array.flags.c_contiguous and is_aligned(array)
-        return array if fits else array.astype(dtype, "C")
+        dtype = array.dtype if array.itemsize == 2 else arithmetic_dtype(param.dtype)
+        if array.dtype == dtype and same_layout(array, model) and is_aligned(array):
+            return array
+        copy = model if array is param else xp.empty_like(model, dtype)
+        raw(copy)[...] = raw(array)
+        return copy
 
     copies = list(map(dense, written))
-    step(coefficients, dense(grad), copies, grad_scale)
+    rounds = any(array.itemsize == 2 for array in written)
+    axes = _axes_of(model) if rounds and not model.flags.c_contiguous else _C_ORDER
+    _step_dense(coefficients, [dense(grad), *copies], grad_scale, key, axes)
     for array, copy in zip(written, copies, strict=True):
         if copy is not array:
-            array[...] = copy
+            raw(array)[...] = raw(copy)
+
+
+def _step_dense(
+    coefficients: Coefficients, arrays: Sequence[Array], grad_scale: float, key: int, axes: Axes
+) -> None:
+    """Step one tensor, whose gradient comes first."""
+    dtype, size = arithmetic_dtype(arrays[1].dtype), arrays[1].size
+    c, scales = narrowed(coefficients, dtype), narrowed(split_scale(grad_scale), dtype)
+    tags, addresses = zip(*[(tag_of(a.dtype), a.data.ptr) for a in arrays], strict=True)
+    launch(_step_one, -(-size // _LONE_TILE), c, scales, tags, addresses, size, key, axes)
+
+
+def _axes_of(dense: Array) -> Axes:
+    shape = dense.shape
+    inward = sorted(range(dense.ndim), key=dense.strides.__getitem__)
+    return tuple((shape[axis], math.prod(shape[axis + 1 :])) for axis in inward)
 
 
 @streaming
 @kernel
-def _step_one(c: Coefficients, scales: Scales, addresses: Addresses, size: int) -> None:
+def _step_one(
+    c: Coefficients,
+    scales: Scales,
+    tags: Tags,
+    addresses: Addresses,
+    size: int,
+    key: int,
+    axes: Axes,
+) -> None:
     start = int(np.int64(cuda.blockIdx.x)) * _LONE_TILE
     place = wide_place(addresses, start, min(start + _LONE_TILE, size), scales[0])
     while place.first < place.stop:
-        _step_batch(c, scales, addresses, place)
+        _step_batch(c, scales, tags, addresses, place, key, axes)
         place = next_place(place, scales[0])
 
 
 @streaming
 @kernel
 def _step_tiles(
-    c: Coefficients, scales: Scales, roles: Addresses, table: Array, first_tile: int
+    c: Coefficients,
+    scales: Scales,
+    tags: Tags,
+    roles: Addresses,
+    table: Array,
+    keys: Array,
+    first_tile: int,
 ) -> None:
     """A block for each tile. `roles` is there for its length."""
     tensor, start, stop = find_tile(table, first_tile + cuda.blockIdx.x)
@@ -110,15 +165,42 @@ def _step_tiles(
     place = wide_place(as_tuple(addresses, roles), start, stop, scales[0])
     while place.first < place.stop:
         # Reading the addresses again from the cache spares the registers that would keep them.
-        _step_batch(c, scales, as_tuple(addresses, roles), place)
+        _step_batch(c, scales, tags, as_tuple(addresses, roles), place, keys[tensor, 0], _C_ORDER)
         place = next_place(place, scales[0])
 
 
 @device_function
-def _step_batch(c: Coefficients, scales: Scales, addresses: Addresses, place: Place) -> None:
-    """The gradient's address comes first."""
-    like = scales[0]
-    grads, batch = load_batch(addresses[:1], place, like), load_batch(addresses[1:], place, like)
+def _step_batch(
+    c: Coefficients,
+    scales: Scales,
+    tags: Tags,
+    addresses: Addresses,
+    place: Place,
+    key: int,
+    axes: Axes,
+) -> None:
+    """The gradient's tag and address come first."""
+    grads = load_widened_batch(addresses[:1], place, scales[0], tags[:1])
+    batch = load_widened_batch(addresses[1:], place, scales[0], tags[1:])
     for (g,) in grads:
         batch = rotated(batch, flushed(c, apply(c, g * scales[0] * scales[1], batch[0])))
-    store_batch(addresses[1:], place, batch, like)
+    # Only float32 is ever rounded, and its batches have four elements.
+    first, gap = place.first, 1 if place.is_wide else BLOCK
+    counters = (
+        _counter(key, axes, first),
+        _counter(key, axes, first + gap),
+        _counter(key, axes, first + 2 * gap),
+        _counter(key, axes, first + 3 * gap),
+    )
+    store_rounded_batch(addresses[1:], place, batch, tags[1:], counters)
+
+
+@device_function
+def _counter(key: int, axes: Axes, position: int) -> int:
+    """The rounding's counter for the element at this position in memory."""
+    index = 0
+    for axis in range(len(axes) - 1):
+        length, stride = axes[axis]
+        index += position % length * stride
+        position //= length
+    return key + (index + position * axes[len(axes) - 1][1]) * COUNTER_STEP

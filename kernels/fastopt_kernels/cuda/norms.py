@@ -35,27 +35,29 @@ from fastopt_kernels.cuda.tiles import (
     tile_count,
     tile_table,
 )
+from fastopt_kernels.dtypes import arithmetic_dtype, tag_of
 from fastopt_kernels.interface.first_order import split_scale
+from fastopt_kernels.table import dtype_of
 
 
 def global_norm(arrays: Sequence[Array]) -> Array:
     table = tile_table(arrays)
     partials = device_module().empty(_partial_count(table), np.float64)
-    launch(_norm_tiles, partials.size, as_argument(table), arrays[0].dtype.type(0), partials)
+    launch(_norm_tiles, partials.size, as_argument(table), tag_of(dtype_of(arrays)), partials)
     return finish_norms(partials)
 
 
 def scale(arrays: Sequence[Array], factor: float) -> None:
-    table = tile_table(arrays)
-    scales = narrowed(split_scale(factor), arrays[0].dtype)
-    launch(_scale_tiles, int(table[-1, TILES]), as_argument(table), scales)
+    table, dtype = tile_table(arrays), dtype_of(arrays)
+    scales = narrowed(split_scale(factor), arithmetic_dtype(dtype))
+    launch(_scale_tiles, int(table[-1, TILES]), as_argument(table), tag_of(dtype), scales)
 
 
 def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
     xp, table = device_module(), tile_table(grads, averages)
     blocks = _partial_count(table)
     partials, results = xp.empty((4, blocks), np.float64), xp.empty(4, np.float64)
-    launch(_measure_tiles, blocks, as_argument(table), grads[0].dtype.type(0), partials)
+    launch(_measure_tiles, blocks, as_argument(table), tag_of(dtype_of(grads)), partials)
     launch(_finish_measures, results.size, partials, results)
     return results
 
@@ -87,9 +89,9 @@ def _norm_tiles(table: Array, like: float, partials: Array) -> None:
 
 @streaming
 @kernel
-def _scale_tiles(table: Array, scales: tuple[float, float]) -> None:
+def _scale_tiles(table: Array, like: float, scales: tuple[float, float]) -> None:
     tensor, start, stop = find_tile(table, cuda.blockIdx.x)
-    addresses, like = (table[tensor][ADDRESSES],), scales[0]
+    addresses = (table[tensor][ADDRESSES],)
     place = wide_place(addresses, start, stop, like)
     while place.first < stop:
         batch = load_batch(addresses, place, like)

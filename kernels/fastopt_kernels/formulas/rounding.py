@@ -28,6 +28,10 @@ def is_16_bit(tag: Any) -> bool:
     return tag in (_BFLOAT16, _FLOAT16)
 
 
+def widened_type(tag: Any) -> Any:
+    return types.float32 if is_16_bit(tag) else tag
+
+
 def widen(builder: Any, stored: Any, tag: Any) -> Any:
     """A 16-bit value as float32, which is exact. Any other as it is."""
     if not is_16_bit(tag):

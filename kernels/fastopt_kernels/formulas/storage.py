@@ -14,7 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastopt_kernels.formulas.rounding import is_16_bit, narrow, noise_for, shaped_like, widen
+from fastopt_kernels.formulas.rounding import (
+    is_16_bit,
+    narrow,
+    noise_for,
+    shaped_like,
+    widen,
+    widened_type,
+)
 
 
 def _alignment(builder: Any) -> int | None:
@@ -92,7 +99,7 @@ def store_rounded(
 ) -> Any:
     """`store_each`, rounding stochastically by the counter `counter + index * counter_step`."""
     scalars = [getattr(value, "dtype", value) for value in values]
-    if scalars != [types.float32 if is_16_bit(tag) else tag for tag in tags]:
+    if scalars != list(map(widened_type, tags)):
         return None  # A formula that widened float32 to float64 then fails to compile.
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
@@ -125,7 +132,7 @@ def widened(_: Any, stored: Any) -> Any:
     def generate(_context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return widen(builder, arguments[0], stored)
 
-    return (types.float32 if is_16_bit(stored) else stored)(stored), generate
+    return widened_type(stored)(stored), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -135,7 +142,7 @@ def nearest(_: Any, value: Any, tag: Any) -> Any:
     def generate(_context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return narrow(builder, arguments[0], tag)
 
-    return tag(types.float32 if is_16_bit(tag) else tag, tag), generate
+    return tag(widened_type(tag), tag), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -23,8 +23,11 @@ def widened(array: Array) -> Array:
 def noise_for(array: Array, key: int, role: int) -> Array:
     """16 random bits for each element, as `noise.py` defines them."""
     index = namespace(array).arange(array.size).astype("uint32").reshape(array.shape)
-    hashed = index * COUNTER_STEP + key
-    hashed = (hashed ^ hashed >> 16) * MIXER
+    return noise_at(index * COUNTER_STEP + key, role)
+
+
+def noise_at(counters: Array, role: int) -> Array:
+    hashed = (counters ^ counters >> 16) * MIXER
     return (hashed ^ hashed >> 15) * role_multiplier(role) >> 16
 
 

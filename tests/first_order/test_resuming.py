@@ -125,6 +125,6 @@ def test_saved_settings_bring_their_own_slots(setting, direction):
 def test_a_setting_added_later_takes_its_default_in_an_older_file(monkeypatch):
     _, optimizer = start("Adam")
     monkeypatch.setitem(AdamRule.SETTINGS, "cautious", FLAG)
-    monkeypatch.setitem(ADDED_LATER, "Adam", {"settings": {"cautious": False}})
+    monkeypatch.setitem(ADDED_LATER["Adam"], "settings", {"cautious": False})
     optimizer.load_state_dict(fastopt.load_state(SAVED / "adam-format1.npz"))
     assert optimizer.state_dict()["settings"]["cautious"] is False

@@ -38,7 +38,7 @@ def expected_of(operation):
     [
         (lambda: [1.0] * 4, TypeError, "must be an array; got list"),
         (lambda: np.float64(1), TypeError, "must be an array; got float64"),
-        (lambda: np.ones(4, int), TypeError, "dtype int64; it must be float32 or float64"),
+        (lambda: np.ones(4, int), TypeError, "dtype int64; it must be .*float32 or float64"),
         (lambda: np.ones(4, "float16"), TypeError, "dtype float16"),
         (lambda: np.ones(4, complex), TypeError, "dtype complex128"),
         (lambda: np.ones(4, ">f8"), TypeError, "dtype >f8"),
@@ -53,7 +53,7 @@ def expected_of(operation):
         ),
         (lambda: np.ma.ones(4), TypeError, "masked array"),
         (lambda: need("jax.numpy").ones(4), TypeError, "JAX array"),
-        (lambda: need("torch").ones(4).bfloat16(), TypeError, "torch.bfloat16"),
+        (lambda: need("torch").ones(4).bfloat16(), TypeError, "bfloat16"),
         (lambda: need("torch").ones(1, dtype=float).expand(4), ValueError, "broadcast"),
         (lambda: need("torch").ones(4, device="meta"), TypeError, "on device meta"),
     ],

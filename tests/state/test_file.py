@@ -50,8 +50,8 @@ def test_what_would_need_pickle_is_refused_and_the_old_file_stays(path, value):
 def test_what_would_not_come_back_is_refused(path):
     with pytest.raises(TypeError, match="a key of state is an array"):
         fastopt.save_state(path, {need("torch").ones(1): 1})
-    with pytest.raises(TypeError, match=r"state\['x'\] has dtype bfloat16"):
-        fastopt.save_state(path, {"x": np.ones(1, need("ml_dtypes").bfloat16)})
+    with pytest.raises(TypeError, match=r"state\['x'\] has dtype float8_e5m2"):
+        fastopt.save_state(path, {"x": np.ones(1, need("ml_dtypes").float8_e5m2)})
 
 
 def test_only_an_ordinary_file_is_replaced(tmp_path):

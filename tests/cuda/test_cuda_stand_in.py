@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import strict_cupy
+from tests.support.backends import capturing, only
 from tests.support.optional import need
 from tests.support.strict_cupy.activity import counting
 from tests.support.strict_cupyx.scipy import sparse
@@ -79,3 +80,34 @@ def test_waits_are_counted(use, waits):
     with counting() as counts:
         use(strict_cupy.ones(3))
     assert counts.waits == waits
+
+
+@only("cuda-generic", "cuda-card")
+def test_leaving_a_with_block_forgets_the_stream_that_use_chose(backend):
+    cuda = backend.xp.cuda
+    cuda.Stream().use()
+    with cuda.Stream():
+        pass
+    assert cuda.get_current_stream().ptr == 0
+
+
+@only("cuda-generic", "cuda-card")
+def test_nothing_is_uploaded_during_graph_capture(backend):
+    with capturing(backend.xp), pytest.raises(RuntimeError, match="capturing"):
+        backend.array([1.0, 2.0])
+
+
+@only("cuda-generic", "cuda-card")
+def test_a_null_pointer_is_believed(backend):
+    cuda = backend.xp.cuda
+    array = backend.xp.ndarray((4,), "f", cuda.MemoryPointer(cuda.UnownedMemory(0, 16, None, 0), 0))
+    assert (array.size, array.data.ptr) == (4, 0)
+
+
+@only("cuda-generic", "cuda-card")
+def test_arithmetic_flushes_float32_subnormals_and_a_copy_keeps_them(backend):
+    values = backend.array([1e-40, 2e-38, 1.0], "float32")
+    assert backend.host(values.copy())[0] > 0
+    assert backend.host(values * 1e10)[0] == 0
+    values /= 4
+    assert backend.host(values).tolist() == [0, 0, 0.25]

@@ -120,6 +120,17 @@ def activated(variant):
         yield Backend(variant)
 
 
+@contextmanager
+def capturing(cupy):
+    """A block in which CuPy's current stream captures a CUDA graph."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            yield stream
+        finally:
+            stream.end_capture()
+
+
 def _parameters(variants):
     return [
         pytest.param(variant, marks=[pytest.mark.gpu] if variant == "cuda-card" else [])

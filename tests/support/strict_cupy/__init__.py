@@ -5,6 +5,8 @@ fills `empty` arrays with NaN, and counts the times that the host would wait. A 
 every name here exists in CuPy, so code that runs on this uses no name that CuPy lacks.
 """
 
+import ctypes as _ctypes
+
 import numpy as np
 
 from tests.support.strict_cupy import cuda, linalg  # noqa: F401
@@ -36,6 +38,11 @@ globals()["add"].reduceat = on_device(np.add.reduceat)
 globals()["maximum"].at = on_device(np.maximum.at)
 
 
+_capsule_pointer = _ctypes.PYFUNCTYPE(_ctypes.c_void_p, _ctypes.py_object, _ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", _ctypes.pythonapi)
+)
+
+
 def _poisoned(host):
     host[...] = np.nan if host.dtype.kind == "f" else np.array(-1).astype(host.dtype)
     return ndarray(host)
@@ -60,7 +67,7 @@ def array(obj, dtype=None, copy=True, order="K"):
     host = np.array(obj, dtype, order=order)
     if host.dtype.kind not in "biufc":
         raise ValueError(f"Unsupported dtype {host.dtype}")
-    _activity.uploads += 1
+    cuda._upload()
     return ndarray(host)
 
 
@@ -81,4 +88,7 @@ def asnumpy(a):
 
 
 def from_dlpack(array):
-    return ndarray(np.from_dlpack(array))
+    imported, capsule = ndarray(np.from_dlpack(array)), array.__dlpack__()
+    tensor = _capsule_pointer(capsule, b"dltensor")
+    imported._is_null = not _ctypes.c_size_t.from_address(tensor).value  # Its first field
+    return imported

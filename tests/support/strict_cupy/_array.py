@@ -1,5 +1,6 @@
 """An array in host memory that refuses what `cupy.ndarray` refuses."""
 
+import ctypes
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,8 +32,30 @@ def wrapped(result):
     return result
 
 
+def _flushed(value):
+    """CuPy compiles with `-ftz=true`, so its arithmetic takes and gives no float32 subnormals."""
+    if getattr(value, "dtype", None) != np.float32:
+        return value
+    is_subnormal = (abs(value) < np.finfo(np.float32).smallest_normal) & (value != 0)
+    return np.where(is_subnormal, value * 0, value) if is_subnormal.any() else value
+
+
+def _flushing(ufunc):
+    def call(*arguments, **keywords):
+        result = ufunc(*map(_flushed, arguments[: ufunc.nin]), *arguments[ufunc.nin :], **keywords)
+        flushed = _flushed(result)
+        if flushed is not result and isinstance(result, np.ndarray):
+            result[...] = flushed  # It may be the caller's `out`.
+            return result
+        return flushed
+
+    return call
+
+
 def on_device(function, *, launches=True, waits=False):
     """A NumPy function as one of CuPy's, which takes no host array and warns of nothing."""
+    is_elementwise = isinstance(function, np.ufunc) and function.signature is None
+    compute = _flushing(function) if is_elementwise else function
 
     def call(*arguments, **keywords):
         if lacking := _KEYWORDS_THAT_CUPY_LACKS & set(keywords):
@@ -43,7 +66,7 @@ def on_device(function, *, launches=True, waits=False):
         activity.waits += waits
         host_keywords = {name: unwrapped(value) for name, value in keywords.items()}
         with np.errstate(all="ignore"):
-            result = function(*unwrapped(arguments), **host_keywords)
+            result = compute(*unwrapped(arguments), **host_keywords)
         out = keywords.get("out")
         if out is None:
             return wrapped(result)
@@ -63,12 +86,22 @@ def _index(key, *, waits_for_masks=True):
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
 
 
+def _at(pointer, shape, dtype, strides):
+    if not pointer.ptr:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * (1 << 60)).from_address(1)  # Strides may reach either way.
+    memory.owner = pointer
+    return np.ndarray(shape, dtype, memory, pointer.ptr - 1, strides)
+
+
 class ndarray(NDArrayOperatorsMixin):
-    __slots__ = ("__weakref__", "_host")
+    __slots__ = ("__weakref__", "_host", "_is_null")
     __hash__ = None
 
-    def __init__(self, host):
-        self._host = np.asarray(host)
+    def __init__(self, host, dtype=None, memptr=None, strides=None):
+        """Around a NumPy array. With `memptr` it is CuPy's constructor, and `host` is a shape."""
+        self._host = np.asarray(host) if memptr is None else _at(memptr, host, dtype, strides)
+        self._is_null = memptr is not None and not memptr.ptr  # CuPy accepts that. NumPy cannot.
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
@@ -131,7 +164,7 @@ class ndarray(NDArrayOperatorsMixin):
     def set(self, array):
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError("`set` needs an array of the same shape and dtype")
-        activity.uploads += 1
+        cuda._upload()
         self._host[...] = array
 
     def item(self):
@@ -146,7 +179,8 @@ class ndarray(NDArrayOperatorsMixin):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._host.ctypes.data if self.size else 0)
+        has_memory = self.size and not self._is_null
+        return SimpleNamespace(ptr=self._host.ctypes.data if has_memory else 0, device_id=0)
 
     @property
     def device(self):

@@ -101,9 +101,26 @@ def get_current_stream(device_id=-1):
     return _thread.streams[_thread.device if device_id == -1 else device_id]
 
 
+def _upload():
+    if get_current_stream().is_capturing():
+        raise RuntimeError("the current stream is capturing, so H2D transfers are disallowed")
+    activity.uploads += 1
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.ptr, self._owner = ptr, owner
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
 runtime = SimpleNamespace(
     getDevice=lambda: _thread.device,
     getDeviceCount=lambda: 1,
+    pointerGetAttributes=lambda _: SimpleNamespace(device=0),
     setDevice=lambda device: setattr(_thread, "device", device),
     getDeviceProperties=lambda _: {"name": b"Emulated card", "major": 9, "minor": 0},
 )

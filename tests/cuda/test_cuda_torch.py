@@ -1,0 +1,111 @@
+"""The `interop.torch` optimizers on CUDA tensors, which are imitated where there is no card."""
+
+import copy
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import fastopt
+from tests.support.backends import only
+from tests.support.optional import need
+
+torch = need("torch")
+cuda_tensors = need("tests.support.cuda_tensors")
+optim = need("fastopt.interop.torch")
+
+pytestmark = only("cuda-forwards", "cuda-card")
+
+
+def two_groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.02}, {"params": model[2].parameters()}]
+
+
+OPTIMIZERS = {
+    "SGD": lambda model: optim.SGD(two_groups(model), lr=0.1, momentum=0.9),
+    "Adam": lambda model: optim.Adam(model.parameters(), lr=0.05),
+    "AdamW": lambda model: optim.AdamW(two_groups(model), lr=0.05, max_grad_norm=0.1),
+    "Adagrad": lambda model: optim.Adagrad(model.parameters(), lr=0.05),
+    "YellowFin": lambda model: optim.YellowFin(model.parameters(), lr0=0.05),
+    "KBFGS": lambda model: optim.KBFGS(model, lr=0.1),
+}
+
+
+def card_of(backend):
+    if backend.variant != "cuda-card":
+        return cuda_tensors.imitated()
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    return nullcontext()
+
+
+class Training:
+    def __init__(self, make_optimizer, device):
+        rng, linear = np.random.default_rng(0), torch.nn.Linear
+
+        def normal(*shape):
+            return torch.tensor(rng.standard_normal(shape), dtype=torch.float32, device=device)
+
+        self.model = torch.nn.Sequential(linear(4, 3), torch.nn.Tanh(), linear(3, 2))
+        for layer in self.model[::2]:
+            layer.weight = torch.nn.Parameter(normal(*layer.weight.shape))
+            layer.bias = torch.nn.Parameter(normal(*layer.bias.shape))
+        self.inputs, self.targets = normal(8, 4), normal(8, 2)
+        self.optimizer = make_optimizer(self.model)
+
+    def loss(self):
+        self.optimizer.zero_grad()
+        loss = (self.model(self.inputs) - self.targets).square().mean()
+        loss.backward()
+        return loss
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.optimizer.step(self.loss)
+        return np.concatenate([p.detach().cpu().numpy().ravel() for p in self.model.parameters()])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_on_a_card_follows_training_on_the_host(backend, name):
+    with fastopt.use_backend("generic"):
+        on_host = Training(OPTIMIZERS[name], "cpu")
+        start, expected = on_host.run(0), on_host.run(3)
+    with card_of(backend), backend.expect(streams={cuda_tensors.STREAM}):
+        trained = Training(OPTIMIZERS[name], "cuda").run(3)
+    assert abs(expected - start).max() > 1e-2
+    np.testing.assert_allclose(trained, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_checkpoint_that_was_moved_to_the_host_resumes_on_the_card(backend, name):
+    def to_host(value):
+        return value.cpu() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+    with card_of(backend):
+        first, second = (Training(OPTIMIZERS[name], "cuda") for _ in range(2))
+        first.run(2)
+        second.model.load_state_dict(first.model.state_dict())
+        saved = torch.utils._pytree.tree_map(to_host, first.optimizer.state_dict())
+        second.optimizer.load_state_dict(saved)
+        np.testing.assert_array_equal(second.run(2), first.run(2))
+
+
+def test_a_later_step_is_one_launch_that_neither_waits_nor_uploads(backend):
+    with card_of(backend):
+        training = Training(OPTIMIZERS["Adam"], "cuda")
+        training.run(2)
+        with backend.expect(launches=1, waits=0, uploads=0, operations=0):
+            training.optimizer.step()
+
+
+def test_the_tensors_behave_as_cuda_tensors_do(backend):
+    with card_of(backend):
+        on_card, on_host = torch.ones(2, device="cuda"), torch.ones(2)
+        assert (
+            (on_card * 2).is_cuda and on_host.cuda().is_cuda and torch.zeros_like(on_card).is_cuda
+        )
+        assert on_card.cpu().is_cpu and on_card.is_cuda and (on_host * 2).is_cpu
+        with pytest.raises(TypeError, match="can't convert"):
+            on_card.numpy()
+        with pytest.raises(RuntimeError, match="same device"):
+            on_card + on_host

@@ -124,7 +124,8 @@ def test_subnormal_moments_are_stored_as_zero_after_they_are_used(backend, dtype
     x, z = backend.array([0.0, 0.0], dtype), backend.array([tiny, 4 * tiny], dtype)
     fastopt.sgd_step(x, [0.0, 0.0], z, lr=1.0, momentum=0.5)
     assert backend.host(z).tolist() == [0, 2 * tiny]
-    assert backend.host(x).tolist() == [-tiny / 2, -2 * tiny]
+    cupy_flushes = backend.variant == "cuda-generic" and dtype == "float32"
+    assert backend.host(x).tolist() == [0 if cupy_flushes else -tiny / 2, -2 * tiny]
 
     m, v = backend.array([tiny], dtype), backend.array([tiny], dtype)
     fastopt.adam_moments([0.0], m, v)

@@ -93,20 +93,29 @@ def accesses(ptx):
 def bytes_at_once(ptx):
     """The most that an innermost loop loads with no store or barrier to hold the next load back.
 
-    Loops that load nothing are ignored. Both sides of a branch count, so it is an upper bound.
+    If any such loop stores, the others are taken to be minor, and are left out. Both sides of a
+    branch count, so the result is an upper bound.
     """
+    loops = _innermost_loops_that_load(ptx)
+    most = 0
+    for loop in [each for each in loops if "st" in dict(accesses(each))] or loops:
+        for stretch in _BARRIER.split(loop):
+            loaded = 0
+            for kind, size in accesses(stretch):
+                loaded = loaded + size if kind == "ld" else 0
+                most = max(most, loaded)
+    return most
+
+
+def _innermost_loops_that_load(ptx):
     labels = {match[1]: match.start() for match in _LABEL.finditer(ptx)}
     spans = [(labels[branch[1]], branch.end()) for branch in _BRANCH.finditer(ptx)]
     loops = {(start, end) for start, end in spans if "ld" in dict(accesses(ptx[start:end]))}
-    most = 0
-    for start, end in loops:
-        if not any(start < inner_start and inner_end <= end for inner_start, inner_end in loops):
-            for stretch in _BARRIER.split(ptx[start:end]):
-                loaded = 0
-                for kind, size in accesses(stretch):
-                    loaded = loaded + size if kind == "ld" else 0
-                    most = max(most, loaded)
-    return most
+    return [
+        ptx[start:end]
+        for start, end in loops
+        if not any(start < inner_start and inner_end <= end for inner_start, inner_end in loops)
+    ]
 
 
 def faults(built, dtype):

@@ -19,10 +19,13 @@ from fastopt_kernels.cuda.runtime import (
     grid_size,
     kernel,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas.kbfgs import flushed
 from fastopt_kernels.interface.kbfgs import Blend
+
+Cell = tuple[Any, Any]  # A row and a column. Unsigned, they need no test for being negative.
 
 _LANE_ROWS = 16  # A lane is a thread's share of a column: so many rows, or more in a tall batch.
 _MOST_LANES = 256
@@ -55,6 +58,7 @@ def descend(block: Array, direction: Array, offset: int, lr: Any, fault: Array) 
     launch(_descend, blocks_for(block.size), block, direction, offset, lr, fault)
 
 
+@streaming
 @float64_kernel
 def _sum_lanes(rows: Array, partials: Array) -> None:
     """Neighbouring threads take neighbouring columns, so that their reads coalesce."""
@@ -78,43 +82,66 @@ def _finish_means(partials: Array, count: int, means: Array, fault: Array) -> No
             fault[0] = 1
 
 
+@streaming
 @kernel
 def _average_inputs(
     new: Array, old: Array, gram: Array, means: Array, c: Blend, fault: Array
 ) -> None:
-    n, k = new.shape[0], gram.shape[0]
-    for item in range(thread_index(), new.size, grid_size()):
-        i, j = item // n, item % n
-        if i < k and j < k:
-            term = c.gain * gram[i, j]
-        else:
-            term = c.extra_gain * new.dtype.type(means[min(i, j)])
-        _store(new, i, j, _flushed(c, c.keep * old[i, j] + term), fault)
+    for item in range(thread_index(), new.size, 2 * grid_size()):
+        one, other = _two_cells(new, item)
+        gain, value = _input(gram, means, c, one)
+        other_gain, other_value = _input(gram, means, c, other)
+        first = c.keep * old[one] + gain * value
+        second = c.keep * old[other] + other_gain * other_value
+        _store(new, one, _flushed(c, first), fault)
+        _store(new, other, _flushed(c, second), fault)
 
 
+@device_function
+def _input(gram: Array, means: Array, c: Blend, cell: Cell) -> tuple[Any, Any]:
+    """A gain and a value. The last row and column, past the Gram matrix, belong to the bias."""
+    if max(cell) < len(gram):
+        return c.gain, gram[cell]
+    return c.extra_gain, gram.dtype.type(means[min(cell)])
+
+
+@streaming
 @kernel
 def _average_gradient(
     new: Array, old: Array, offset: int, gradient: Array, block: Array, c: Blend, fault: Array
 ) -> None:
-    k = block.shape[1]
-    for item in range(thread_index(), block.size, grid_size()):
-        i, j = item // k, item % k
-        average = c.keep * old[i, offset + j] + c.gain * gradient[i, j] + c.extra_gain * block[i, j]
-        _store(new, i, offset + j, _flushed(c, average), fault)
+    new, old = new[:, offset:], old[:, offset:]
+    for item in range(thread_index(), block.size, 2 * grid_size()):
+        one, other = _two_cells(block, item)
+        first = c.keep * old[one] + c.gain * gradient[one] + c.extra_gain * block[one]
+        second = c.keep * old[other] + c.gain * gradient[other] + c.extra_gain * block[other]
+        _store(new, one, _flushed(c, first), fault)
+        _store(new, other, _flushed(c, second), fault)
 
 
+@streaming
 @kernel
 def _descend(block: Array, direction: Array, offset: int, lr: float, fault: Array) -> None:
-    k = block.shape[1]
-    for item in range(thread_index(), block.size, grid_size()):
-        i, j = item // k, item % k
-        _store(block, i, j, block[i, j] - lr * direction[i, offset + j], fault)
+    direction = direction[:, offset:]
+    for item in range(thread_index(), block.size, 2 * grid_size()):
+        one, other = _two_cells(block, item)
+        first, second = block[one] - lr * direction[one], block[other] - lr * direction[other]
+        _store(block, one, first, fault)
+        _store(block, other, second, fault)
 
 
 @device_function
-def _store(matrix: Array, i: int, j: int, value: float, fault: Array) -> None:
+def _two_cells(matrix: Array, item: int) -> tuple[Cell, Cell]:
+    """An item's and the next one's, to load before either is stored. The last may come twice."""
+    one, width = np.uint64(item), np.uint64(matrix.shape[1])
+    other = np.uint64(item + grid_size() if item + grid_size() < matrix.size else item)
+    return (one // width, one % width), (other // width, other % width)
+
+
+@device_function
+def _store(matrix: Array, cell: Cell, value: float, fault: Array) -> None:
     """The check follows the rounding, which may itself overflow."""
     rounded = matrix.dtype.type(value)
-    matrix[i, j] = rounded
+    matrix[cell] = rounded
     if not isfinite(rounded):
         fault[0] = 1

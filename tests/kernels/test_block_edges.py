@@ -89,6 +89,12 @@ def bfgs(backend, n):
     return H, fastopt.powell_damping(-S[0], Y[0], H).s
 
 
+def packed_bfgs(backend, n):
+    (S, Y), H = pairs(backend, 2, n), fastopt.BFGS(n)
+    assert all(H.update(S[i], Y[i]) for i in range(2))
+    return H @ S[0], H.todense()
+
+
 def kbfgs(backend, n):
     layers = [(data(backend, n, 3), data(backend, n)), (data(backend, 3, n), data(backend, 3))]
     passes = iter(
@@ -133,6 +139,7 @@ CALLS = {
     damping: (beside(1024), beside(4096, 8192)),
     minimize: (beside(1024), beside(2048)),
     bfgs: ([3, 4, 5, 33], beside(128, 256)),
+    packed_bfgs: ([4, 5, 65], beside(128, 512)),
     kbfgs: ([17], beside(256, 512)),
     products: ([33], [*beside(96, 192), 195]),
     groups: (beside(32, 256), []),

@@ -25,6 +25,7 @@ from tests.support.interrupts import interrupted
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
 from tests.support.pickles import with_read_only_buffers
+from tests.support.threads import numba_threads
 
 
 def filled(backend, S, Y, **options):
@@ -68,6 +69,13 @@ def test_bands_and_runs_of_columns_miss_no_entry(backend, n):
     assert all(fastopt.bfgs_update(matrix, s, y) for s, y in zip(S, Y, strict=True))
     assert_close(H @ S[0], matrix @ S[0], 1e-13)
     assert_close(H.todense(), matrix, 1e-14)
+
+
+def test_the_bits_do_not_depend_on_the_number_of_threads():
+    S, Y = pairs(np.random.default_rng(13), 3, 801)
+    with numba_threads(1):
+        expected = filled(HOST, S, Y) @ S[0]
+    assert np.array_equal(filled(HOST, S, Y) @ S[0], expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -140,6 +148,17 @@ def test_one_pass_gives_an_update_and_the_product_after_it(backend, dtype):
         s, y, v = (backend.array(vector) for vector in (S[row], Y[row], S[row - 1]))
         assert bool(inverse.update_and_apply(s, y, v, s)) == (row != 2)
         assert_close(backend.host(s), textbook(S[kept], Y[kept]) @ S[row - 1], TOLERANCE[dtype])
+
+
+def test_minimize_makes_one_pass_an_iteration(monkeypatch):
+    passes, one_pass = [], PackedInverse._pass
+    monkeypatch.setattr(PackedInverse, "_pass", lambda *given: passes.append(1) or one_pass(*given))
+    curvatures = np.geomspace(1, 100, 30)
+    result = fastopt.minimize(
+        lambda x: (curvatures @ x**2 / 2, curvatures * x), np.ones(30), jac=True, method="bfgs"
+    )
+    assert result.success
+    assert len(passes) == result.nit - 1 > 10  # The first pair meets γI, which needs none.
 
 
 def test_a_given_matrix_is_the_start_only_if_it_is_symmetric_positive_definite(backend):

@@ -100,7 +100,7 @@ def _average_inputs(
 @device_function
 def _input(gram: Array, means: Array, c: Blend, cell: Cell) -> tuple[Any, Any]:
     """A gain and a value. The last row and column, past the Gram matrix, belong to the bias."""
-    if max(cell) < len(gram):
+    if max(cell) < np.uint64(len(gram)):
         return c.gain, gram[cell]
     return c.extra_gain, gram.dtype.type(means[min(cell)])
 

@@ -134,6 +134,8 @@ def _tensor_view(name: str, tensor: Any, *, written: bool, narrow: bool) -> Arra
             memory = _Memory.from_address(address)
             memory.owner = storage
             return np.ndarray(tensor.shape, stored, memory, 0, strides)
+        elif stored is not None and tensor.is_cpu and not tensor.numel():
+            return np.empty(tensor.shape, stored)
         tensor = tensor.detach().resolve_neg()
         if stored is BFLOAT16:
             tensor = tensor.view(torch.int16)

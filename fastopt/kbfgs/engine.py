@@ -45,14 +45,14 @@ class Engine(OwnsBuffers):
             call.refuse_overlaps()
             if dtype is None:
                 dtype = np.result_type(*(block.dtype for layer in blocks for block in layer))
-            self._settings = checked_settings(memory, input_memory, full_batch, dtype)
+            self.settings = checked_settings(memory, input_memory, full_batch, dtype)
             self.layers = [
-                Layer(*pair, self._settings, call) for pair in zip(weights, blocks, strict=True)
+                Layer(*pair, self.settings, call) for pair in zip(weights, blocks, strict=True)
             ]
             matrix = max(layer.outputs * layer.columns for layer in self.layers)
             gram = max(layer.inputs**2 for layer in self.layers)
             sizes = (max(matrix, gram), matrix)
-            self._buffers = [call.xp.empty(size, self._settings.dtype) for size in sizes]
+            self._buffers = [call.xp.empty(size, self.settings.dtype) for size in sizes]
         self.steps = 0
         self.lock = StepLock()
         self._in_pass = False
@@ -62,7 +62,7 @@ class Engine(OwnsBuffers):
         return self.layers[0].weights.call()
 
     def warm_start(self, run_batches: RunPass) -> None:
-        if self._settings.full_batch:
+        if self.settings.full_batch:
             raise ValueError("full_batch=True takes no warm start: A is averaged from zero")
         if self.steps:
             raise ValueError(f"a warm start must come before step 1; {self.steps} were taken")
@@ -78,15 +78,26 @@ class Engine(OwnsBuffers):
                 for seen in used:
                     seen.finish()
 
-    def step(self, run_pass: RunPass, rates: Rates, generators: Iterable[Any]) -> Any:
-        """Take one step, and return the first pass's loss as `run_pass` gave it."""
+    def step(
+        self,
+        run_pass: RunPass,
+        rates: Rates,
+        generators: Iterable[Any],
+        step_others: Callable[[], bool] = lambda: False,
+    ) -> Any:
+        """Take one step, and return the first pass's loss as `run_pass` gave it.
+
+        `step_others` moves parameters outside the layers, all or none, and says whether any moved.
+        It is the last thing that may refuse the step.
+        """
         with self.call() as call:
             work, replay = self._prepare(call), Replay(generators, call.device)
             first = [FirstPass(layer, work, rates) for layer in self.layers]
             loss = self._run(run_pass, first)
             active = [seen for seen in first if seen.has_gradient]
             if not active:
-                raise ValueError("no layer got a gradient; each pass must run backward")
+                self._step_without_layers(step_others, first, loss)
+                return loss
             refuse_non_finite(active, "in the first pass", loss)
 
             steps = self.steps
@@ -104,6 +115,7 @@ class Engine(OwnsBuffers):
                 when = "in the second pass, after the step (try a lower lr)"
                 refuse_non_finite(second, when, new_loss)
                 with uninterrupted():
+                    step_others()
                     for before, after in zip(active, second, strict=True):
                         before.finish(after)
                     self.steps += 1
@@ -119,30 +131,55 @@ class Engine(OwnsBuffers):
     def state_dict(self) -> dict[str, Any]:
         with self.call():
             layers = [layer.state.state_dict() for layer in self.layers]
-        return {"steps": self.steps, **self._settings.saved(), "layers": layers}
+        return {"steps": self.steps, **self.settings.saved(), "layers": layers}
 
     @contextmanager
     def loading(self, saved: SavedFields) -> Iterator[None]:
         """Check a saved state, and adopt it together with whatever the block loads."""
-        self._refuse_nesting()
-        for key, ours in self._settings.saved().items():
+        self.require_settings(saved)
+        states = self.read_layers(saved.sections("layers", len(self.layers)))
+        steps = saved.count("steps")
+        with uninterrupted():
+            yield
+            self.adopt(states)
+            self.steps = steps
+
+    def require_settings(self, saved: SavedFields) -> None:
+        for key, ours in self.settings.saved().items():
             if str(saved[key]) != str(ours):
                 raise ValueError(
                     f"{saved.name} was saved with {key}={saved[key]}; this optimizer has {ours}"
                 )
+
+    def read_layers(self, sections: Sequence[SavedFields]) -> list[LayerState]:
+        """Checked copies of the layers' saved states."""
+        self._refuse_nesting()
         with self.call() as call:
-            states = [
-                LayerState(call.xp, layer.outputs, layer.columns, self._settings)
-                for layer in self.layers
-            ]
-            for state, section in zip(states, saved.sections("layers", len(states)), strict=True):
+            states = [self._new_state(layer, call) for layer in self.layers]
+            for state, section in zip(states, sections, strict=True):
                 state.load(section)
-        steps = saved.count("steps")
+        return states
+
+    def adopt(self, states: Sequence[LayerState | None]) -> None:
+        """Go on from these states. A layer that is given None starts afresh."""
+        for layer, state in zip(self.layers, states, strict=True):
+            if state is None:
+                with self.call() as call:
+                    state = self._new_state(layer, call)
+            layer.state = state
+        self.steps = max(layer.state.counts.steps for layer in self.layers)
+
+    def _step_without_layers(
+        self, step_others: Callable[[], bool], first: Sequence[LayerPass], loss: Any
+    ) -> None:
+        refuse_non_finite(first, "in the first pass", loss)
         with uninterrupted():
-            yield
-            self.steps = steps
-            for layer, state in zip(self.layers, states, strict=True):
-                layer.state = state
+            if not step_others():
+                raise ValueError("no layer got a gradient; each pass must run backward")
+            self.steps += 1
+
+    def _new_state(self, layer: Layer, call: Call) -> LayerState:
+        return LayerState(call.xp, layer.outputs, layer.columns, self.settings)
 
     def _prepare(self, call: Call) -> Workspace:
         """Refuse a step that cannot be taken, before any of the caller's code runs."""

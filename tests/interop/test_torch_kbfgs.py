@@ -144,7 +144,7 @@ def test_float32_models(dtype):
     optimizer = KBFGS(problem.model, lr=0.3, dtype=dtype)
     problem.train(optimizer)
     problem.assert_weights(plain_kbfgs(Network(problem.run), lr=0.3)[0], 1e-5)
-    assert optimizer.state_dict()["curvature"]["layers"][0]["A"].dtype == (dtype or torch.float32)
+    assert optimizer.state_dict()["state"][0]["curvature"]["A"].dtype == (dtype or torch.float32)
 
 
 def test_frozen_parameters_stay_and_the_rest_of_their_layers_train():
@@ -186,7 +186,7 @@ def test_warm_start_reads_a_data_loader():
     optimizer = KBFGS(model, lr=0.3)
     optimizer.warm_start(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x), 3))
     h = torch.column_stack([x, torch.ones(7)])
-    torch.testing.assert_close(optimizer.state_dict()["curvature"]["layers"][0]["A"], h.T @ h / 7)
+    torch.testing.assert_close(optimizer.state_dict()["state"][0]["curvature"]["A"], h.T @ h / 7)
 
 
 def test_autocast_leaves_the_state_in_float32():
@@ -330,9 +330,9 @@ def test_resuming_gives_the_same_bits(tmp_path, route):
 def test_a_state_for_other_layers_changes_nothing():
     optimizer = KBFGS(stack(3, 4, 2), lr=0.3)
     before = frozen(optimizer.state_dict())
-    with pytest.raises(ValueError, match=r"\[1\]\['H_g'\] has shape \(3, 3\)"):
+    with pytest.raises(ValueError, match=r"\[2\]\['curvature'\]\['H_g'\] has shape \(3, 3\)"):
         optimizer.load_state_dict(KBFGS(stack(3, 4, 3), lr=0.1).state_dict())
-    with pytest.raises(ValueError, match=r"of kind 'torch\.KBFGS'"):
+    with pytest.raises(ValueError, match="has no entry 'damping'"):
         optimizer.load_state_dict(torch.optim.Adam(stack(3, 4, 2).parameters()).state_dict())
     assert frozen(optimizer.state_dict()) == before
 
@@ -347,27 +347,20 @@ def test_a_format_1_file_goes_on_as_the_authors_run_does():
 
 
 def test_models_that_cannot_be_trained_are_refused_by_name():
-    class Doubled(nn.Linear):
-        def forward(self, input):
-            return 2 * super().forward(input)
-
     class Replicated(nn.parallel.DistributedDataParallel):
         __init__ = nn.Module.__init__  # Spares the test a process group.
 
-    tied, normed = stack(2, 2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
-    tied[1].weight = tied[0].weight
-    for model, error, message in [
-        (stack(2, 2).append(nn.LayerNorm(2)), ValueError, r"1.weight \(LayerNorm\), 1.bias"),
-        (nn.Sequential(Doubled(2, 2)), ValueError, r"0.weight \(Doubled\)"),
-        (Replicated(), ValueError, "replicas would drift apart"),
-        (normed, ValueError, "parametrizations.weight.original0"),
-        (tied, ValueError, "1.weight is tied to 0.weight"),
-        (stack(2, 2).requires_grad_(False), ValueError, "no nn.Linear layer"),
-        (stack(2, 2).half(), TypeError, "0.weight has dtype torch.float16"),
-        (stack(2, 2).parameters(), TypeError, "not its parameters"),
+    for model, keywords, error, message in [
+        (Replicated(), {}, ValueError, "replicas would drift apart"),
+        (stack(2, 2).requires_grad_(False), {}, ValueError, "no nn.Linear layer"),
+        (nn.LayerNorm(2), {}, ValueError, "no nn.Linear layer"),
+        (stack(2, 2).half(), {}, TypeError, "0.weight has dtype torch.float16"),
+        (stack(2, 2).parameters(), {}, TypeError, "not its parameters"),
+        (stack(2, 2), {"adam_lr": -1}, ValueError, "adam_lr must be"),
+        (stack(2, 2), {"adam_params": stack(2, 2)}, TypeError, "iterable of parameters"),
     ]:
         with pytest.raises(error, match=message):
-            KBFGS(model, lr=0.1)
+            KBFGS(model, lr=0.1, **keywords)
 
 
 def test_passes_that_cannot_be_followed_are_refused_by_name():
@@ -404,7 +397,10 @@ def test_passes_that_cannot_be_followed_are_refused_by_name():
         (lambda model, _: model[1].bias.requires_grad_(False), "1.bias has no gradient"),
         (lambda model, _: model.double(), "layer '1' has changed its device, dtype or shape"),
         (lambda _, it: it.param_groups[0].update(damping=3), "damping must be"),
-        (lambda _, it: it.add_param_group({"params": [torch.ones(1)]}), "one parameter group"),
+        (
+            lambda _, it: it.add_param_group({"params": [torch.ones(1)]}),
+            "takes its parameter groups",
+        ),
     ],
 )
 def test_later_changes_that_cannot_be_followed_are_refused(change, message):

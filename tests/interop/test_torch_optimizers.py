@@ -206,27 +206,32 @@ def test_clipping_spans_the_groups_and_leaves_the_gradients_alone():
 def test_a_skipped_step_makes_no_state_and_bumps_no_version(name):
     param = torch.ones(2)
     optimizer = getattr(ours, name)([param], skip_nonfinite=True)
-    param.grad = torch.tensor([1.0, torch.inf])
+    before, param.grad = repr(optimizer.state), torch.tensor([1.0, torch.inf])
     optimizer.step()
-    assert (optimizer.last_step.applied, len(optimizer.state), param._version) == (False, 0, 0)
+    assert (optimizer.last_step.applied, repr(optimizer.state), param._version) == (
+        False,
+        before,
+        0,
+    )
     param.grad = torch.ones(2)
     optimizer.step()
     assert (optimizer.last_step.applied, param._version) == (True, 1)
 
 
-@every_class
-@pytest.mark.parametrize("fault", ["sparse", "float16", "bfloat16"])
-def test_sparse_gradients_and_half_precision_are_refused_by_name(name, fault):
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [*itertools.product(CLASS_NAMES, ["sparse", "complex64"]), ("YellowFin", "bfloat16")],
+)
+def test_what_cannot_be_stepped_is_refused_by_name(name, fault):
     good, bad = torch.ones(2), torch.ones(2, dtype=getattr(torch, fault.replace("sparse", "float")))
     optimizer = getattr(ours, name)([("good", good), ("bad", bad)])
     good.grad = torch.ones(2)
     optimizer.step()
-    before = good.clone()
+    before = repr((good, optimizer.state))
     bad.grad = torch.ones(2).to_sparse() if fault == "sparse" else torch.ones_like(bad)
     with pytest.raises(TypeError, match=f"parameter 'bad' .*{fault}"):
         optimizer.step()
-    assert torch.equal(good, before)
-    assert bad not in optimizer.state
+    assert repr((good, optimizer.state)) == before
 
 
 def test_bad_settings_are_refused_wherever_they_come_from():
@@ -254,6 +259,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         ValueError, match=r"exp_avg of parameter 3 of group 0 must have shape \(2,\)"
     ):
         optimizer.load_state_dict(misshapen)
+    misshapen["state"][3] = before["state"][3]
     del misshapen["state"][0]["step"]
     with pytest.raises(ValueError, match="parameter 0 of group 0 has no step count"):
         optimizer.load_state_dict(misshapen)
@@ -265,7 +271,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
 @pytest.mark.parametrize("name", RULE_NAMES)
 def test_the_defaults_are_pytorchs(name):
     defaults, expected = (getattr(lib, name)([torch.ones(1)]).defaults for lib in (ours, theirs))
-    assert all(expected[key] == value for key, value in defaults.items() if key != "eps_mode")
+    assert {key: defaults[key] for key in expected} == expected
 
 
 def stepped_once(name="Adam"):

@@ -51,7 +51,7 @@ def numpy_states(folder):
 
 def torch_states():
     torch, interop = need("torch"), need("fastopt.interop.torch")
-    model = torch.nn.Linear(2, 1)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.PReLU())
 
     def closure():
         model.zero_grad()
@@ -63,6 +63,9 @@ def torch_states():
         optimizer = getattr(interop, name)(model.parameters(), **settings)
         optimizer.step(closure)
         yield optimizer.state_dict()
+    optimizer = interop.SGD(model.parameters(), momentum=0.9, moment_dtype="bfloat16")
+    optimizer.step(closure)
+    yield optimizer.state_dict()
     optimizer = interop.LBFGS(model.parameters())
     optimizer.step(closure)
     yield optimizer.state_dict()
@@ -113,7 +116,7 @@ def kind_of(state):
         return state["kind"]
     group = state["param_groups"][0]
     marks = {"alpha": "RMSprop", "momentum": "SGD", "amsgrad": "Adam", "betas": "Lion"}
-    marks["history_size"] = "LBFGS"
+    marks |= {"history_size": "LBFGS", "tuner": "YellowFin", "damping": "KBFGS"}
     return "torch." + next((kind for key, kind in marks.items() if key in group), "Adagrad")
 
 

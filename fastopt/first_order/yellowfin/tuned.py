@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fastopt._checks import NonFiniteError
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Guard, Slot, StepInfo, Tensors
+from fastopt.first_order.tensors import Guard, PendingStep, Slot, StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuner import Measurement, TunerSettings, Tuning, tune
 from fastopt_kernels.arrays import LARGEST
 from fastopt_kernels.formulas import first_order as formulas
@@ -61,7 +61,12 @@ class Tuned:
         self._guard = Guard({**arguments, "max_grad_norm": None})
 
     def _tuned_step(
-        self, tensors: Tensors, grads: list[Any], resting: list[int], factors: list[float]
+        self,
+        tensors: Tensors,
+        grads: list[Any],
+        resting: list[int],
+        factors: list[float],
+        measure: Callable[[PendingStep], Measurement] | None = None,
     ) -> StepInfo:
         """One read-only pass to measure, and one pass to step.
 
@@ -71,19 +76,24 @@ class Tuned:
             resting: Those that have no gradient now, but had one before. They stay where they
                 are, and count as zeros in the statistics.
             factors: What multiplies each one's learning rate.
+            measure: Takes the first pass over, where these tensors are only one process's part.
         """
         tensors.refuse_16_bit("YellowFin")
-        given = [index for index, grad in enumerate(grads) if grad is not None]
+
+        def measure_here(pending: PendingStep) -> Measurement:
+            norm, product, average_square, nonzeros = pending.measure("grad_avg")
+            given = [index for index, grad in enumerate(grads) if grad is not None]
+            size = sum(tensors.params[index].size for index in (*given, *resting))
+            return Measurement(norm, product, average_square, nonzeros / max(size, 1))
+
         keys: list[float | None] = list(factors)
         for index in resting:
             keys[index] = None
         with tensors.call() as call:
             pending = tensors.read(call, grads, measured=True, zeros=resting)
-            norm, product, average_square, nonzeros = pending.measure("grad_avg")
-            if not self._guard.admits(norm):
-                return StepInfo(False, norm)
-            size = sum(tensors.params[index].size for index in (*given, *resting))
-            measured = Measurement(norm, product, average_square, nonzeros / max(size, 1))
+            measured = (measure or measure_here)(pending)
+            if not self._guard.admits(measured.norm):
+                return StepInfo(False, measured.norm)
             tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
 
             def coefficients(factor: float | None, dtype: np.dtype[Any]) -> Coefficients:
@@ -98,7 +108,7 @@ class Tuned:
 
             pending.apply(keys, coefficients, grad_scale)
         self._tuning = tuning
-        return StepInfo(True, norm)
+        return StepInfo(True, measured.norm)
 
     def _tuner_state(self) -> dict[str, Any]:
         return {"settings": self._settings.as_dict(), "tuning": self._tuning.state_dict()}

@@ -3,47 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
+from fastopt.first_order.tensors import Guard, Slot, StepInfo
+from fastopt.interop.torch.members import Group, Member, Members, State, States, labels_of
+from fastopt.interop.torch.saved import checked_copy, copy_like, portable, with_tensors
+from fastopt.interop.torch.step_counts import new_count
 
-Group = dict[str, Any]
-States = dict[torch.Tensor, dict[str, Any]]
-
-
-class Members(NamedTuple):
-    """The parameters that have a gradient or a state, as parallel lists."""
-
-    params: list[torch.Tensor]
-    grads: list[torch.Tensor | None]
-    states: list[dict[str, Any]]
-    group_indices: list[int]
-    slots: list[torch.Tensor]  # All the tensors in their states that a step writes.
-    unsaved_states: States  # New ones, kept only if the step applies.
+GradientOf = Callable[[torch.Tensor], torch.Tensor | None]
+_OWN_GRADIENT = attrgetter("grad")
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Keeps its state in PyTorch's usual places, and checked views of it between steps.
+    """Keeps all its state in `state` and `param_groups`, and checked views of it between steps.
 
     Attributes:
         last_step: The `StepInfo` of the latest step, since `step` returns the closure's loss.
     """
 
+    _FIRST_GROUP: ClassVar = 0  # Those before it are a subclass's own to step.
+    _STATE_FROM_THE_START: ClassVar = False
+    _STEPS_WITHOUT_GRADIENT: ClassVar = False  # Whether a parameter with state always takes part.
     _guard: Guard
-    _counts_steps = False
+    _members: Members | None = None
     last_step: StepInfo | None = None
-    _tensors: Tensors | None = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._lock = StepLock()
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
+        if shared := [name for name in Guard.SETTINGS if name in param_group]:
+            raise ValueError(f"{shared[0]} covers all groups; pass it to the optimizer")
+        slots = self._slots(self._checked_group({**self.defaults, **param_group}))
+        super().add_param_group(param_group)
+        if self._STATE_FROM_THE_START:
+            labels = labels_of(self.param_groups)[-1]
+            for param, label in zip(param_group["params"], labels, strict=True):
+                if param.is_floating_point() and not torch.nn.parameter.is_lazy(param):
+                    self.state[param].update(self._new_entries(label, param, param_group, slots))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step every parameter that has a gradient, and return what the closure returns, if any."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_members(_OWN_GRADIENT)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state in PyTorch's format. As there, it refers to the live tensors."""
+        with self._lock, self.register_state_dict_post_hook(type(self)._finish_saved, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of a state dict: ours, our PyTorch namesake's, or one from `load_state`.
+
+        Settings and shapes are checked after any pre-hooks have run, and before anything changes.
+        """
+        states: States = {}
+
+        def check(_: object, hooked: dict[str, Any]) -> dict[str, Any]:
+            saved = SavedFields(hooked, name="state_dict")
+            groups = self._loaded_groups(saved)
+            states.update(self._loaded_states(saved, groups))
+            return {"state": {}, "param_groups": groups}  # PyTorch would cast the states.
+
+        SavedFields(state_dict, name="state_dict")
+        with (
+            self._lock,
+            uninterrupted(),
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(lambda _: self._adopt(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_guard": self._guard, "_lock": self._lock}
+
+    # What a subclass says about its rule.
 
     def _checked_group(self, group: Mapping[str, Any]) -> Any:
         """A group's settings, which a scheduler may have changed, or a refusal."""
@@ -53,175 +100,120 @@ class FusedOptimizer(torch.optim.Optimizer):
         """What a group with these settings keeps beside each parameter."""
         raise NotImplementedError
 
-    def _apply(self, tensors: Tensors, members: Members, settings: list[Any]) -> StepInfo:
-        """Step the members, and count the step in their states if it was applied."""
+    def _slot_dtype(self, label: str, param: torch.Tensor, group: Group) -> torch.dtype:
+        return param.dtype
+
+    def _counts_steps(self, param: torch.Tensor, group: Group) -> bool:
+        """Whether this parameter's state has a "step"."""
+        return False
+
+    def _apply(self, members: Members, grads: list[Any], settings: list[Any]) -> StepInfo:
+        """Step the members, whose gradients are local and may be None."""
         raise NotImplementedError
 
-    def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            if shared := [name for name in Guard.SETTINGS if name in param_group]:
-                raise ValueError(f"{shared[0]} covers all groups; pass it to the optimizer")
-            self._checked_group({**self.defaults, **param_group})
-        super().add_param_group(param_group)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Step every parameter that has a gradient, and return what the closure returns, if any."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._step_members()
-        return loss
+    # The step.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Tracing would reach into Numba.
-    def _step_members(self) -> None:
+    def _step_members(self, gradient_of: GradientOf) -> None:
         with self._lock, uninterrupted():
-            settings = [self._checked_group(group) for group in self.param_groups]
-            members = self._gather(settings)
+            groups = self.param_groups[self._FIRST_GROUP :]
+            settings = list(map(self._checked_group, groups))
+            members = self._current_members(groups, list(map(self._slots, settings)), gradient_of)
+            grads = list(map(gradient_of, members.params)) if members else []
             info = StepInfo(False, None)
-            if any(grad is not None for grad in members.grads):
-                written = members.params + members.slots
-                if self._tensors is None or not self._tensors.snapshot.holds(written):
-                    self._tensors = Tensors(self._entries(members, settings), members.slots)
-                info = self._apply(self._tensors, members, settings)
-            if info.applied:
-                self.state.update(members.unsaved_states)
+            if members and any(grad is not None for grad in grads):
+                if members.shards:
+                    grads = members.shards.local_gradients(grads)
+                info = self._apply(members, grads, settings)
+                if info.applied and not members.is_adopted:
+                    members.adopt(groups, self.state)
+                    self._members = members
             self.last_step = info
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a state dict: ours, our PyTorch namesake's, or one from `load_state`.
+    def _current_members(
+        self, groups: list[Group], slots: list[Sequence[Slot]], gradient_of: GradientOf
+    ) -> Members | None:
+        """Those of the last step if they will serve. None if no parameter takes part."""
+        staying = set()  # So that gradients that come and go do not cause checks at every step.
+        if self._members and self._members.hold(groups, slots, self.state):
+            if all(gradient_of(param) is None for param in self._members.outsiders):
+                return self._members
+            staying = set(self._members.params)
+        self._members, chosen = None, []
+        labels = labels_of(self.param_groups)
+        number = sum(map(len, labels[: self._FIRST_GROUP]))
+        for index, group in enumerate(groups):
+            for param, label in zip(
+                group["params"], labels[self._FIRST_GROUP + index], strict=True
+            ):
+                state = self.state.get(param, {})
+                stays = param in staying or (state and self._STEPS_WITHOUT_GRADIENT)
+                if stays or gradient_of(param) is not None:
+                    new = self._new_entries(label, param, group, slots[index])
+                    chosen.append(Member(param, label, number, index, state | new, frozenset(new)))
+                number += 1
+        return Members(chosen, groups, slots) if chosen else None
 
-        Unlike PyTorch's own, it checks settings and shapes before it changes anything.
-        """
-        saved = SavedFields(state_dict, name="state_dict")
-        states = {
-            key: {name: _as_tensor(value) for name, value in entries.items()}
-            for key, entries in saved.section("state").entries.items()
-        }
-        with self._lock:
-            super().load_state_dict(
-                {**state_dict, "state": states, "param_groups": saved["param_groups"]}
-            )
+    def _new_entries(
+        self, label: str, param: torch.Tensor, group: Group, slots: Sequence[Slot]
+    ) -> State:
+        """What a parameter's state lacks for a step."""
+        state, new = self.state.get(param, {}), {}
+        is_counted = "step" in state or self._counts_steps(param, group)
+        if is_counted and not isinstance(state.get("step"), torch.Tensor):
+            new["step"] = new_count(label, state.get("step", 0))
+        dtype = self._slot_dtype(label, param, group)
+        is_unused = self._STATE_FROM_THE_START and not state.get("step")
+        for slot in slots:
+            if (kept := state.get(slot.key)) is None:
+                new[slot.key] = torch.zeros_like(param, dtype=dtype).add_(slot.start)
+            elif is_unused and _form(kept, kept.dtype) != _form(param, dtype):
+                new[slot.key] = copy_like(param, kept, dtype)  # The model was moved or cast since.
+        return new
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_guard": self._guard, "_lock": self._lock}
+    # Saving and loading.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Check and copy the state that `load_state_dict`, or unpickling, is about to install."""
-        for group_index, group in enumerate(state["param_groups"]):
-            slots = self._slots(self._checked_loaded_group(group))
-            for position, param in enumerate(group["params"]):
-                if entries := state["state"].get(param):
-                    label = _label(group, group_index, position)
-                    if self._counts_steps and "step" not in entries:
-                        raise ValueError(f"the loaded state of {label} has no step count")
-                    state["state"][param] = _checked_copy(label, param, entries, slots)
-        super().__setstate__(state)
-        self._tensors = None
+    def _finish_saved(self, saved: dict[str, Any]) -> None:
+        for group in saved["param_groups"][self._FIRST_GROUP :]:
+            slots = self._slots(self._checked_group(group))
+            for index in saved["state"].keys() & group["params"]:
+                saved["state"][index] = portable(saved["state"][index], slots)
 
-    def _checked_loaded_group(self, group: Group) -> Any:
-        try:
-            return self._checked_group(group)
-        except KeyError as missing:
-            raise ValueError(
-                f"the loaded parameter groups have no {missing}, so they are not those of "
-                f"{type(self).__name__}"
-            ) from None
+    def _loaded_groups(self, saved: SavedFields) -> list[Group]:
+        """Copies of the saved groups, with what older ones lack. They are not checked yet."""
+        sections = saved.sections("param_groups", len(self.param_groups))
+        groups = [with_tensors(section.entries) for section in sections]
+        for section, own in zip(sections, self.param_groups, strict=True):
+            if len(section["params"]) != len(own["params"]):
+                raise ValueError(
+                    f"{section.name} has {len(section['params'])} parameters, which doesn't match "
+                    f"the size of this optimizer's group, {len(own['params'])}"
+                )
+        return groups
 
-    def _gather(self, settings: list[Any]) -> Members:
-        members = Members([], [], [], [], [], {})
-        for index, group in enumerate(self.param_groups):
-            slots, params = self._slots(settings[index]), group["params"]
-            states: list[Any] = list(map(self.state.get, params))
-            kept = _slot_tensors(states, slots)
-            if kept is None:
-                params, states = _members_among(params, states, slots, members.unsaved_states)
-                kept = _slot_tensors(states, slots)
-            members.slots.extend(kept or ())
-            members.params.extend(params)
-            members.grads.extend([param.grad for param in params])
-            members.states.extend(states)
-            members.group_indices.extend([index] * len(params))
-        return members
+    def _loaded_states(self, saved: SavedFields, groups: list[Group]) -> States:
+        """Check the groups, and copy each parameter's state. Other entries pass as they are."""
+        entries, states = dict(saved.section("state").entries), {}
+        each = zip(groups, self.param_groups, labels_of(self.param_groups), strict=True)
+        for group, own, labels in list(each)[self._FIRST_GROUP :]:
+            try:
+                slots = self._slots(self._checked_group(group))
+            except KeyError as missing:
+                raise ValueError(
+                    f"the loaded parameter groups have no {missing}, so they are not those of "
+                    f"{type(self).__name__}"
+                ) from None
+            for key, param, label in zip(group["params"], own["params"], labels, strict=True):
+                if state := entries.pop(key, None):
+                    dtype = self._slot_dtype(label, param, group)
+                    states[param] = checked_copy(label, param, state, slots, dtype)
+        return entries | states
 
-    def _entries(self, members: Members, settings: list[Any]) -> list[Entry]:
-        labels = {
-            param: _label(group, group_index, position)
-            for group_index, group in enumerate(self.param_groups)
-            for position, param in enumerate(group["params"])
-        }
-        return [
-            Entry(
-                param,
-                {slot.key: state[slot.key] for slot in self._slots(settings[index])},
-                labels[param],
-                f"the gradient of {labels[param]}",
-            )
-            for param, state, index in zip(
-                members.params, members.states, members.group_indices, strict=True
-            )
-        ]
-
-
-def outgrown_key(slot_key: str, like: torch.Tensor) -> str:
-    """Where a state dict keeps sums in our own form, whose scale depends on the dtype."""
-    return f"{slot_key}_outgrown_float{8 * like.itemsize}"
-
-
-def _members_among(
-    params: list[torch.Tensor], states: list[Any], slots: Sequence[Slot], unsaved: States
-) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
-    """Those with all their slots, and those with a gradient, which are given what they lack."""
-    keys, members, their_states = {slot.key for slot in slots}, [], []
-    for param, state in zip(params, states, strict=True):
-        if state is None or not state.keys() >= keys:
-            if param.grad is None:
-                continue
-            fresh = {slot.key: torch.zeros_like(param).add_(slot.start) for slot in slots}
-            state = unsaved[param] = fresh | (state or {})
-        members.append(param)
-        their_states.append(state)
-    return members, their_states
+    def _adopt(self, states: States) -> None:
+        """Finish a load, before any post-hooks run."""
+        self.state.update(states)
+        self._members = None
 
 
-def _slot_tensors(states: list[Any], slots: Sequence[Slot]) -> list[torch.Tensor] | None:
-    """None if a parameter has no state, or lacks a slot."""
-    try:
-        return None if None in states else [state[s.key] for s in slots for state in states]
-    except KeyError:
-        return None
-
-
-def _label(group: Group, group_index: int, position: int) -> str:
-    if "param_names" in group:
-        return f"parameter {group['param_names'][position]!r}"
-    return f"parameter {position} of group {group_index}"
-
-
-def _as_tensor(value: object) -> object:
-    return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
-
-
-def _checked_copy(
-    label: str, param: torch.Tensor, entries: Mapping[str, Any], slots: Sequence[Slot]
-) -> dict[str, Any]:
-    """One parameter's loaded state, in memory of its own, laid out as the parameter is."""
-    state = {name: value for name, value in entries.items() if value is not None}
-    if "step" in state:
-        step = _checks.number(f"the step of {label}", state["step"], at_least=0)
-        state["step"] = int(step)
-    if not state:
-        return state
-    for name in (slot.key for slot in slots):
-        value = state.get(name)
-        if not isinstance(value, torch.Tensor) or value.shape != param.shape:
-            found = (
-                f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-            )
-            raise ValueError(
-                f"the loaded {name} of {label} must have shape {tuple(param.shape)}; got {found}"
-            )
-        if (outgrown := state.pop(outgrown_key(name, param), None)) is not None:
-            value = outgrown.where(value.isinf(), value)
-        state[name] = torch.empty_like(param.detach()).copy_(value.detach())
-    return state
+def _form(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[object, ...]:
+    return dtype, tensor.device, tensor.is_contiguous()

@@ -1,4 +1,4 @@
-"""K-BFGS and K-BFGS(L) for PyTorch models made of linear layers."""
+"""K-BFGS and K-BFGS(L) for the linear layers of a PyTorch model, with Adam for the rest."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,28 +9,42 @@ import torch
 from torch import nn
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.adam import AdamRule, plain_adam
+from fastopt.first_order.tensors import Guard
+from fastopt.interop.torch.base import FusedOptimizer
 from fastopt.interop.torch.kbfgs_hooks import LayerHooks
 from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights
+from fastopt.interop.torch.members import Group, States
+from fastopt.interop.torch.rule_optimizer import RuleOptimizer
+from fastopt.interop.torch.step_counts import as_number, new_count
 from fastopt.kbfgs.engine import Engine
 from fastopt.kbfgs.passes import LayerPass
 from fastopt.kbfgs.recurrence import FirstPass
 from fastopt.kbfgs.settings import Rates, checked_rates
-from fastopt.kbfgs.state import UpdateCounts
+from fastopt.kbfgs.state import LayerState, UpdateCounts
+
+Gradients = dict[torch.Tensor, torch.Tensor | None]
 
 
-class KBFGS(torch.optim.Optimizer):
-    """`fastopt.KBFGS` for a model, with hooks that gather what it needs from every `nn.Linear`.
+class KBFGS(RuleOptimizer):
+    """`fastopt.KBFGS` for a model's `nn.Linear` layers, and Adam for its other parameters.
 
-    The hooks exist only while a pass runs, so the model may be evaluated, copied or saved between
-    steps. A layer that gets no gradient sits that step out. `lr`, `damping` and `weight_decay` are
-    in the one parameter group, where a scheduler may change them.
+    Hooks gather what K-BFGS needs. They exist only while a pass runs, so the model may be
+    evaluated, copied or saved between steps. A layer that gets no gradient sits that step out.
+
+    The first parameter group has the linear layers, with `lr`, `damping` and `weight_decay`. Any
+    other parameters make a second, with Adam's settings. A scheduler may change both.
 
     Args:
-        model: Its trainable parameters must all be weights or biases of `nn.Linear` layers, and
-            each layer may be called once in a pass. Frozen parameters may be of any kind.
+        model: Adam takes its convolutions, norms, embeddings and attention, and any linear layer
+            that is tied to another, is reparametrized, or has a `forward` of its own.
         lr: The learning rate. See `fastopt.KBFGS` for this, the other keywords and the recurrence.
+        adam_lr: Adam's learning rate.
+        adam_params: More parameters for Adam: those of a linear layer that is called twice in a
+            pass, or whose weight is used without calling it, and any outside the model.
 
     Example:
         >>> import torch
@@ -49,6 +63,11 @@ class KBFGS(torch.optim.Optimizer):
         (2.0, 1.0)
     """
 
+    _rule_type = AdamRule
+    _FIRST_GROUP = 1
+    _STATE_FROM_THE_START = True
+    _step_supports_amp_scaling = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -60,19 +79,31 @@ class KBFGS(torch.optim.Optimizer):
         input_memory: int | None = None,
         full_batch: bool = False,
         dtype: torch.dtype | None = None,
+        adam_lr: float = 1e-3,
+        adam_params: Iterable[torch.Tensor] = (),
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"model must be an nn.Module, not its parameters; got {type(model).__name__}"
             )
-        lr, damping, weight_decay = checked_rates(lr, damping, weight_decay)
-        self._model, self._layers = model, trained_layers(model)
+        rates = _rates({"lr": lr, "damping": damping, "weight_decay": weight_decay})._asdict()
+        adam_lr = _checks.number("adam_lr", as_number(adam_lr), at_least=0)
+        chosen = dict.fromkeys(_parameters("adam_params", adam_params))
+        self._model, self._layers = model, trained_layers(model, chosen)
         if not self._layers:
-            raise ValueError("model has no nn.Linear layer with a trainable parameter")
+            raise ValueError("model has no nn.Linear layer that K-BFGS can train; use Adam")
         weights = [trained_weights(*item) for item in self._layers.items()]
         self._engine = Engine(weights, memory, input_memory, full_batch, dtype)
-        tensors = [tensor for layer in weights for tensor in layer.arrays.values()]
-        super().__init__(tensors, {"lr": lr, "damping": damping, "weight_decay": weight_decay})
+        linear = dict.fromkeys(tensor for layer in weights for tensor in layer.arrays.values())
+        trainable = dict.fromkeys(p for p in model.parameters() if p.requires_grad) | chosen
+        groups = [{"params": list(linear), **rates, **self._engine.settings.saved()}]
+        if others := [parameter for parameter in trainable if parameter not in linear]:
+            adam = plain_adam((0.9, 0.999), 1e-8, "corrected", maximize=False)
+            groups.append({"params": others, "lr": adam_lr, **adam.as_dict()})
+        self._guard = Guard({"max_grad_norm": None, "skip_nonfinite": True})
+        FusedOptimizer.__init__(self, groups, {})
+        self.defaults = rates  # Only now, or Adam's group would be given them.
+        self._publish_layers()
 
     @property
     def counts(self) -> dict[str, UpdateCounts]:
@@ -88,7 +119,8 @@ class KBFGS(torch.optim.Optimizer):
                 list of its positional arguments. Leave the targets out.
         """
         self._refuse_new_parameters()
-        with self._engine.lock:
+        with self._lock:
+            self._follow_layers()
             self._engine.warm_start(partial(self._run_batches, input_batches))
 
     def step(self, closure: Callable[[], Any], *, generators: Iterable[Any] = ()) -> Any:  # type: ignore[override]
@@ -110,35 +142,96 @@ class KBFGS(torch.optim.Optimizer):
         _checks.function("closure", closure)
         self._refuse_new_parameters()
         rates = _rates(self.param_groups[0])
-        with self._engine.lock:
+        self._engine.require_settings(SavedFields(self.param_groups[0], name="param_groups[0]"))
+        first_gradients: Gradients = {}
+        with self._lock:
+            self._follow_layers()
             steps, buffers = self._engine.steps, SavedBuffers(self._model)
+            run_pass = partial(self._run_pass, closure, first_gradients)
             try:
-                return self._engine.step(partial(self._run_pass, closure), rates, generators)
+                step_others = partial(self._step_adam, first_gradients)
+                return self._engine.step(run_pass, rates, generators, step_others)
             finally:
                 if self._engine.steps == steps:
                     buffers.restore()
+                self._publish_layers()
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
+        if self.defaults:
+            raise ValueError("KBFGS takes its parameter groups from the model and adam_params")
         if self.param_groups:
-            raise ValueError("KBFGS has one parameter group, which it takes from the model")
-        super().add_param_group(param_group)
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings and the state, for `torch.save` or `fastopt.save_state`."""
-        with self._engine.lock, self._engine.call() as call:
-            curvature = _converted(self._engine.state_dict(), call.result)
-        return {**super().state_dict(), "kind": "torch.KBFGS", "curvature": curvature}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a state that was saved with the same shapes, memories, mode and dtype."""
-        saved = SavedFields(state_dict, "torch.KBFGS", "state_dict")
-        _rates(saved.sections("param_groups", 1)[0])
-        with self._engine.lock, self._engine.loading(saved.section("curvature")):
-            super().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
+            super().add_param_group(param_group)
+        else:
+            torch.optim.Optimizer.add_param_group(self, param_group)
 
     def __getstate__(self) -> dict[str, Any]:
         ours = ("_model", "_layers", "_engine")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
+
+    def _step_adam(self, gradients: Gradients) -> bool:
+        """Whether anything moved. It comes last, so that it never has to be undone."""
+        if all(gradient is None for gradient in gradients.values()):
+            return False
+        self._step_members(gradients.get)
+        if not (self.last_step and self.last_step.applied):
+            raise _checks.NonFiniteError(
+                "a gradient of Adam's parameters is infinite or NaN in the first pass; "
+                "the weights and the optimizer's state are unchanged"
+            )
+        return True
+
+    def _first_params(self) -> list[torch.Tensor]:
+        """Each layer's first trained parameter, whose state holds the layer's curvature."""
+        return [next(iter(layer.weights.arrays.values())) for layer in self._engine.layers]
+
+    def _publish_layers(self) -> None:
+        with uninterrupted():
+            for layer, first in zip(self._engine.layers, self._first_params(), strict=True):
+                self.state[first]["curvature"] = layer.state
+                for name, param in layer.weights.arrays.items():
+                    if "step" not in self.state[param]:
+                        self.state[param]["step"] = new_count(name)
+                    self.state[param]["step"].fill_(layer.state.counts.steps)
+
+    def _follow_layers(self) -> None:
+        """Take the curvature from `state`, where it may have been loaded or cleared."""
+        self._engine.adopt([self.state[first].get("curvature") for first in self._first_params()])
+
+    def _finish_saved(self, saved: dict[str, Any]) -> None:
+        super()._finish_saved(saved)
+        with self._engine.call() as call:
+            for index, state in saved["state"].items():
+                if isinstance(state.get("curvature"), LayerState):
+                    arrays = state["curvature"].state_dict(fixed_shapes=True)
+                    saved["state"][index] = state | {"curvature": _converted(arrays, call.result)}
+
+    def _loaded_groups(self, saved: SavedFields) -> list[Group]:
+        groups = super()._loaded_groups(saved)
+        if _is_first_release(saved):
+            groups[0] |= {key: saved["curvature"][key] for key in self._engine.settings.saved()}
+        first = SavedFields(groups[0], name="state_dict['param_groups'][0]")
+        _rates(first)
+        self._engine.require_settings(first)
+        return groups
+
+    def _loaded_states(self, saved: SavedFields, groups: list[Group]) -> States:
+        states, firsts = super()._loaded_states(saved, groups), self._first_params()
+        keys = dict(zip(self.param_groups[0]["params"], groups[0]["params"], strict=True))
+        if _is_first_release(saved):
+            sections = saved.section("curvature").sections("layers", len(firsts))
+        else:
+            sections = [
+                saved.section("state").section(keys[p]).section("curvature") for p in firsts
+            ]
+        for key in keys.values():
+            states.pop(key, None)
+        layers = zip(firsts, self._engine.read_layers(sections), strict=True)
+        return states | {first: {"curvature": state} for first, state in layers}
+
+    def _adopt(self, states: States) -> None:
+        super()._adopt(states)
+        self._follow_layers()
+        self._publish_layers()
 
     def _run_batches(self, input_batches: Iterable[Any], passes: Sequence[LayerPass]) -> None:
         for batch in input_batches:
@@ -146,7 +239,9 @@ class KBFGS(torch.optim.Optimizer):
                 self._hook(passes, cleanup)
                 self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
 
-    def _run_pass(self, closure: Callable[[], Any], passes: Sequence[LayerPass]) -> Any:
+    def _run_pass(
+        self, closure: Callable[[], Any], first_gradients: Gradients, passes: Sequence[LayerPass]
+    ) -> Any:
         self.zero_grad()  # A stale gradient would pass for one that this batch made.
         with ExitStack() as cleanup, torch.enable_grad():
             if not isinstance(passes[0], FirstPass):  # Running statistics count the batch once.
@@ -155,6 +250,9 @@ class KBFGS(torch.optim.Optimizer):
             loss = closure()
         for layer_hooks in hooks:
             layer_hooks.take_gradients()
+        if isinstance(passes[0], FirstPass):
+            for group in self.param_groups[1:]:
+                first_gradients.update({param: param.grad for param in group["params"]})
         return loss
 
     def _hook(self, passes: Sequence[LayerPass], cleanup: ExitStack) -> list[LayerHooks]:
@@ -168,7 +266,7 @@ class KBFGS(torch.optim.Optimizer):
 
     def _refuse_new_parameters(self) -> None:
         """One that was unfrozen, added or replaced would otherwise go untrained without a word."""
-        known = set(self.param_groups[0]["params"])
+        known = {param for group in self.param_groups for param in group["params"]}
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and parameter not in known:
                 raise ValueError(
@@ -178,13 +276,24 @@ class KBFGS(torch.optim.Optimizer):
 
 
 def _rates(group: Mapping[str, Any] | SavedFields) -> Rates:
-    return checked_rates(group["lr"], group["damping"], group["weight_decay"])
+    return checked_rates(*(as_number(group[key]) for key in Rates._fields))
+
+
+def _parameters(name: str, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    if isinstance(params, Iterable) and not isinstance(params, torch.Tensor):
+        listed = list(params)
+        if all(isinstance(param, torch.Tensor) for param in listed):
+            return listed
+    raise TypeError(f"{name} must be an iterable of parameters, such as layer.parameters()")
+
+
+def _is_first_release(saved: SavedFields) -> bool:
+    """That kept the curvature beside `state` and `param_groups`, where checkpoints drop it."""
+    return saved.entries.get("kind") == "torch.KBFGS"
 
 
 def _converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """A tree of dicts and lists, with each array converted."""
+    """Nested dicts, with each array converted."""
     if isinstance(tree, dict):
         return {key: _converted(value, convert) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [_converted(value, convert) for value in tree]
     return convert(tree) if is_array(tree) else tree

@@ -42,7 +42,8 @@ class LayerHooks:
         if not self._has_deltas:
             raise ValueError(
                 f"{self._weights.name} has a gradient that did not come through its output; "
-                "call the layer itself instead of using its weight or its forward method"
+                "call the layer itself, not its weight or its forward method, or pass its "
+                "parameters as adam_params"
             )
         with self._weights.call() as call:
             gradients = [
@@ -70,7 +71,7 @@ class LayerHooks:
         if self._called:
             raise ValueError(
                 f"{self._weights.name} is used twice in one pass; K-BFGS needs each layer to "
-                "be called once"
+                "be called once. Pass its parameters as adam_params"
             )
         h = args[0] if args else keywords["input"]
         self._called, self._rows = True, math.prod(h.shape[:-1])

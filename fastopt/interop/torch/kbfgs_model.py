@@ -1,37 +1,42 @@
 """What K-BFGS needs to know of a PyTorch model: its linear layers, and its buffers."""
 
+from collections import Counter
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 
 from fastopt._atomic import uninterrupted
+from fastopt.interop.torch.shards import is_distributed
 from fastopt.kbfgs.layer import LayerWeights
 
 
-def trained_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    """The linear layers that have something to train, by name. Refuse what K-BFGS cannot train."""
-    layers, owners, others = {}, dict[Tensor, str](), []
-    for layer_name, module in model.named_modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            raise ValueError(
-                "K-BFGS cannot train a DistributedDataParallel model: each process would learn "
-                "its own curvature, and the replicas would drift apart"
-            )
-        is_plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-        for role, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not parameter.requires_grad:
-                continue
-            name = _parameter_name(layer_name, role)
-            if owners.setdefault(parameter, name) != name:
-                raise ValueError(f"{name} is tied to {owners[parameter]}; K-BFGS cannot share it")
-            if isinstance(module, nn.Linear) and is_plain and role in ("weight", "bias"):
-                layers[layer_name] = module
-            else:
-                others.append(f"{name} ({type(module).__name__})")
-    if others:
-        raise ValueError(
-            "K-BFGS trains only the weights and biases of plain nn.Linear layers, but these are "
-            f"trainable too: {', '.join(others)}. Freeze them with requires_grad_(False)"
-        )
+def trained_layers(model: nn.Module, excluded: Collection[Tensor]) -> dict[str, nn.Linear]:
+    """By name, the linear layers whose own forward is all that uses their trainable parameters.
+
+    Args:
+        excluded: Parameters whose layers are left out in any case.
+    """
+    modules = dict(model.named_modules())
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in modules.values()):
+        raise _drifting("a DistributedDataParallel model")
+    if any(map(is_distributed, model.parameters())):
+        raise _drifting("DTensor parameters")
+    holders = Counter(
+        parameter
+        for module in modules.values()
+        for _, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    )
+    # Attention uses this layer's weights without calling it.
+    uncalled = {m.out_proj for m in modules.values() if isinstance(m, nn.MultiheadAttention)}
+    layers = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+            trained = {role: p for role, p in module.named_parameters() if p.requires_grad}
+            is_plain = trained.keys() <= {"weight", "bias"} and module not in uncalled
+            is_alone = all(holders[p] == 1 and p not in excluded for p in trained.values())
+            if trained and is_plain and is_alone:
+                layers[name] = module
     return layers
 
 
@@ -66,3 +71,10 @@ class SavedBuffers:
 
 def _parameter_name(layer: str, role: str) -> str:
     return f"{layer}.{role}" if layer else role
+
+
+def _drifting(what: str) -> ValueError:
+    return ValueError(
+        f"K-BFGS cannot train {what}: each process would learn its own curvature, and the "
+        "replicas would drift apart"
+    )

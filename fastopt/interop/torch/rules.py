@@ -1,127 +1,65 @@
-"""The optimizers that PyTorch has too. Their state dicts load to and from PyTorch's."""
+"""The element-wise rules. Their state dicts load to and from those of PyTorch's namesakes.
+
+Each takes its namesake's arguments, in the same order. `foreach` and `fused` select nothing, since
+every step is fused. The extra keywords are those of the class of the same name in `fastopt`.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
+import torch
 from torch.optim.optimizer import ParamsT
 
-from fastopt import _checks
-from fastopt._state.format import ADDED_LATER
+from fastopt._state.fields import SavedFields
 from fastopt.first_order import adagrad, adam
 from fastopt.first_order.lion import LionRule
 from fastopt.first_order.rmsprop import RMSpropRule
-from fastopt.first_order.rule import Rule, Slot
 from fastopt.first_order.sgd import SGDRule
-from fastopt.first_order.tensors import Guard, StepInfo, Tensors
-from fastopt.interop.torch.base import FusedOptimizer, Group, Members, outgrown_key
+from fastopt.interop.torch.members import Group
+from fastopt.interop.torch.rule_optimizer import RuleOptimizer
 
-# By kind: the settings that PyTorch's parameter groups lack, or lacked in older releases.
-_IMPLIED_BY_PYTORCH: dict[str, Group] = {
-    "SGD": {"maximize": False},
-    "Adam": {"maximize": False, "eps_mode": "corrected", "decoupled_weight_decay": False},
-    "Adagrad": {"maximize": False, "eps_mode": "outside"},
-}
-
-
-class _GroupSettings(NamedTuple):
-    lr: float
-    rule: Rule
-
-
-class RuleOptimizer(FusedOptimizer):
-    """Any element-wise rule, whose settings are the keys of each parameter group."""
-
-    _rule_type: ClassVar[type[Rule]]
-    _counts_steps = True
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._guard = Guard(arguments)
-        defaults = {"lr": arguments["lr"], **self._rule_type(arguments).as_dict()}
-        super().__init__(arguments["params"], defaults)
-
-    def state_dict(self) -> dict[str, Any]:
-        """PyTorch's format. A sum that outgrew its dtype is infinite, as it would be there.
-
-        Its true value goes in an extra entry, which only these classes read.
-        """
-        saved = super().state_dict()
-        slots = [slot for group in self.param_groups for slot in self._rule_type(group).slots()]
-        for key in {slot.key for slot in slots if slot.sums_squares}:
-            for index, state in saved["state"].items():
-                sums = state.get(key)
-                # A tensor whose storage is freed for offloading has no address.
-                if sums is not None and sums.data_ptr() and (outgrown := sums < 0).any():
-                    infinite = sums.masked_fill(outgrown, math.inf)
-                    saved["state"][index] = state | {
-                        key: infinite,
-                        outgrown_key(key, sums): sums.clone(),
-                    }
-        return saved
-
-    def _checked_group(self, group: Mapping[str, Any]) -> _GroupSettings:
-        rule = self._rule_type.of(*map(group.__getitem__, self._rule_type.SETTINGS))
-        return _GroupSettings(_checks.number("lr", group["lr"], at_least=0), rule)
-
-    def _checked_loaded_group(self, group: Group) -> Any:
-        kind = self._rule_type.KIND
-        omitted = _IMPLIED_BY_PYTORCH.get(kind, {}) | ADDED_LATER.get(kind, {}).get("settings", {})
-        group.update(omitted | group)
-        return super()._checked_loaded_group(group)
-
-    def _slots(self, settings: _GroupSettings) -> Sequence[Slot]:
-        return settings.rule.slots()
-
-    def _steps_taken(self, members: Members) -> list[int]:
-        return [state.get("step", 0) for state in members.states]
-
-    def _apply(
-        self, tensors: Tensors, members: Members, settings: list[_GroupSettings]
-    ) -> StepInfo:
-        def coefficients(key: tuple[int, int], dtype: Any) -> tuple[float, ...]:
-            (lr, rule), taken = settings[key[0]], key[1]
-            return rule.coefficients(lr, int(taken) + 1, dtype)
-
-        taken = self._steps_taken(members)
-        keys = list(zip(members.group_indices, taken, strict=True))
-        info = tensors.step(members.grads, self._guard, keys, coefficients)
-        if info.applied and self._counts_steps:
-            for state, grad, steps in zip(members.states, members.grads, taken, strict=True):
-                if grad is not None:
-                    state["step"] = steps + 1
-        return info
+Number = float | torch.Tensor  # A tensor has one element, and is read at every step.
 
 
 class SGD(RuleOptimizer):
-    """`torch.optim.SGD` on fastopt's kernels. The keywords are those of `fastopt.SGD`."""
+    """`torch.optim.SGD` on fastopt's kernels, with the extra keywords of `fastopt.SGD`."""
 
     _rule_type = SGDRule
-    _counts_steps = False  # As in PyTorch, a first step is the one that finds no buffer.
+    _IMPLIED: ClassVar = {"maximize": False, "nesterov": False}
+    _NEEDS_SAVED_STEP = False
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
+        lr: Number = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
-        weight_decay: float = 0.0,
+        weight_decay: Number = 0.0,
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals())
 
-    def _steps_taken(self, members: Members) -> list[int]:
-        new = set(map(id, members.unsaved_states))  # Hashing a tensor is slow.
-        return [0 if id(param) in new else 1 for param in members.params]
+    def _counts_steps(self, param: torch.Tensor, group: Group) -> bool:
+        """PyTorch's does not, but the rounding to 16 bits must differ from step to step."""
+        return param.itemsize == 2 or group.get("moment_dtype") in ("bfloat16", torch.bfloat16)
+
+    def _formula_step(self, taken: float, is_new: bool) -> int:
+        return 1 if is_new else 2  # As in PyTorch, a first step is one that finds no buffer.
 
 
 class Adam(RuleOptimizer):
-    """`torch.optim.Adam` on fastopt's kernels. The keywords are those of `fastopt.Adam`.
+    """`torch.optim.Adam` on fastopt's kernels, with the extra keywords of `fastopt.Adam`.
 
     Example:
         >>> import fastopt, torch
@@ -134,12 +72,18 @@ class Adam(RuleOptimizer):
     """
 
     _rule_type = adam.AdamRule
+    _IMPLIED: ClassVar = {
+        "amsgrad": False,
+        "maximize": False,
+        "eps_mode": "corrected",
+        "decoupled_weight_decay": False,
+    }
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
@@ -147,96 +91,136 @@ class Adam(RuleOptimizer):
         eps_mode: adam.EpsMode = "corrected",
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals())
 
 
 class AdamW(RuleOptimizer):
-    """`torch.optim.AdamW` on fastopt's kernels. The keywords are those of `fastopt.AdamW`."""
+    """`torch.optim.AdamW` on fastopt's kernels, with the extra keywords of `fastopt.AdamW`."""
 
     _rule_type = adam.AdamRule
+    _IMPLIED = Adam._IMPLIED
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         *,
         eps_mode: adam.EpsMode = "corrected",
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals() | {"decoupled_weight_decay": True})
 
-    def _checked_loaded_group(self, group: Group) -> Any:
-        group["decoupled_weight_decay"] = True  # As in PyTorch, whatever was saved.
-        return super()._checked_loaded_group(group)
+    def _loaded_groups(self, saved: SavedFields) -> list[Group]:
+        """As in PyTorch, the decay is decoupled whatever was saved."""
+        return [group | {"decoupled_weight_decay": True} for group in super()._loaded_groups(saved)]
 
 
 class Adagrad(RuleOptimizer):
-    """`torch.optim.Adagrad` on fastopt's kernels. The keywords are those of `fastopt.Adagrad`."""
+    """`torch.optim.Adagrad` on fastopt's kernels, with the extra keywords of `fastopt.Adagrad`."""
 
     _rule_type = adagrad.AdagradRule
+    _IMPLIED: ClassVar = {"maximize": False, "eps_mode": "outside"}
+    _STATE_FROM_THE_START = True
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-2,
+        lr: Number = 1e-2,
         lr_decay: float = 0.0,
         weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps: float | None = None,
+        foreach: bool | None = None,
         *,
         eps_mode: adagrad.EpsMode = "outside",
         maximize: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals())
 
+    def share_memory(self) -> None:
+        """Move the sums to shared memory, so that several processes can train together."""
+        for state in self.state.values():
+            if "sum" in state:
+                state["sum"].share_memory_()
+
 
 class RMSprop(RuleOptimizer):
-    """`torch.optim.RMSprop` on fastopt's kernels. The keywords are those of `fastopt.RMSprop`."""
+    """`torch.optim.RMSprop` on fastopt's kernels, with the extra keywords of `fastopt.RMSprop`."""
 
     _rule_type = RMSpropRule
+    _IMPLIED: ClassVar = {"maximize": False, "momentum": 0.0, "centered": False}
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-2,
+        lr: Number = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         momentum: float = 0.0,
         centered: bool = False,
-        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
         maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals())
 
 
 class Lion(RuleOptimizer):
-    """`fastopt.Lion` for PyTorch, with its keywords."""
+    """`fastopt.Lion` for PyTorch, which has none of its own."""
 
     _rule_type = LionRule
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        lr: Number = 1e-4,
+        betas: tuple[Number, Number] = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moment_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(locals())

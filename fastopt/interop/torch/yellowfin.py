@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
-from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Slot, StepInfo, Tensors
+from fastopt.first_order.clipping import joint_norm
+from fastopt.first_order.tensors import PendingStep, Slot, StepInfo
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
-from fastopt.first_order.yellowfin.tuner import Preset, TunerSettings
-from fastopt.interop.torch.base import FusedOptimizer, Members
+from fastopt.first_order.yellowfin.tuner import Measurement, Preset, TunerSettings
+from fastopt.interop.torch.base import FusedOptimizer
+from fastopt.interop.torch.members import Group, Members, States
+from fastopt.interop.torch.step_counts import as_number
 
 # Keys that a group written for another optimizer may hold, and that would silently do nothing.
 _NOT_APPLIED = ("weight_decay", "momentum", "nesterov", "maximize", "preset", "lr_factor")
@@ -22,9 +25,11 @@ _NOT_APPLIED = ("weight_decay", "momentum", "nesterov", "maximize", "preset", "l
 class YellowFin(Tuned, FusedOptimizer):
     """`fastopt.YellowFin`, with its keywords and its readable estimates, for PyTorch.
 
-    One tuner serves all parameter groups. A group's "lr" starts as `lr_factor` and multiplies the
-    tuned learning rate, so that LR schedulers work.
+    One tuner serves all parameter groups, and is kept in the first, as "tuner". A group's "lr"
+    starts as `lr_factor` and multiplies the tuned learning rate, so that LR schedulers work.
     """
+
+    _STEPS_WITHOUT_GRADIENT = True
 
     def __init__(
         self,
@@ -49,29 +54,58 @@ class YellowFin(Tuned, FusedOptimizer):
         self._start_tuner(locals())
         super().__init__(params, {"lr": _checks.number("lr_factor", lr_factor, at_least=0)})
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "kind": "torch.YellowFin", **self._tuner_state()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        tuner = self._read_tuner_state(SavedFields(state_dict, "torch.YellowFin", "state_dict"))
-        with self._lock, uninterrupted():
-            super().load_state_dict(state_dict)
-            self._settings, self._tuning = tuner
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self._publish_tuner()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_settings": self._settings, "_tuning": self._tuning}
+        ours = ("_settings", "_tuning", "_published")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
     def _checked_group(self, group: Mapping[str, Any]) -> float:
         if shared := [name for name in TunerSettings.SETTINGS if name in group]:
             raise ValueError(f"{shared[0]} cannot be set for a group, since one tuner serves all")
         if ignored := [name for name in _NOT_APPLIED if group.get(name)]:
             raise ValueError(f"a group sets {ignored[0]}, which YellowFin does not apply to groups")
-        return _checks.number("lr", group["lr"], at_least=0)
+        return _checks.number("lr", as_number(group["lr"]), at_least=0)
 
     def _slots(self, settings: float) -> Sequence[Slot]:
         return SLOTS
 
-    def _apply(self, tensors: Tensors, members: Members, settings: list[float]) -> StepInfo:
-        resting = [index for index, grad in enumerate(members.grads) if grad is None]
+    def _apply(self, members: Members, grads: list[Any], settings: list[float]) -> StepInfo:
+        def measure_over_processes(pending: PendingStep) -> Measurement:
+            assert members.shards
+            rows = members.shards.gather(partial(pending.measure, "grad_avg"))
+            norms, products, squares, nonzeros = zip(*rows, strict=True)
+            density = sum(nonzeros) / max(sum(param.numel() for param in members.params), 1)
+            return Measurement(joint_norm(norms), sum(products), sum(squares), density)
+
+        self._follow_tuner()
+        resting = [index for index, grad in enumerate(grads) if grad is None]
         factors = [settings[index] for index in members.group_indices]
-        return self._tuned_step(tensors, members.grads, resting, factors)
+        measure = measure_over_processes if members.shards else None
+        info = self._tuned_step(members.tensors, grads, resting, factors, measure)
+        self._publish_tuner()
+        return info
+
+    def _loaded_groups(self, saved: SavedFields) -> list[Group]:
+        groups = super()._loaded_groups(saved)
+        if saved.entries.get("kind") == "torch.YellowFin":  # The first release's layout.
+            groups[0]["tuner"] = {key: saved[key] for key in ("settings", "tuning")}
+        self._read_tuner_state(SavedFields(groups[0], name="param_groups[0]").section("tuner"))
+        return groups
+
+    def _adopt(self, states: States) -> None:
+        super()._adopt(states)
+        self._follow_tuner()
+
+    def _publish_tuner(self) -> None:
+        self._published = self.param_groups[0]["tuner"] = self._tuner_state()
+
+    def _follow_tuner(self) -> None:
+        """Take on a tuner that was put in the first group since our last step."""
+        tuner = self.param_groups[0].get("tuner", self._published)
+        if tuner is not self._published:
+            saved = SavedFields(tuner, name="param_groups[0]['tuner']")
+            self._settings, self._tuning = self._read_tuner_state(saved)
+            self._published = tuner

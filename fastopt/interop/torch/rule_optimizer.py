@@ -1,0 +1,170 @@
+"""Any element-wise rule as a PyTorch optimizer, whose settings are the keys of each group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fastopt import _checks
+from fastopt._state.fields import SavedFields
+from fastopt._state.format import ADDED_LATER
+from fastopt.first_order.clipping import joint_norm
+from fastopt.first_order.rule import Coefficients, Rule, Slot
+from fastopt.first_order.storage import Storage
+from fastopt.first_order.tensors import Guard, PendingStep, StepInfo
+from fastopt.interop.torch.base import FusedOptimizer, GradientOf
+from fastopt.interop.torch.members import Group, Members, States, labels_of
+from fastopt.interop.torch.step_counts import as_number
+
+# PyTorch's choices of an implementation. There is only one here, and it has neither ability.
+_UNSUPPORTED = {"capturable": False, "differentiable": False}
+IMPLEMENTATION = {"foreach": None, "fused": None, **_UNSUPPORTED}
+_CONSTANTS = frozenset({float, int, bool, str})
+
+
+class GroupSettings(NamedTuple):
+    lr: float
+    rule: Rule
+    group: Mapping[str, Any]
+
+
+StepKey = tuple[int, float, bool]  # A parameter's group, its steps so far, and if a slot is new.
+
+
+class RuleOptimizer(FusedOptimizer):
+    """Steps each group by `_rule_type`, with that group's settings."""
+
+    _rule_type: ClassVar[type[Rule]]
+    _IMPLIED: ClassVar[Group] = {}  # The settings that PyTorch's groups lack, or once lacked.
+    _NEEDS_SAVED_STEP: ClassVar = True
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._guard = Guard(arguments)
+        super().__init__(arguments["params"], self._defaults(arguments))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, `GradScaler` sets `grad_scale` and `found_inf` instead of unscaling."""
+        return self.defaults.get("fused") is not False
+
+    def _defaults(self, arguments: Mapping[str, Any]) -> Group:
+        """The checked settings. Tensors stay, since the caller or a scheduler may fill them."""
+        lr, rule, _ = self._checked_group(arguments)
+        defaults = {"lr": lr, **rule.as_dict()}
+        for key in defaults:
+            given = arguments[key]
+            if isinstance(given, torch.Tensor):
+                defaults[key] = given
+            elif isinstance(given, (tuple, list)) and any(map(torch.is_tensor, given)):
+                defaults[key] = tuple(it.squeeze() if torch.is_tensor(it) else it for it in given)
+        implementation = {key: arguments[key] for key in IMPLEMENTATION}
+        return defaults | Storage(arguments).as_dict() | implementation
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            param_group.update(
+                Storage({**Storage.DEFAULTS, **self.defaults, **param_group}).as_dict()
+            )
+        super().add_param_group(param_group)
+
+    def _checked_group(self, group: Mapping[str, Any]) -> GroupSettings:
+        for key in _UNSUPPORTED:
+            if group.get(key):
+                raise ValueError(f"{key}=True is not supported; use torch.optim for that")
+        rule = self._rule_type.of(*[_plain(key, group[key]) for key in self._rule_type.SETTINGS])
+        lr = _checks.number("lr", _plain("lr", group["lr"]), at_least=0)
+        return GroupSettings(lr, rule, group)
+
+    def _slots(self, settings: GroupSettings) -> Sequence[Slot]:
+        return settings.rule.slots()
+
+    def _slot_dtype(self, label: str, param: torch.Tensor, group: Group) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, _storage(group).slot_dtype(label, param.dtype))
+        return dtype
+
+    def _counts_steps(self, param: torch.Tensor, group: Group) -> bool:
+        return True
+
+    def _formula_step(self, taken: float, is_new: bool) -> int:
+        """The step number that the rule is given."""
+        return int(taken) + 1
+
+    def _step_members(self, gradient_of: GradientOf) -> None:
+        try:
+            super()._step_members(gradient_of)
+        except BaseException:
+            # `GradScaler` removes these only after a success, and its next step would use them.
+            if vars(self).pop("found_inf", None) is not None:
+                vars(self).pop("grad_scale", None)
+            raise
+
+    def _apply(self, members: Members, grads: list[Any], settings: list[GroupSettings]) -> StepInfo:
+        found_inf, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
+        if found_inf:
+            return StepInfo(False, None)
+
+        def coefficients(key: StepKey, dtype: Any) -> Coefficients:
+            index, taken, is_new = key
+            lr, rule, _ = settings[index]
+            return rule.coefficients(lr, self._formula_step(taken, is_new), dtype)
+
+        def rounding(key: StepKey) -> tuple[int, int]:
+            index, taken, _ = key
+            return _storage(settings[index].group).seed, int(taken) + 1
+
+        def norm_over_processes(pending: PendingStep) -> float:
+            assert members.shards
+            rows = members.shards.gather(lambda indices: [pending.norm(indices)])
+            return joint_norm([norm for (norm,) in rows])
+
+        counts = members.counts.read()
+        info = members.tensors.step(
+            grads,
+            self._guard,
+            list(zip(members.group_indices, counts, members.is_new, strict=True)),
+            coefficients,
+            rounding=rounding,
+            grad_scale=1.0
+            if scale is None
+            else 1 / _checks.number("grad_scale", float(scale), above=0),
+            norm_of=norm_over_processes if members.shards else None,
+        )
+        if info.applied:
+            members.counts.advance(counts, [grad is not None for grad in grads])
+        return info
+
+    def _loaded_groups(self, saved: SavedFields) -> list[Group]:
+        """Storage and implementation stay as they are here, unless a saved group has its own."""
+        groups = super()._loaded_groups(saved)
+        added = ADDED_LATER.get(self._rule_type.KIND, {}).get("settings", {})
+        for index in range(self._FIRST_GROUP, len(groups)):
+            own = self.param_groups[index]
+            kept = {key: own[key] for key in (*Storage.DEFAULTS, *IMPLEMENTATION) if key in own}
+            groups[index] = self._IMPLIED | added | kept | groups[index] | _UNSUPPORTED
+            groups[index] |= _storage(groups[index]).as_dict()
+        return groups
+
+    def _loaded_states(self, saved: SavedFields, groups: list[Group]) -> States:
+        states = super()._loaded_states(saved, groups)
+        for group, labels in zip(self.param_groups, labels_of(self.param_groups), strict=True):
+            for param, label in zip(group["params"], labels, strict=True):
+                if self._NEEDS_SAVED_STEP and states.get(param) and "step" not in states[param]:
+                    raise ValueError(f"the loaded state of {label} has no step count")
+        return states
+
+
+def _storage(group: Mapping[str, Any]) -> Storage:
+    return Storage({**Storage.DEFAULTS, **group})
+
+
+def _plain(name: str, setting: Any) -> Any:
+    """A setting with each tensor in it read as a number."""
+    if type(setting) in _CONSTANTS:
+        return setting
+    if isinstance(setting, (tuple, list)):
+        return tuple([_plain(name, part) for part in setting])
+    if isinstance(setting, torch.Tensor) and setting.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element; got shape {tuple(setting.shape)}")
+    return as_number(setting)

@@ -1,0 +1,65 @@
+"""The parameters' step counts, which PyTorch keeps as a tensor each and advances in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from fastopt import _checks
+from fastopt._intake import on_host
+from fastopt_kernels.arrays import Array
+
+_FLOAT32_COUNTS_TO = 2**24
+
+
+def new_count(label: str, steps: object = 0) -> torch.Tensor:
+    """A step count in PyTorch's form, from a number or another tensor."""
+    count = int(_checks.number(f"the step of {label}", as_number(steps), at_least=0))
+    wide = count >= _FLOAT32_COUNTS_TO or torch.get_default_dtype() is torch.float64
+    return torch.tensor(count, dtype=torch.float64 if wide else torch.float32, device="cpu")
+
+
+def as_number(value: object) -> object:
+    """A tensor of one element, whatever its shape, as a Python number. Anything else as it is."""
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+
+class StepCounts:
+    """Reads and advances many counts at once, for as long as none of them moves in memory.
+
+    One PyTorch operation on each would cost more than the step of a small tensor. So an array is
+    laid over the memory from the first count to the last, and only their places in it are touched.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._memory: Array | None = None
+        kinds = {(tensor.dtype, tensor.is_cpu) for tensor in tensors}
+        if kinds in ({(torch.float32, True)}, {(torch.float64, True)}):
+            addresses = np.array([tensor.data_ptr() for tensor in tensors])
+            first = on_host("step", tensors[addresses.argmin()]).reshape(1)
+            self._places, misaligned = np.divmod(addresses - addresses.min(), first.itemsize)
+            if not misaligned.any():
+                self._memory = as_strided(first, (self._places.max() + 1,), (first.itemsize,))
+
+    def read(self) -> list[float]:
+        if self._memory is None:
+            return [float(tensor) for tensor in self._tensors]
+        counts: list[float] = self._memory[self._places].tolist()
+        return counts
+
+    def advance(self, counts: list[float], moved: list[bool]) -> None:
+        """Add one to the count of each parameter that moved. `counts` is what `read` gave."""
+        if self._memory is None:
+            for tensor in compress(self._tensors, moved):
+                tensor.add_(1)
+        else:
+            self._memory[self._places if all(moved) else self._places[moved]] += 1
+        if max(counts) + 1 >= _FLOAT32_COUNTS_TO:  # A count that stuck would repeat its rounding.
+            for tensor in self._tensors:
+                if tensor.dtype is torch.float32:
+                    tensor.data = tensor.double()

@@ -1,0 +1,268 @@
+"""What programs written for `torch.optim` rely on, beyond the arithmetic."""
+
+import copy
+import json
+import os
+import pickle
+import subprocess
+import sys
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+import fastopt
+from tests.support.optional import need
+from tests.support.sampling import ROOT
+
+torch = need("torch")
+ours = fastopt.interop.torch
+
+
+@pytest.fixture(autouse=True)
+def without_compiling():
+    with fastopt.use_backend("generic"):
+        yield
+
+
+def start(module, *arguments):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return subprocess.Popen(
+        [sys.executable, "-m", f"tests.interop.{module}", *map(str, arguments)],
+        cwd=ROOT,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def outputs(*processes):
+    try:
+        results = [process.communicate(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "\n".join(r[1] for r in results)
+    return [output for output, _ in results]
+
+
+def test_pytorchs_own_configurations_pass_or_are_refused_by_name():
+    need("expecttest")
+    counts = json.loads(*outputs(start("optim_db", "--quick")))
+    assert [outcome for outcome in counts if outcome.startswith("FAILED")] == []
+    assert counts["passed"] > 500
+
+
+def test_two_processes_train_shards_as_one_trains_the_whole(tmp_path):
+    outputs(*(start("sharded_training", rank, tmp_path) for rank in (0, 1)))
+
+
+def with_gradient(values, dtype=torch.float32):
+    param = torch.as_tensor(values, dtype=dtype).clone()
+    param.grad = torch.ones_like(param)
+    return param
+
+
+def network():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 1)
+    return torch.nn.Sequential(*layers)
+
+
+def train(model, optimizer):
+    x = torch.linspace(-2, 2, 24).view(8, 3).sin()
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(x) - x[:, :1]).square().mean()
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+    optimizer.zero_grad()
+
+
+CHECKPOINTED = {
+    "YellowFin": lambda model: ours.YellowFin(model.parameters()),
+    "bfloat16 moments": lambda model: ours.Lion(model.parameters(), moment_dtype=torch.bfloat16),
+    "KBFGS": partial(ours.KBFGS, lr=0.1),
+    "KBFGS(L)": partial(ours.KBFGS, lr=0.1, memory=5, input_memory=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flat", [False, True], ids=["nested", "flat"])
+@pytest.mark.parametrize("make", CHECKPOINTED.values(), ids=CHECKPOINTED)
+def test_a_distributed_checkpoint_resumes_with_the_same_bits(make, flat, tmp_path):
+    dcp, convert = map(
+        need, ["torch.distributed.checkpoint", "torch.distributed.checkpoint.state_dict"]
+    )
+    options = convert.StateDictOptions(flatten_optimizer_state_dict=flat)
+    train(model := network(), optimizer := make(model))
+    assert optimizer.state_dict().keys() == {"state", "param_groups"}
+    saved = convert.get_optimizer_state_dict(model, optimizer, options=options)
+    dcp.save(saved, checkpoint_id=tmp_path)
+    resumed = make(twin := copy.deepcopy(model))
+    loaded = convert.get_optimizer_state_dict(twin, resumed, options=options)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    convert.set_optimizer_state_dict(twin, resumed, loaded, options=options)
+    train(model, optimizer)
+    train(twin, resumed)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["YellowFin", "KBFGS"])
+def test_hooks_run_before_a_load_is_checked_and_after_it_is_whole(name):
+    train(model := network(), optimizer := CHECKPOINTED[name](model))
+    resumed, seen = CHECKPOINTED[name](network()), []
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"text": pickle.dumps(saved)})
+    resumed.register_load_state_dict_pre_hook(lambda _, saved: pickle.loads(saved["text"]))
+    progress = (lambda it: it.lr) if name == "YellowFin" else (lambda it: it.counts)
+    resumed.register_load_state_dict_post_hook(lambda it: seen.append(progress(it)))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert seen == [progress(optimizer)]
+
+
+def test_state_in_shared_memory_serves_several_optimizers():
+    """They are sent as to other processes, but stay in this one."""
+    first = ours.Adam([param := with_gradient([0.0])], lr=0.1)
+    first.step()
+    sent = ForkingPickler.dumps(first)  # Which moves every tensor to shared memory.
+    second = pickle.loads(sent)
+    second.param_groups[0]["params"][0].grad = param.grad
+    for optimizer in (first, second) * 3:
+        optimizer.step()
+    assert (param.item(), first.state[param]["step"].item()) == (pytest.approx(-0.7), 7)
+
+
+@pytest.mark.parametrize("count", [4, torch.tensor(4), torch.tensor([4.0]).double()], ids=repr)
+def test_a_count_of_any_kind_is_taken_up(count):
+    params = [with_gradient([0.0]) for _ in range(2)]
+    optimizer = ours.Adagrad(params, lr=1.0, lr_decay=1.0)
+    optimizer.step()
+    optimizer.state[params[1]]["step"] = copy.deepcopy(count)
+    optimizer.step()
+    assert [optimizer.state[param]["step"].item() for param in params] == [2, 5]
+    assert params[1].item() == pytest.approx(-1 - 0.5**0.5 / 5)
+
+
+def test_a_count_goes_on_where_float32_would_stick():
+    optimizer = ours.Adam([param := with_gradient([0.0])])
+    optimizer.step()
+    count = optimizer.state[param]["step"].fill_(2**24 - 2)
+    for _ in range(5):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert count.item() == optimizer.state[param]["step"].item() == 2**24 + 3
+
+
+def test_adagrads_early_state_follows_the_model_and_can_be_shared():
+    model, frozen = network(), torch.ones(2, dtype=torch.int8)
+    optimizer = ours.Adagrad([*model.parameters(), frozen], initial_accumulator_value=3.0)
+    optimizer.share_memory()
+    assert optimizer.state[model[0].bias]["sum"].is_shared()
+    model.double()
+    model[0].bias.grad = torch.ones_like(model[0].bias)
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[model[0].bias]["sum"], torch.full([4], 4.0).double())
+
+
+def test_a_parameter_without_a_gradient_may_be_offloaded():
+    optimizer = ours.Adam(params := [with_gradient([0.0]), with_gradient([0.0])], lr=1.0)
+    optimizer.step()
+    params[1].grad = None
+    params[1].untyped_storage().resize_(0)
+    optimizer.step()
+    assert params[0].item() == pytest.approx(-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("YellowFin", torch.float32), ("Adam", torch.bfloat16), ("Adagrad", torch.float16)],
+)
+def test_a_step_leaves_every_storage_resizable(name, dtype):
+    buffer = torch.ones(9, dtype=dtype)
+    params = [buffer[:4], buffer[4:8:2], buffer[9:]]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = getattr(ours, name)(params, skip_nonfinite=True)
+    optimizer.step()
+    kept = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    for tensor in [buffer, *(param.grad for param in params), *kept]:
+        assert tensor.untyped_storage().resizable()
+
+
+def scaled_step(optimizer, scaler, param, gradient):
+    param.grad = scaler.scale(torch.tensor(gradient)).to(param.dtype)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_grad_scaler_is_undone_before_clipping(fused):
+    param, scaler = torch.zeros(2), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer = ours.SGD([param], lr=1.0, max_grad_norm=2.5, fused=fused)
+    scaled_step(optimizer, scaler, param, [torch.inf, 1.0])
+    scaled_step(optimizer, scaler, param, [3.0, 4.0])
+    assert (param.tolist(), optimizer.last_step) == ([-1.5, -2], (True, 5))
+    assert param.grad.tolist() == ([3, 4] if fused is False else [12, 16])
+
+
+def test_a_refused_step_leaves_no_scale_behind():
+    param, scaler = torch.zeros(1), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer = ours.SGD([param], lr=1.0)
+    optimizer.param_groups[0]["lr"] = -1.0
+    with pytest.raises(ValueError, match="lr must be"):
+        scaled_step(optimizer, scaler, param, [3.0])
+    optimizer.param_groups[0]["lr"] = 1.0
+    scaled_step(optimizer, scaler, param, [3.0])
+    assert param.item() == -3
+
+
+@pytest.mark.parametrize("route", ["dict", "file"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "keywords", "stored"),
+    [
+        ("AdamW", torch.bfloat16, {}, torch.bfloat16),
+        ("AdamW", torch.bfloat16, {"moment_dtype": torch.float32}, torch.float32),
+        ("AdamW", torch.float32, {"moment_dtype": "bfloat16"}, torch.bfloat16),
+        ("RMSprop", torch.float16, {}, torch.float32),
+        ("SGD", torch.bfloat16, {"momentum": 0.5, "dampening": 0.5}, torch.bfloat16),
+        ("SGD", torch.bfloat16, {}, None),
+    ],
+)
+def test_16_bit_steps_are_the_array_optimizers_across_a_load(
+    name, dtype, keywords, stored, route, tmp_path
+):
+    params, twins = ([with_gradient([1.0] * 99, dtype) for _ in range(2)] for _ in range(2))
+    keywords = {"lr": 1e-3, "seed": 7, **keywords}
+    optimizer, plain = (
+        getattr(ours, name)(params, **keywords),
+        getattr(fastopt, name)(twins, **keywords),
+    )
+    for step in range(6):
+        if step == 3:
+            saved, optimizer = optimizer.state_dict(), getattr(ours, name)(params)
+            if route == "file":
+                fastopt.save_state(tmp_path / "state", saved)
+                saved = fastopt.load_state(tmp_path / "state")
+            optimizer.load_state_dict(saved)
+        optimizer.step()
+        plain.step([twin.grad for twin in twins])
+    torch.testing.assert_close(params, twins, rtol=0, atol=0)
+    assert not params[0].equal(params[1])
+    state = optimizer.state[params[0]]
+    assert {state[key].dtype for key in state.keys() - {"step"}} == {stored} - {None}
+
+
+def test_pytorchs_state_is_loaded_into_the_storage_that_was_asked_for():
+    theirs = torch.optim.Adam([param := with_gradient([1.0])])
+    theirs.step()
+    saved = theirs.state_dict()
+    saved["param_groups"][0]["capturable"] = True  # As `torch.compile` leaves it on a GPU.
+    optimizer = ours.Adam([param], moment_dtype=torch.bfloat16)
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert optimizer.state[param]["exp_avg"].dtype is torch.bfloat16

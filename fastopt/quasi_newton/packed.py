@@ -45,7 +45,8 @@ class PackedInverse(OwnsBuffers):
     """
 
     def __init__(self, xp: Any, n: int, dtype: DTypeLike, fixed_gamma: float | None = None) -> None:
-        self.n, self.dtype, self.fixed_gamma = n, np.dtype(dtype), fixed_gamma
+        self.n, self.fixed_gamma = n, fixed_gamma
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.triangle = Triangle(xp.zeros(row_start(n), dtype), xp.ones(n, dtype))
         self._no_vectors = xp.empty((0, n), dtype)
         self._on_device = is_device_array(self._no_vectors)

@@ -28,6 +28,10 @@ OPTIMIZERS = {
     "Adagrad": lambda model: optim.Adagrad(model.parameters(), lr=0.05),
     "YellowFin": lambda model: optim.YellowFin(model.parameters(), lr0=0.05),
     "KBFGS": lambda model: optim.KBFGS(model, lr=0.1),
+    "LBFGS": lambda model: optim.LBFGS(model.parameters(), max_iter=2),
+    "bounded LBFGS": lambda model: optim.LBFGS(
+        model.parameters(), max_iter=1, bounds=fastopt.Bounds(-1, 1)
+    ),
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fastopt._intake import Call
+from fastopt._intake import Call, as_tensor
 from fastopt_kernels.arrays import Array
 
 
@@ -49,7 +49,7 @@ class FlatParameters:
         return self._gather(self.tensors).copy()
 
     def gradient(self) -> Array:
-        """The gradients, with zeros for None. The next call of any method overwrites them."""
+        """The gradients, with zeros for None. The next call, or `values`, overwrites them."""
         return self._gather(
             [
                 torch.zeros_like(tensor) if param.grad is None else _real(param.grad.to_dense())
@@ -58,8 +58,8 @@ class FlatParameters:
         )
 
     def assign(self, vector: Array) -> None:
-        self._vector[...] = vector
-        for tensor, part in zip(self.tensors, self._buffer.split(self._sizes), strict=True):
+        parts = torch.split(as_tensor(vector), self._sizes)
+        for tensor, part in zip(self.tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
 
     def _gather(self, tensors: Sequence[torch.Tensor]) -> Array:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
-from fastopt._intake import Call, Packing
+from fastopt._intake import Call, Packing, as_tensor
 from fastopt._minimize.box import read_box
 from fastopt._state.fields import SavedFields
 from fastopt.interop.torch.flat import FlatParameters
@@ -188,7 +188,7 @@ class LBFGS(torch.optim.Optimizer):
 def _exported(state: Mapping[str, Any]) -> dict[str, Any]:
     """The state in PyTorch's form."""
     descent = state["descent"]
-    with Call(x=torch.from_dlpack(descent.x)) as call:
+    with Call(x=as_tensor(descent.x)) as call:
         entries = descent.torch_state(call)
     return {"func_evals": state["func_evals"], "n_iter": state["n_iter"], **entries}
 

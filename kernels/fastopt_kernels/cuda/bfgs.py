@@ -201,7 +201,7 @@ def _keep(partials: Array, row: int, value: float) -> None:
 @kernel
 def _add(H: Array, factors: Array) -> None:
     """A block to four rows, whose loads are all in flight before the first store."""
-    n, r0 = len(H), np.int64(cuda.blockIdx.x) * 4
+    n, r0 = len(H), int(np.int64(cuda.blockIdx.x) * 4)
     # Beyond the last row, a thread writes that row's new entry again.
     r1, r2, r3 = min(r0 + 1, n - 1), min(r0 + 2, n - 1), min(r0 + 3, n - 1)
     f0, f1 = (factors[0, r0], factors[1, r0]), (factors[0, r1], factors[1, r1])

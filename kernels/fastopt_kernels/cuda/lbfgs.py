@@ -234,11 +234,10 @@ def _measure_pair(s: Array, y: Array, grad: Array, narrow: bool, partials: Array
     faults = sy = ss = yy = 0.0
     squares = NO_SQUARES
     for i in range(thread_index(), s.size, grid_size()):
-        s_i, y_i = np.float64(s[i]), np.float64(y[i])
+        s_i, y_i = _as_stored(s[i], narrow), _as_stored(y[i], narrow)
         grad_i = np.float64(grad[i]) if grad.size else 0.0
-        if not (math.isfinite(s_i) and math.isfinite(y_i) and math.isfinite(grad_i)):
+        if not (math.isfinite(s[i]) and math.isfinite(y[i]) and math.isfinite(grad_i)):
             faults += 1
-        s_i, y_i = _as_stored(s_i, narrow), _as_stored(y_i, narrow)
         sy += s_i * y_i
         ss += s_i * s_i
         yy += y_i * y_i

@@ -54,7 +54,7 @@ def _sweep(lower: Array, factors: Array, V: Array, partials: Array) -> None:
     """A block to a tile. `partials[k, t]` gets what the t-th tile of each row adds to product k."""
     tile = cuda.shared.array((_TILE, _PADDED), np.float64)
     n, block = V.shape[1], np.int64(cuda.blockIdx.x)
-    down = np.int64((math.sqrt(8.0 * block + 1) - 1) / 2)
+    down = int((math.sqrt(8.0 * block + 1) - 1) / 2)
     across = block - _row_start(down + 1)
     top, left = down * _TILE, across * _TILE
     lane, group = cuda.threadIdx.x % _TILE, cuda.threadIdx.x // _TILE

@@ -51,7 +51,7 @@ def _boxed(problem: Problem, lower: ArrayLike, upper: ArrayLike) -> BoundedProbl
 
 
 def more_garbow_hillstrom_in_boxes() -> Iterator[BoundedProblem]:
-    """Each box cuts off the free minimum, and some cut off the start as well."""
+    """Most of the boxes cut off the free minimum, and some the start as well."""
     inf = np.inf
     boxes: dict[str, tuple[ArrayLike, ArrayLike]] = {
         "rosenbrock": ([-2, -1], [0.5, 2]),

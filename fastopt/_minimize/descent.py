@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fastopt._intake import FLOATS
 from fastopt._minimize.box import Box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
+from fastopt._minimize.noise import LEAST_NOISE
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.limited import LimitedInverse
@@ -105,7 +107,9 @@ class Descent:
         else:
             self.inverse.update_and_apply(s, y, projected, self._direction)
         self.nit += 1
-        self._note_new_lows()
+        # Against a cliff, searches that run out still creep on by a few roundings, for ever.
+        if not line.ran_out or value - self.value > LEAST_NOISE[FLOATS[1]] * abs(value):
+            self._note_new_lows()
         return None
 
     def _projected_gradient(self) -> Array:

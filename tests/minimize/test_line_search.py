@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastopt._minimize.line_search import Failure, TrialStep, Wolfe, strong_wolfe
+from fastopt._minimize.line_search import Chord, Failure, TrialStep, Wolfe, strong_wolfe
 
 DECREASE, CURVATURE, _ = Wolfe()
 
@@ -117,3 +117,13 @@ def test_without_curvature_it_settles_for_the_lowest_trial_and_evaluates_it_last
     _, found, trials = search(lambda t: (-t, -1.0) if t < 1 else (math.inf, 0.0), 0.9, max_trials=3)
     assert [trial.value for trial in trials] == [-0.9, math.inf, math.inf, -0.9]
     assert found is trials[-1]
+
+
+def test_backing_off_from_beyond_a_bend_stops_on_it():
+    def evaluate(t):
+        if t < 1e-3:
+            return TrialStep(t, -t, -1.0)
+        return TrialStep(t, 1e3 * (t - 1e-3) ** 2 + t - 2e-3, 2e3 * (t - 1e-3) + 1, Chord(-1e-3, t))
+
+    found = strong_wolfe(evaluate, evaluate(0.0), 1.0, Wolfe(), noise=0.0, bend=1e-3)
+    assert found.step == 1e-3

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -286,3 +287,41 @@ def test_only_the_objective_runs_under_the_callers_errstate(backend, method):
 
     with np.errstate(all="raise"):
         assert fastopt.minimize(fun, np.ones(4, "float32"), jac=True, method=method).success
+
+
+@pytest.mark.parametrize(("name", "method"), [("L-BFGS-B", "lbfgs"), ("BFGS", "bfgs")])
+def test_scipys_names_and_hess_inv(name, method):
+    seen = []
+    result = fastopt.minimize(bowl, START, jac=True, method=name, maxiter=5, callback=seen.append)
+    state = result.state_dict()
+    s, y = (seen[-1].x - seen[-2].x).ravel(), (seen[-1].jac - seen[-2].jac).ravel()
+    np.testing.assert_allclose(result.hess_inv @ y, s)
+    if method == "lbfgs":
+        result.hess_inv.clear()
+    else:
+        result.hess_inv[...] = 0
+    assert state["method"] == method
+    np.testing.assert_equal(result.state_dict(), state)
+
+
+@only("cpu", "cuda-generic")
+def test_the_true_inverse_hessian_needs_one_step(backend):
+    hessian = positive_definite(np.random.default_rng(0), 5, 1e3)
+    result = fastopt.minimize(
+        on(backend, lambda x: (x @ hessian @ x / 2, hessian @ x)),
+        backend.array(np.ones(5)),
+        jac=True,
+        method="bfgs",
+        hess_inv0=backend.array(np.linalg.inv(hessian)),
+    )
+    assert result.success and result.nfev == 2
+
+
+@pytest.mark.parametrize(("c1", "c2"), [(1e-4, 0.01), (0.45, 0.9)])
+def test_every_step_meets_the_conditions_asked_for(c1, c2):
+    seen = []
+    fastopt.minimize(rosenbrock, [-1.2, 1], jac=True, c1=c1, c2=c2, callback=seen.append)
+    for old, new in itertools.pairwise(seen):
+        s = new.x - old.x
+        assert new.fun <= old.fun + c1 * old.jac @ s
+        assert abs(new.jac @ s) <= c2 * abs(old.jac @ s)

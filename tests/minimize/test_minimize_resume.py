@@ -126,6 +126,7 @@ def test_goes_on_from_a_format_1_file(method):
         ({"x0": START.astype("float32")}, TypeError, "must have dtype float32"),
         ({"method": "bfgs"}, ValueError, "resume comes from method='lbfgs'"),
         ({"memory": 7}, ValueError, "memory"),
+        ({"history_dtype": "float32"}, ValueError, "resume comes from history_dtype='float64'"),
         ({"resume": "run.npz"}, TypeError, "resume must be a dict"),
         ({"resume": {"kind": "Adam"}}, ValueError, "must be of kind 'minimize'"),
     ],

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 import fastopt
+from fastopt_bench.bounded_problems import BoundedProblem, bounded_problems
 from fastopt_bench.data import copy_to, normal
 from fastopt_bench.limits import byte_limit
 from fastopt_bench.problems import MORE_GARBOW_HILLSTROM, Problem, logistic_regression
@@ -35,8 +36,8 @@ class _TimedQuadratic:
         self._calls.append((begun, time.perf_counter()))
         return value, gradient
 
-    def trial(self, solve: Callable[[int], int], iterations: int) -> Trial:
-        """Time the iterations that follow the filling of the history.
+    def trial(self, solve: Callable[[int], int], iterations: int, *, whole: bool = False) -> Trial:
+        """Time the iterations that follow the filling of the history, and perhaps the whole call.
 
         `solve(maxiter)` returns the number of iterations that it made. A shorter run first tells
         at which evaluation the clock is to start.
@@ -46,9 +47,11 @@ class _TimedQuadratic:
 
         def run() -> Report:
             self._calls.clear()
+            started = time.perf_counter()
             timed = solve(filling + iterations) - filling
+            figures = {"whole_call_seconds": time.perf_counter() - started} if whole else {}
             gaps = (begun - ended for (_, ended), (begun, _) in pairwise(self._calls[first:]))
-            return Report(seconds=sum(gaps) / timed)
+            return Report(seconds=sum(gaps) / timed, figures=figures)
 
         return Trial(run)
 
@@ -126,6 +129,56 @@ def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str 
     )
 
 
+_FASTER_IN_A_BOX = (Speedup(4, over="scipy"), AtMost("whole_call_seconds", 0.25, times="scipy"))
+
+
+@operation(
+    Case(n=Size(1000), iterations=_ITERATIONS),
+    Case(*_FASTER_IN_A_BOX, n=Size(1_000_000), iterations=_ITERATIONS, long=True, once=True),
+    Case(n=Size(10_000_000), iterations=_ITERATIONS, device="cuda"),
+)
+def minimize_bounded_iteration(n: int, iterations: int, device: str = "cpu") -> Contest:
+    """Time an L-BFGS iteration with bounds outside the objective, and the whole call as well.
+
+    It is in float64, with a full history of 10 pairs. Every variable has both bounds, and a random
+    half have their minimum on one. The whole call includes the objective and 11 more iterations.
+    """
+    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
+    lower, upper = np.where(normal(n, "float64", seed=1) > 0, 1.0, -10.0), np.full(n, 10.0)
+
+    def ours() -> Trial:
+        fun = _TimedQuadratic(copy_to(device, curvatures), blas=device == "cuda")
+        start, box = (
+            copy_to(device, x0),
+            fastopt.Bounds(copy_to(device, lower), copy_to(device, upper)),
+        )
+        options: dict[str, Any] = {"jac": True, "bounds": box, "gtol": 0.0, "memory": _MEMORY}
+
+        def solve(maxiter: int) -> int:
+            return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)
+
+        return fun.trial(solve, iterations, whole=True)
+
+    def scipy() -> Trial:
+        from scipy.optimize import Bounds, minimize
+
+        fun, box = _TimedQuadratic(curvatures, blas=False), Bounds(lower, upper)
+
+        def solve(maxiter: int) -> int:
+            options = {"gtol": 0, "ftol": 0, "maxiter": maxiter, "maxcor": _MEMORY}
+            found = minimize(fun, x0, jac=True, method="L-BFGS-B", bounds=box, options=options)
+            return int(found.nit)
+
+        return fun.trial(solve, iterations, whole=True)
+
+    history = Sweep(n, reads=2 * _MEMORY)
+    return Contest(
+        ours,
+        rivals=[Rival("scipy", scipy)] if device == "cpu" else [],
+        limit=byte_limit(history, history, dtype="float64", device=device),
+    )
+
+
 _AS_FEW = (AtMost("evaluations", 1.15, times="scipy"), AtMost("unsolved", 0))
 
 
@@ -167,3 +220,46 @@ def minimize_evaluations(method: Literal["lbfgs", "bfgs"], problems: int) -> Con
         return trial
 
     return Contest(compiled, [Rival("scipy", lambda: counted(scipy))], needs=["sklearn"])
+
+
+@operation(
+    Case(
+        AtMost("evaluations", 1.1, times="scipy"),
+        AtMost("unsolved", 0),
+        problems=Size(34, tiny=2, power=0),
+        once=True,
+    )
+)
+def minimize_bounded_evaluations(problems: int) -> Contest:
+    """Evaluations to reach max|clip(x - g) - x| <= 1e-5 on 34 problems with bounds.
+
+    They are Moré-Garbow-Hillstrom problems in boxes, torsion, bearing and obstacle problems,
+    non-negative least squares and fits to real data. SciPy runs L-BFGS-B with `ftol=0`.
+    """
+
+    def counted(minimize: Callable[..., Any], **options: Any) -> Trial:
+        from scipy.optimize import Bounds
+
+        chosen = list(islice(bounded_problems(), problems))
+
+        def solve(problem: BoundedProblem) -> tuple[int, bool]:
+            box = Bounds(problem.lower, problem.upper)
+            result = minimize(problem.fun, problem.x0, jac=True, bounds=box, **options)
+            return result.nfev, not problem.projected_gradient_size(result.x) <= _GTOL
+
+        def run() -> Report:
+            evaluations, unsolved = map(sum, zip(*map(solve, chosen), strict=True))
+            return Report(figures={"evaluations": evaluations, "unsolved": unsolved})
+
+        solve(chosen[0])  # Or the single timed call would be mostly compilation.
+        return Trial(run)
+
+    def scipy() -> Trial:
+        from scipy.optimize import minimize
+
+        return counted(minimize, method="L-BFGS-B", options={"gtol": _GTOL, "ftol": 0})
+
+    def ours() -> Trial:
+        return counted(fastopt.minimize, gtol=_GTOL)
+
+    return Contest(ours, [Rival("scipy", scipy)], needs=["sklearn"])

@@ -58,18 +58,27 @@ def along(origin: float, heading: float, step: float) -> float:
     return np.float64(origin) - step * np.float64(heading)
 
 
+@device_function
+def _partner(i: int, size: int) -> tuple[int, bool]:
+    """A second element to load with element i, and whether there is one. If not, it is i again."""
+    j = i + grid_size()
+    return j if j < size else i, j < size
+
+
 @streaming
 @float64_kernel
 def _place(
     x: Array, direction: Array, step: float, gradient: Array, out: Array, partials: Array
 ) -> None:
     dot, non_finite = 0.0, 0.0
-    for i in range(thread_index(), x.size, grid_size()):
-        heading = direction[i]
-        dot += np.float64(gradient[i]) * np.float64(heading)
-        value = x.dtype.type(along(x[i], heading, step))
-        out[i] = value
-        if not math.isfinite(value):
+    for i in range(thread_index(), x.size, 2 * grid_size()):
+        j, counts_j = _partner(i, x.size)
+        d_i, d_j, g_i, g_j = direction[i], direction[j], gradient[i], gradient[j]
+        x_i, x_j = x.dtype.type(along(x[i], d_i, step)), x.dtype.type(along(x[j], d_j, step))
+        out[i], out[j] = x_i, x_j
+        dot += np.float64(g_i) * np.float64(d_i)
+        dot += np.float64(g_j) * np.float64(d_j) if counts_j else 0.0
+        if not (math.isfinite(x_i) & math.isfinite(x_j)):
             non_finite += 1.0
     dot, non_finite = block_sum(dot), block_sum(non_finite)
     if cuda.threadIdx.x == 0:
@@ -81,10 +90,13 @@ def _place(
 @float64_kernel
 def _measure(gradient: Array, direction: Array, partials: Array) -> None:
     dot, largest = 0.0, 0.0
-    for i in range(thread_index(), gradient.size, grid_size()):
-        value = np.float64(gradient[i])
-        dot += value * np.float64(direction[i])
-        largest = larger(largest, abs(value))
+    for i in range(thread_index(), gradient.size, 2 * grid_size()):
+        j, counts_j = _partner(i, gradient.size)
+        g_i, g_j = np.float64(gradient[i]), np.float64(gradient[j])
+        along_j = g_j * np.float64(direction[j])
+        dot += g_i * np.float64(direction[i])
+        dot += along_j if counts_j else 0.0
+        largest = larger(largest, larger(abs(g_i), abs(g_j)))
     dot, largest = block_sum(dot), block_max(largest)
     if cuda.threadIdx.x == 0:
         partials[0, cuda.blockIdx.x] = dot

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._intake import FLOATS
 from fastopt._minimize.box import Box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
-from fastopt._minimize.noise import LEAST_NOISE
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.limited import LimitedInverse
@@ -18,6 +16,8 @@ from fastopt_kernels.arrays import Array, namespace
 _PATIENCE = 20
 # A bound that cuts a step to less than this share leaves a y that may be all rounding error.
 _LEAST_SHARE = 1e-4
+# Against a cliff, searches fall short but creep on. To gain this share of the value is no progress.
+_CREEPING = 1e-8
 
 
 class Descent:
@@ -107,8 +107,7 @@ class Descent:
         else:
             self.inverse.update_and_apply(s, y, projected, self._direction)
         self.nit += 1
-        # Against a cliff, searches that run out still creep on by a few roundings, for ever.
-        if not line.ran_out or value - self.value > LEAST_NOISE[FLOATS[1]] * abs(value):
+        if not line.fell_short or value - self.value > _CREEPING * abs(value):
             self._note_new_lows()
         return None
 

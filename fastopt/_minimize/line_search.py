@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 _SHRINKAGE = 0.66  # Bisect unless two trials cut the bracket to this share of its width.
 _MARGIN = 1e-6  # The share of the bracket, at each end, in which no trial is placed.
+_TIMID = 0.01  # A trial within this share of the bracket should not have been too short.
 
 
 class Wolfe(NamedTuple):
@@ -86,7 +87,7 @@ def strong_wolfe(
     """
     short = best = trial = start
     long: TrialStep | None = None
-    widths = (math.inf, math.inf)
+    widths, share = (math.inf, math.inf), 1.0
     for count in range(wolfe.max_trials):
         trial = evaluate(step)
         decreases = _decreases(start, trial, wolfe)
@@ -112,7 +113,10 @@ def strong_wolfe(
             continue
         width = long.step - short.step
         shrinking = width <= _SHRINKAGE * widths[0]
+        # A huge value at `long` draws trials to `short`. Once that has misled, halve the exponent.
+        least = math.sqrt(share) if short is trial and share < _TIMID else 0.0
         share = _interpolate(short, long, noise) if long.is_finite and shrinking else 0.5
+        share = max(share, least)
         if short is start:
             share = min(share, (2 if long.is_finite else 0.25) / boldness)
         widths = (widths[1], width)

@@ -26,7 +26,7 @@ class SearchLine:
         last: The latest trial, which after a successful search is the accepted one.
         gradient_size: The projected gradient's largest magnitude there.
         noise: What the latest search knew, at its end, of the noise in values.
-        ran_out: Whether it used up its trials, and so may have settled for any decrease.
+        fell_short: Whether it ran out of trials, and took a step that is too short.
         bend: The step at which its first variable meets a bound.
     """
 
@@ -45,7 +45,7 @@ class SearchLine:
         self._y = self._xp.empty_like(x)
         self._projected = gradient if box is None else self._xp.empty_like(x)
         self.last, self.gradient_size = TrialStep(0.0, math.nan, math.nan), math.nan
-        self.noise, self.ran_out, self.bend = 0.0, False, math.inf
+        self.noise, self.fell_short, self.bend = 0.0, False, math.inf
         self._trials: list[TrialStep] = []
         self._direction: Array = None
         self._trial_gradient: Array = None  # The objective's own array, good until its next call.
@@ -85,8 +85,9 @@ class SearchLine:
         for _ in range(3):
             self._trials = []
             found = self._find(start, step, noise)
-            self.ran_out = len(self._trials) >= self._wolfe.max_trials
-            if isinstance(found, TrialStep) and not self.ran_out:
+            ran_out = len(self._trials) >= self._wolfe.max_trials
+            self.fell_short = ran_out and self.last.slope < self._wolfe.curvature * start.slope
+            if isinstance(found, TrialStep) and not ran_out:
                 break
             if not (observed := observed_noise(start, self._trials)) > noise:
                 break

@@ -8,6 +8,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array, ieee_silently
+from fastopt_kernels.cpu import sums as cpu_sums
 from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.formulas.products import slope
@@ -45,6 +46,15 @@ def dense_gradient(matrix: Array, x: Array, b: Array, logistic: bool) -> tuple[A
     return z, dense_adjoint(matrix, loss_slope(z, b, logistic))
 
 
+@ieee_silently
+def dense_sums(matrix: Array, by_column: bool) -> Array:
+    n, p = matrix.shape
+    bands = _band_count(n, p)
+    sums = np.zeros((bands, 2, p) if by_column else (1, 2, n))
+    _sum_all(matrix, by_column, bands, sums, thread_count(bands - 1, 1))
+    return sums.sum(axis=0)
+
+
 def sparse_product(matrix: SparseRows, x: Array) -> Array:
     values, columns, rows = matrix
     out = np.empty(rows.count)
@@ -62,11 +72,38 @@ def loss_slope(z: Array, b: Array, logistic: bool) -> Array:
 @ieee_silently
 def _sweep(matrix: Array, x: Array, b: Array, task: int) -> tuple[Array, Array]:
     n, p = matrix.shape
-    most = min(_MOST_BANDS, n // _FEWEST_ROWS_IN_A_BAND, n * p // _FEWEST_ELEMENTS_IN_A_BAND)
-    bands = 1 << (max(1, most).bit_length() - 1)  # A power of two divides evenly among threads.
+    bands = _band_count(n, p)
     z, sums = np.empty(n), np.empty((bands, 0 if task == _PRODUCT else p))
     _sweep_all(matrix, x, b, task, z, sums, thread_count(bands - 1, 1))
     return z, sums.sum(axis=0)
+
+
+def _band_count(n: int, p: int) -> int:
+    most = min(_MOST_BANDS, n // _FEWEST_ROWS_IN_A_BAND, n * p // _FEWEST_ELEMENTS_IN_A_BAND)
+    return 1 << (max(1, most).bit_length() - 1)  # A power of two divides evenly among threads.
+
+
+@kernel
+def _sum_all(matrix: Array, by_column: bool, bands: int, sums: Array, threads: int) -> None:
+    parallel_for(threads, bands, _sum_bands, (matrix, by_column, bands, sums))
+
+
+@kernel
+def _sum_bands(
+    matrix: Array, by_column: bool, bands: int, sums: Array, first: int, end: int
+) -> None:
+    for band in range(first, end):
+        start, stop = share(len(matrix), band, bands)
+        for i in range(start, stop):
+            row = matrix[i]
+            if by_column:
+                plain, squares = sums[band, 0], sums[band, 1]
+                for j in range(row.size):
+                    value = np.float64(row[j])
+                    plain[j] += value
+                    squares[j] += value * value
+            else:
+                sums[0, 0, i], sums[0, 1, i] = cpu_sums.total(row), cpu_sums.sum_of_squares(row)
 
 
 @kernel

@@ -19,6 +19,7 @@ from fastopt_kernels.cuda.runtime import (
     thread_index,
 )
 from fastopt_kernels.formulas import products as formulas
+from fastopt_kernels.generic import products as generic
 from fastopt_kernels.interface.products import SparseRows
 
 _FEWEST_ROWS_IN_A_BAND = 32
@@ -43,6 +44,10 @@ def dense_adjoint(matrix: Array, y: Array) -> Array:
     sums = device_module().empty((bands, p), np.float64)
     launch(_dense_columns, -(-sums.size // BLOCK), matrix, y, sums)
     return sums.sum(axis=0)
+
+
+def dense_sums(matrix: Array, by_column: bool) -> Array:
+    return generic.dense_sums(matrix, by_column)  # It runs once in a solve.
 
 
 def sparse_product(matrix: SparseRows, x: Array) -> Array:

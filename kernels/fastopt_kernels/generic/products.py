@@ -5,6 +5,7 @@ from fastopt_kernels.generic.groups import segment_sums
 from fastopt_kernels.interface.products import SparseRows
 
 _WIDENED_AT_ONCE = 1 << 22  # `@` copies a float32 matrix to float64, so it gets a band at a time.
+_SQUARED_AT_ONCE = 1 << 20
 
 
 @ieee_silently
@@ -15,6 +16,18 @@ def dense_product(matrix: Array, x: Array) -> Array:
 @ieee_silently
 def dense_adjoint(matrix: Array, y: Array) -> Array:
     return sum(y[band] @ matrix[band] for band in _bands(matrix))
+
+
+@ieee_silently
+def dense_sums(matrix: Array, by_column: bool) -> Array:
+    xp, axis = namespace(matrix), 0 if by_column else 1
+    pieces: list[Array] = []
+    rows = max(1, _SQUARED_AT_ONCE // max(1, matrix.shape[1]))
+    for start in range(0, max(1, len(matrix)), rows):
+        band = matrix[start : start + rows].astype("float64", copy=False)
+        sums = xp.stack([band.sum(axis=axis), (band * band).sum(axis=axis)])
+        pieces = [sum(pieces, sums)] if by_column else [*pieces, sums]
+    return xp.concatenate(pieces, axis=1)
 
 
 @ieee_silently

@@ -24,6 +24,9 @@ class Products(Protocol):
     def dense_adjoint(self, matrix: Array, y: Array) -> Array:
         """`matrix.T @ y`."""
 
+    def dense_sums(self, matrix: Array, by_column: bool) -> Array:
+        """Two rows: the sum of each column, or else of each row, and its sum of squares."""
+
     def sparse_product(self, matrix: SparseRows, x: Array) -> Array:
         """`matrix @ x`."""
 

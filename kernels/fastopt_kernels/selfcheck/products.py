@@ -24,6 +24,12 @@ def dense_gradient(kernels: Products, make: Inputs) -> object:
     return kernels.dense_gradient(make.normal(13, 10), wide_normal(make, 10), labels, True)
 
 
+@case(moves="4n·p")
+def dense_sums(kernels: Products, make: Inputs) -> object:
+    matrix = make.normal(13, 10)
+    return kernels.dense_sums(matrix, True), kernels.dense_sums(matrix, False)
+
+
 @case(moves="3·stored")
 def sparse_product(kernels: Products, make: Inputs) -> object:
     rows = Segments(np.cumsum([0, 0, 40, 1, 0, 17]), make.xp)

@@ -2,6 +2,14 @@
 
 from fastopt._workers.errors import WorkerLostError
 from fastopt.primal_dual.penalties import L1, GraphFusedLasso, GroupLasso, LatentGroupLasso
-from fastopt.primal_dual.solver import solve
+from fastopt.primal_dual.solver import path, solve
 
-__all__ = ["L1", "GraphFusedLasso", "GroupLasso", "LatentGroupLasso", "WorkerLostError", "solve"]
+__all__ = [
+    "L1",
+    "GraphFusedLasso",
+    "GroupLasso",
+    "LatentGroupLasso",
+    "WorkerLostError",
+    "path",
+    "solve",
+]

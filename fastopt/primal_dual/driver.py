@@ -1,4 +1,4 @@
-"""The one loop that runs every method, on a whole problem or on a worker's part of one."""
+"""The one loop that runs every first-order method, on a problem or on a worker's part of one."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,6 @@ class RunOptions:
         report_every_step: Report between checks too, for a callback.
     """
 
-    method: PrimalDualMethod
     tol: float
     maxiter: int
     check_every: int
@@ -27,10 +26,11 @@ class RunOptions:
 
 
 class Start(NamedTuple):
-    """The unknown and the dual to start from, on the host. None stands for zeros."""
+    """Where to start, on the host. None leaves the choice to the method."""
 
     unknown: Array | None = None
     dual: Array | None = None
+    intercept: float | None = None
 
 
 class Iterate(NamedTuple):
@@ -41,6 +41,7 @@ class Iterate(NamedTuple):
     dual: Array
     latent: Array | None
     assessment: Assessment | None
+    intercept: float = 0.0
 
 
 class Termination(NamedTuple):
@@ -52,18 +53,22 @@ class Termination(NamedTuple):
 
 
 def drive(
-    problem: SaddleProblem, plan: RunOptions, start: Start, report: Callable[[Iterate], bool]
+    problem: SaddleProblem,
+    method: PrimalDualMethod,
+    plan: RunOptions,
+    start: Start,
+    report: Callable[[Iterate], bool],
 ) -> Termination:
     """Iterate until the stopping rule holds or `report` returns True.
 
     The start is checked too, so a warm start that is good enough takes no step.
     """
-    xp, (x0, y0) = problem.context.xp, start
+    xp, x0, y0 = problem.context.xp, start.unknown, start.dual
     x = problem.origin if x0 is None or problem.trivial else xp.asarray(x0)
     y = xp.zeros(len(problem.D.rows.indices))
     if y0 is not None and not problem.trivial:
         y = problem.ascend(y, xp.asarray(y0), 1.0)  # It may come from a problem with larger balls.
-    iterates = plan.method.start(problem, x, y, plan.maxiter)
+    iterates = method.start(problem, x, y, plan.maxiter)
 
     step, stopped = 0, False
     checked = _iterate(problem, step, x, y, problem.assess(x, y))

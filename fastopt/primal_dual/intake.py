@@ -1,20 +1,62 @@
 """Checks of the data and of the start, and the choice of an operator to hold A."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt import _checks
 from fastopt._intake import Call
+from fastopt._workers import is_client
 from fastopt._workers.actors import is_dask_array
 from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.driver import Start
-from fastopt.primal_dual.losses import Quadratic
-from fastopt.primal_dual.operators import DenseMatrix, Design, SparseMatrix
-from fastopt.primal_dual.penalties import PenaltyStructure
+from fastopt.primal_dual.losses import LOSSES, Loss, Quadratic
+from fastopt.primal_dual.newton.columns import LocalColumns
+from fastopt.primal_dual.operators import DenseMatrix, Design, SparseMatrix, WithIntercept
+from fastopt.primal_dual.penalties import Penalty, PenaltyStructure
 from fastopt.primal_dual.results import Result, State
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array, namespace, to_host
+
+
+class Inputs(NamedTuple):
+    """A checked problem. Its penalty is laid out for λ = 1, and `workers` is a Client or None."""
+
+    A: Any
+    loss: Loss
+    structure: PenaltyStructure
+    intercept: bool
+    workers: Any
+
+
+def read_inputs(
+    call: Call, A: Any, b: Any, penalty: Penalty, loss: str, intercept: bool, workers: Any
+) -> Inputs:
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            "penalty must be made by L1, GroupLasso, LatentGroupLasso or GraphFusedLasso; "
+            f"got {penalty!r}"
+        )
+    loss_type = LOSSES[_checks.choice("loss", loss, LOSSES)]
+    intercept = _checks.flag("intercept", intercept)
+    _check_client(workers, A)
+    A = read_matrix(call, A)
+    n, p = A.shape
+    if not (n > 0 and p > 0):
+        raise ValueError(f"A has shape {A.shape}; it must have a known, non-zero size")
+    objective = loss_type(loss_type.targets(read_vector(call, "b", b, n)))
+    return Inputs(A, objective, penalty._structure(p), intercept, workers)
+
+
+def _check_client(workers: Any, A: object) -> None:
+    if workers is None:
+        if is_dask_array(A):
+            raise ValueError("A is a Dask array; pass its Client as workers, or compute A first")
+    elif not is_client(workers):
+        raise TypeError(f"workers must be a Dask Client or None, got {workers!r}")
+    elif not workers.nthreads():
+        raise ValueError("workers is a Client with no workers; call its wait_for_workers first")
 
 
 def is_sparse(A: object) -> bool:
@@ -65,25 +107,46 @@ def working_dtype(A: Any) -> np.dtype[Any]:
     return np.dtype("float32" if A.dtype == np.float32 else "float64")
 
 
-def design_for(context: Context, A: Any, columns: Subset) -> Design:
-    """The operator for these columns of the design, once they are known to be finite."""
+def design_for(context: Context, A: Any, columns: Subset, intercept: bool = False) -> Design:
+    """The operator for these columns of the design, once they are known to be finite.
+
+    With an intercept, the whole problem's last column is one of ones, which A lacks.
+    """
     n, p = A.shape
-    design = (SparseMatrix if is_sparse(A) else DenseMatrix)(context, A, Subset.whole(n), columns)
+    own = Subset(columns.total - intercept, columns.indices[:p])
+    design = _matrix(context, A, own)
     # The solver's own pass over A is the fastest. Sums can overflow, so it only raises suspicion.
     row_sums, _ = design.evaluate(context.xp.ones(p), Quadratic(context.xp.zeros(n)))
     if not np.isfinite(float(row_sums.sum())):
-        values = A.data if is_sparse(A) else A
-        finite = to_host(namespace(values).isfinite(values))
-        if not finite.all():
-            first = int(finite.argmin())
-            if is_sparse(A):
-                row, column = np.searchsorted(A.indptr, first, side="right") - 1, A.indices[first]
-            else:
-                row, column = divmod(first, A.shape[1])
-            raise ValueError(
-                f"A[{row}, {columns.indices[column]}] is {float(A[row, column])}; A must be finite"
-            )
-    return design
+        _require_finite(A, own)
+    return design if p == columns.indices.size else WithIntercept(design, columns)
+
+
+def columns_for(context: Context, A: Any, columns: Subset, centred: bool) -> LocalColumns:
+    """The same for the default method."""
+    local = LocalColumns(_matrix(context, A, columns), centred)
+    if not np.isfinite(local.moments.spreads2).all():
+        _require_finite(A, columns)
+    return local
+
+
+def _matrix(context: Context, A: Any, columns: Subset) -> DenseMatrix | SparseMatrix:
+    kind = SparseMatrix if is_sparse(A) else DenseMatrix
+    return kind(context, A, Subset.whole(A.shape[0]), columns)
+
+
+def _require_finite(A: Any, columns: Subset) -> None:
+    values = A.data if is_sparse(A) else A
+    finite = to_host(namespace(values).isfinite(values))
+    if not finite.all():
+        first = int(finite.argmin())
+        if is_sparse(A):
+            row, column = np.searchsorted(A.indptr, first, side="right") - 1, A.indices[first]
+        else:
+            row, column = divmod(first, A.shape[1])
+        raise ValueError(
+            f"A[{row}, {columns.indices[column]}] is {float(A[row, column])}; A must be finite"
+        )
 
 
 def read_vector(call: Call, name: str, value: Any, size: int) -> Array:
@@ -111,10 +174,11 @@ def read_start(
         )
     x = read_vector(call, "warm_start.x", warm_start.x, p)
     dual = read_vector(call, "warm_start.dual", warm_start.dual, structure.rows)
+    intercept = _checks.number("warm_start.intercept", warm_start.intercept)
     if structure.latent and warm_start.latent is not None:
         latent = read_vector(call, "warm_start.latent", warm_start.latent, structure.rows)
-        return Start(latent, dual)
-    return Start(_unknown(structure, x), dual)
+        return Start(latent, dual, intercept)
+    return Start(_unknown(structure, x), dual, intercept)
 
 
 def _unknown(structure: PenaltyStructure, x: Array) -> Array:

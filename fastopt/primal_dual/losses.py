@@ -8,7 +8,11 @@ from fastopt_kernels.arrays import Array, namespace
 
 
 class Loss(ABC):
-    """A loss with its targets b. Its derivative is the kernel `loss_slope`."""
+    """A loss with its targets b. Its derivative at z = Ax is the kernel `loss_slope`.
+
+    Newton's method works on the host with *scores*, which are z less a constant. They keep their
+    digits where z nearly cancels against b.
+    """
 
     curvature: float  # The largest second derivative.
     logistic: bool  # Selects the derivative in the kernels.
@@ -21,8 +25,27 @@ class Loss(ABC):
         """The user's finite targets, on the host, as this loss needs them."""
         return b
 
+    def value(self, z: Array) -> float:
+        return self.cost(self.scores(z))
+
     @abstractmethod
-    def value(self, z: Array) -> float: ...
+    def scores(self, z: Array) -> Array: ...
+
+    @abstractmethod
+    def cost(self, scores: Array) -> float:
+        """f."""
+
+    @abstractmethod
+    def slopes(self, scores: Array) -> Array:
+        """f′."""
+
+    @abstractmethod
+    def curvatures(self, scores: Array) -> Array | None:
+        """f″, or None if it is 1."""
+
+    @abstractmethod
+    def fenchel_gap(self, scores: Array, dual_scores: Array, share: float) -> float:
+        """f(z) + f*(ν) − ⟨ν, z⟩, for z with these scores and ν = share·f′(dual_scores)."""
 
 
 class Quadratic(Loss):
@@ -30,9 +53,20 @@ class Quadratic(Loss):
 
     curvature, logistic = 1.0, False
 
-    def value(self, z: Array) -> float:
-        residual = z - self.b
-        return 0.5 * float((residual * residual).sum())
+    def scores(self, z: Array) -> Array:
+        return z - self.b
+
+    def cost(self, scores: Array) -> float:
+        return 0.5 * float((scores * scores).sum())
+
+    def slopes(self, scores: Array) -> Array:
+        return scores
+
+    def curvatures(self, scores: Array) -> None:
+        return None
+
+    def fenchel_gap(self, scores: Array, dual_scores: Array, share: float) -> float:
+        return self.cost(scores - share * dual_scores)
 
 
 class Logistic(Loss):
@@ -51,8 +85,26 @@ class Logistic(Loss):
             )
         return np.where(b == 1, 1.0, -1.0)
 
-    def value(self, z: Array) -> float:
-        return float(namespace(z).logaddexp(0.0, -self.b * z).sum())
+    def scores(self, z: Array) -> Array:
+        return z
+
+    def cost(self, scores: Array) -> float:
+        return float(namespace(scores).logaddexp(0.0, -self.b * scores).sum())
+
+    def slopes(self, scores: Array) -> Array:
+        return -self.b / (1 + np.exp(self.b * scores))
+
+    def curvatures(self, scores: Array) -> Array:
+        decay = np.exp(-abs(scores))
+        return decay / np.square(1 + decay)
+
+    def fenchel_gap(self, scores: Array, dual_scores: Array, share: float) -> float:
+        """The relative entropy between two sets of probabilities of the wrong label."""
+        from scipy.special import xlog1py, xlogy
+
+        wrong, margins = share / (1 + np.exp(self.b * dual_scores)), self.b * scores
+        entropy = xlogy(wrong, wrong) + xlog1py(1 - wrong, -wrong)
+        return max(float((np.logaddexp(0.0, -margins) + wrong * margins + entropy).sum()), 0.0)
 
 
 LOSSES: dict[str, type[Loss]] = {"quadratic": Quadratic, "logistic": Logistic}

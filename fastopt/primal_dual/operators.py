@@ -11,7 +11,7 @@ import numpy as np
 
 from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.losses import Loss
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, to_host
 from fastopt_kernels.interface.groups import Segments
 from fastopt_kernels.interface.products import SparseRows
 
@@ -87,6 +87,15 @@ class DenseMatrix(Design):
             return Evaluation(*fused(self.array, x, loss.b, loss.logistic))
         return super().evaluate(x, loss)
 
+    def column_sums(self) -> tuple[Array, Array]:
+        """Each column's sum and its sum of squares, on the host."""
+        in_c_order = self.array.flags.c_contiguous
+        sums = self.context.products.dense_sums(
+            self.array if in_c_order else self.array.T, in_c_order
+        )
+        plain, squares = to_host(sums)
+        return plain, squares
+
     def thinned(self, mask: ElementMask) -> Self:
         factors = mask(self.rows.indices[:, None] * self.columns.total + self.columns.indices)
         xp = self.context.xp
@@ -112,6 +121,11 @@ class SparseMatrix(Design):
 
     def adjoint(self, y: Array) -> Array:
         return self.context.products.sparse_product(self._by_columns, y)
+
+    def column_sums(self) -> tuple[Array, Array]:
+        """Each column's sum and its sum of squares, on the host."""
+        places, values, p = self.matrix.indices, self.matrix.data, self.matrix.shape[1]
+        return sum_at(places, values, p), sum_at(places, np.square(values, dtype="float64"), p)
 
     def thinned(self, mask: ElementMask) -> Self:
         matrix = self.matrix
@@ -182,3 +196,28 @@ class Latent(Design):
 
     def take_rows(self, kept: Array) -> Latent:
         return Latent(self.design.take_rows(kept), self.selector)
+
+
+class WithIntercept(Design):
+    """Some columns of A, and after them the column of ones."""
+
+    def __init__(self, design: Design, columns: Subset) -> None:
+        self.design, self.columns = design, columns
+        self.context, self.rows = design.context, design.rows
+
+    def apply(self, x: Array) -> Array:
+        return self.design.apply(x[:-1]) + x[-1]
+
+    def adjoint(self, y: Array) -> Array:
+        return self.context.xp.concatenate([self.design.adjoint(y), y.sum(keepdims=True)])
+
+    def thinned(self, mask: ElementMask) -> WithIntercept:
+        return WithIntercept(self.design.thinned(mask), self.columns)
+
+    def take_rows(self, kept: Array) -> WithIntercept:
+        return WithIntercept(self.design.take_rows(kept), self.columns)
+
+
+def sum_at(places: Array, values: Array, size: int) -> Array:
+    """A host vector of this size, in which each value is added at its place."""
+    return np.bincount(places, values, size) if places.size else np.zeros(size)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,12 +35,31 @@ class PenaltyStructure:
     def rows(self) -> int:
         return int(self.starts[-1])
 
+    def at(self, lam: float) -> "PenaltyStructure":
+        """This penalty multiplied by λ."""
+        return replace(self, radii=lam * self.radii)
+
+    def with_free_variable(self) -> "PenaltyStructure":
+        """With one more variable, in a last block of its own that has no weight."""
+        matrix = self.matrix
+        if matrix is not None:
+            p, ends = matrix.shape[1], np.append(matrix.indptr, matrix.nnz + 1)
+            matrix = _sparse_rows(
+                np.append(matrix.data, 1), np.append(matrix.indices, p), ends, p + 1
+            )
+        starts, radii = np.append(self.starts, self.rows + 1), np.append(self.radii, 0)
+        return replace(self, matrix=matrix, starts=starts, radii=radii)
+
 
 class Penalty(ABC):
     """A penalty's strength is checked whenever it is set."""
 
-    def __init__(self, lam: float) -> None:
+    _weights: Array | None = None  # A pickle may have none.
+
+    def __init__(self, lam: float, weights: Iterable[float] | None) -> None:
         self.lam = lam
+        if weights is not None:
+            self._weights = non_negative_numbers("weights", weights)
 
     @property
     def lam(self) -> float:
@@ -53,14 +72,29 @@ class Penalty(ABC):
 
     @abstractmethod
     def _structure(self, p: int) -> PenaltyStructure:
-        """Lay the penalty out for p variables, or refuse if it names one beyond them."""
+        """The penalty at λ = 1 for p variables, or an error if it names one beyond them."""
+
+    def _weights_or(self, defaults: Array, blocks: str) -> Array:
+        if self._weights is None:
+            return defaults
+        if self._weights.size != defaults.size:
+            raise ValueError(
+                f"weights has {self._weights.size} entries; it must have {defaults.size}, "
+                f"one for each {blocks}"
+            )
+        return self._weights
+
+    def _described(self, *arguments: str) -> str:
+        weights = [] if self._weights is None else [f"weights=<{self._weights.size} weights>"]
+        return f"{type(self).__name__}({', '.join([repr(self.lam), *arguments, *weights])})"
 
 
 class L1(Penalty):
-    """The lasso: λ‖x‖₁. Its blocks are the variables.
+    """The lasso: λ Σ wⱼ|xⱼ|. Its blocks are the variables.
 
     Args:
         lam: The strength λ, at least 0.
+        weights: Each variable's w, by default 1. A weight of 0 leaves it unpenalised.
 
     Example:
         >>> from fastopt import primal_dual
@@ -69,24 +103,30 @@ class L1(Penalty):
         (2.0, array([1]))
     """
 
+    def __init__(self, lam: float, *, weights: Iterable[float] | None = None) -> None:
+        super().__init__(lam, weights)
+
     def __repr__(self) -> str:
-        return f"L1({self.lam!r})"
+        return self._described()
 
     def _structure(self, p: int) -> PenaltyStructure:
-        return PenaltyStructure(None, np.arange(p + 1), np.full(p, self.lam))
+        return PenaltyStructure(None, np.arange(p + 1), self._weights_or(np.ones(p), "column of A"))
 
 
 class _Grouped(Penalty):
-    def __init__(self, lam: float, groups: Iterable[Iterable[int]]) -> None:
-        super().__init__(lam)
+    def __init__(
+        self, lam: float, groups: Iterable[Iterable[int]], *, weights: Iterable[float] | None = None
+    ) -> None:
+        super().__init__(lam, weights)
         listed = [_group(f"groups[{k}]", group) for k, group in enumerate(_items("groups", groups))]
         if not listed:
             raise ValueError("groups is empty; it must list at least one group")
         self._members = np.concatenate(listed)
         self._starts = np.cumsum([0, *map(len, listed)])
+        self._radii()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.lam!r}, <{len(self._starts) - 1} groups>)"
+        return self._described(f"<{len(self._starts) - 1} groups>")
 
     def _selector(self, p: int) -> Any:
         """The 0/1 matrix that lists each group's members in turn."""
@@ -98,18 +138,19 @@ class _Grouped(Penalty):
         return _sparse_rows(np.ones(m), self._members, np.arange(m + 1), p)
 
     def _radii(self) -> Array:
-        return self.lam * np.sqrt(np.diff(self._starts))
+        return self._weights_or(np.sqrt(np.diff(self._starts)), "group")
 
 
 class GroupLasso(_Grouped):
-    """The group lasso: λ Σ_G √|G|·‖x_G‖₂. Its blocks are the groups.
+    """The group lasso: λ Σ_G w_G‖x_G‖₂. Its blocks are the groups.
 
     Groups may overlap, and then a variable is zero if any of its groups is. A variable in no
-    group is not penalised, which suits an intercept.
+    group is not penalised.
 
     Args:
         lam: The strength λ, at least 0.
         groups: For each group, its variables' 0-based indices.
+        weights: Each group's w, by default the root of its size. 0 leaves it unpenalised.
 
     Example:
         >>> import numpy as np
@@ -128,7 +169,7 @@ class GroupLasso(_Grouped):
 
 
 class LatentGroupLasso(_Grouped):
-    """The latent group lasso: the least λ Σ_G √|G|·‖v_G‖₂ over ways to write x = Σ_G v_G.
+    """The latent group lasso: the least λ Σ_G w_G‖v_G‖₂ over ways to write x = Σ_G v_G.
 
     Each v_G is zero outside its group. A variable can be non-zero if any of its groups is, so a
     variable in no group is held at zero. The blocks are the groups.
@@ -136,6 +177,7 @@ class LatentGroupLasso(_Grouped):
     Args:
         lam: The strength λ, at least 0.
         groups: For each group, its variables' 0-based indices.
+        weights: Each group's w, by default the root of its size. 0 leaves it unpenalised.
 
     Example:
         >>> import numpy as np
@@ -151,7 +193,7 @@ class LatentGroupLasso(_Grouped):
 
 
 class GraphFusedLasso(Penalty):
-    """The graph-guided fused lasso: λ(Σ_(i,j) |x_i − x_j| + γ‖x‖₁).
+    """The graph-guided fused lasso: λ(Σ_(i,j) w_ij|x_i − x_j| + γ Σ_j w_j|x_j|).
 
     Its blocks are the edges and then, if γ > 0, the variables. An edge listed twice counts twice.
 
@@ -159,6 +201,7 @@ class GraphFusedLasso(Penalty):
         lam: The strength λ, at least 0.
         edges: Pairs of 0-based indices.
         l1_weight: γ, at least 0.
+        weights: Each block's w, by default 1. A weight of 0 leaves it unpenalised.
 
     Example:
         >>> import numpy as np
@@ -170,9 +213,14 @@ class GraphFusedLasso(Penalty):
     """
 
     def __init__(
-        self, lam: float, edges: Iterable[Iterable[int]], *, l1_weight: float = 0.0
+        self,
+        lam: float,
+        edges: Iterable[Iterable[int]],
+        *,
+        l1_weight: float = 0.0,
+        weights: Iterable[float] | None = None,
     ) -> None:
-        super().__init__(lam)
+        super().__init__(lam, weights)
         self._l1_weight = _checks.number("l1_weight", l1_weight, at_least=0)
         self._edges = _edges(edges)
 
@@ -182,8 +230,7 @@ class GraphFusedLasso(Penalty):
         return self._l1_weight
 
     def __repr__(self) -> str:
-        edges = f"<{len(self._edges)} edges>"
-        return f"GraphFusedLasso({self.lam!r}, {edges}, l1_weight={self.l1_weight!r})"
+        return self._described(f"<{len(self._edges)} edges>", f"l1_weight={self.l1_weight!r}")
 
     def _structure(self, p: int) -> PenaltyStructure:
         beyond = np.argwhere(self._edges >= p)
@@ -197,7 +244,9 @@ class GraphFusedLasso(Penalty):
             p,
         )
         m = edges + singles
-        return PenaltyStructure(matrix, np.arange(m + 1), np.full(m, self.lam), norm=None)
+        blocks = "edge and then each column of A" if singles else "edge"
+        weights = self._weights_or(np.ones(m), blocks)
+        return PenaltyStructure(matrix, np.arange(m + 1), weights, norm=None)
 
 
 def _sparse_rows(values: Array, columns: Array, starts: Array, p: int) -> Any:
@@ -239,6 +288,19 @@ def _indices(name: str, value: Any) -> Array:
     if indices.size and indices.min() < 0:
         raise ValueError(f"{name} has index {indices.min()}; indices must not be negative")
     return indices
+
+
+def non_negative_numbers(name: str, value: Any) -> Array:
+    """A float64 copy, on the host, of a list of finite numbers that are at least 0."""
+    numbers = _as_array(_items(name, value))
+    if isinstance(value, Set) or numbers.ndim != 1 or numbers.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must be a list of real numbers, got {value!r}")
+    strays = np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))
+    if strays.size:
+        raise ValueError(
+            f"{name}[{strays[0]}] is {numbers[strays[0]]}; {name} must be finite and at least 0"
+        )
+    return numbers.astype("float64")
 
 
 def _group(name: str, value: Any) -> Array:

@@ -158,14 +158,8 @@ class SaddleProblem:
             return
         norm, pull = spectral_norm(self.A), math.sqrt(gradient2)
         self.L = self.loss.curvature * norm * norm
-        low, high = _SAFE_SCALES
-        if not all(low < scale < high for scale in (self.L, pull, self._fun_at_zero)):
-            raise ValueError(
-                f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
-                f"the loss at 0 is {self._fun_at_zero:.3g}; rescale them"
-            )
-        if not self.dual_radius < high:
-            raise ValueError("lam is too large to work with; a far smaller one has the same effect")
+        require_safe_scales(norm, self._fun_at_zero, self.L, pull)
+        require_safe_strength(self.dual_radius)
         # Any positive number bounds the norm of a D with no rows.
         self.d = structure.norm or spectral_norm(self.D) or 1.0
         self.length = pull / self.L
@@ -178,3 +172,17 @@ class SaddleProblem:
         self._penalty_pulls2 = squared_column_norms(
             self.D, lambda probe: self.D.adjoint(row_radii * probe)
         )
+
+
+def require_safe_scales(norm: float, fun_at_zero: float, *derived: float) -> None:
+    low, high = _SAFE_SCALES
+    if not all(low < scale < high for scale in (fun_at_zero, *derived)):
+        raise ValueError(
+            f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
+            f"the loss at 0 is {fun_at_zero:.3g}; rescale them"
+        )
+
+
+def require_safe_strength(radius: float) -> None:
+    if not radius < _SAFE_SCALES[1]:
+        raise ValueError("lam is too large to work with; a far smaller one has the same effect")

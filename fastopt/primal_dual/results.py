@@ -1,5 +1,6 @@
 """What the user sees of a run: the callback's states, the progress, the history and the result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ from fastopt_kernels.arrays import Array, to_host
 _MESSAGES = {
     SolverStatus.CONVERGED: "Converged at step {step}: the error {error:.3g} is within {tol:g}.",
     SolverStatus.OUT_OF_BUDGET: "Not converged in {step} steps: the error {error:.3g} is above "
-    "{tol:g}. Standardise A's columns, raise maxiter, or pass this result as warm_start.",
+    "{tol:g}. Raise maxiter, or pass this result as warm_start.",
+    SolverStatus.STALLED: "Stalled at step {step}: rounding keeps the error {error:.3g} above "
+    "{tol:g}. Either tol is finer than the data allow, or some columns are all but collinear.",
     SolverStatus.STOPPED: "The callback stopped the run at step {step}, with error {error:.3g}.",
     SolverStatus.NON_FINITE: "The objective or its gradient became infinite or NaN. This is the "
     "iterate of step {step}.",
@@ -36,6 +39,7 @@ class State:
     latent: Any
     fun: float | None
     error: float | None
+    intercept: float = 0.0
 
 
 class History(NamedTuple):
@@ -48,16 +52,18 @@ class History(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """What `solve` found.
+    """What `solve` found, or `path` at one strength.
 
     Attributes:
-        x: The p coefficients. Those that should be zero are only tiny: see `zero_blocks`.
+        x: The p coefficients. After a success of the default method, zeros and ties are exact.
+        intercept: The constant that is added to Ax, which is 0 unless it was asked for.
+        lam: The penalty's strength.
         dual: The dual variable, with an element for each row of D.
         latent: For `LatentGroupLasso`, the groups' vectors end to end. Otherwise None.
         fun: The objective.
-        error: The estimated bound on the relative gap, which was compared with `tol`.
-        zero_blocks: The indices, as a NumPy array, of the variables, groups or edges that the
-            penalty sets to zero. Trust them only after a success.
+        error: The bound on the relative gap, which was compared with `tol`.
+        zero_blocks: The indices, as a NumPy array, of the variables, groups or edges that are
+            zero. A first-order method leaves tiny numbers there, and only estimates the set.
         nit: The number of steps that led to `x`.
         success: Whether `error` is within `tol`.
         status: Why the run ended.
@@ -78,6 +84,8 @@ class Result:
     message: str
     method: str
     history: History = field(repr=False)
+    intercept: float = 0.0  # The defaults serve pickles that lack these two.
+    lam: float = math.nan
 
 
 class Monitor:
@@ -111,7 +119,7 @@ class Monitor:
     def last_checked(self) -> State | None:
         return None if self._checked is None else self._state(self._checked)
 
-    def result(self, termination: Termination, method: str, tol: float) -> Result:
+    def result(self, termination: Termination, method: str, tol: float, lam: float) -> Result:
         status, iterate, is_zero = termination
         self._record(iterate)
         state, (fun, _, error) = self._state(iterate), self._checks[iterate.step]
@@ -122,13 +130,15 @@ class Monitor:
             latent=state.latent,
             fun=fun,
             error=error,
-            zero_blocks=np.flatnonzero(to_host(is_zero)),
+            zero_blocks=to_host(is_zero).nonzero()[0],
             nit=state.step,
             success=bool(status),
             status=status,
             message=_MESSAGES[status].format(step=state.step, error=error, tol=tol),
             method=method,
             history=History(np.array(list(self._checks)), funs, errors),
+            intercept=state.intercept,
+            lam=lam,
         )
 
     def _record(self, iterate: Iterate) -> None:
@@ -137,10 +147,10 @@ class Monitor:
             self._checks[iterate.step] = iterate.assessment
 
     def _state(self, iterate: Iterate) -> State:
-        step, x, dual, latent, assessment = iterate
+        step, x, dual, latent, assessment, intercept = iterate
         fun, error = (None, None) if assessment is None else (assessment.fun, assessment.error)
         latent = None if latent is None else self._copy(latent)
-        return State(step, self._copy(x), self._copy(dual), latent, fun, error)
+        return State(step, self._copy(x), self._copy(dual), latent, fun, error, intercept)
 
     def _copy(self, array: Array) -> Any:
         return self._call.result(self._call.xp.asarray(array).astype(self._dtype))

@@ -1,6 +1,7 @@
-"""The public entry point."""
+"""The public entry points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,15 @@ import numpy as np
 from fastopt import _checks
 from fastopt._intake import Call
 from fastopt._progress import progress_bar
-from fastopt._workers.actors import is_dask_array
+from fastopt._workers.errors import WorkerLostError
 from fastopt.primal_dual import intake, methods
 from fastopt.primal_dual.context import Context, Subset
-from fastopt.primal_dual.driver import RunOptions, Start, Termination, drive
-from fastopt.primal_dual.losses import LOSSES, Loss
-from fastopt.primal_dual.operators import SparseMatrix
-from fastopt.primal_dual.partition.coordinator import check_client, solve_partitioned
-from fastopt.primal_dual.penalties import Penalty, PenaltyStructure
-from fastopt.primal_dual.problem import SaddleProblem
+from fastopt.primal_dual.driver import RunOptions
+from fastopt.primal_dual.first_order import solve_first_order
+from fastopt.primal_dual.newton.fitter import Fitter
+from fastopt.primal_dual.partition.columns import remote_columns
+from fastopt.primal_dual.penalties import Penalty, non_negative_numbers
 from fastopt.primal_dual.results import Monitor, Result, State
-
-_NESTED_FROM = 50  # Elements of a dense A for each one of D.
 
 
 def solve(
@@ -28,6 +26,7 @@ def solve(
     penalty: Penalty,
     *,
     loss: str = "quadratic",
+    intercept: bool = False,
     method: str = "auto",
     tol: float = 1e-6,
     maxiter: int = 10_000,
@@ -39,15 +38,15 @@ def solve(
     callback: Callable[[State], object] | None = None,
     **options: Any,
 ) -> Result:
-    """Minimise F(x) = f(Ax) + h(Dx), a loss summed over samples plus a structured penalty.
+    """Minimise F(x) = f(Ax + c) + h(Dx), a loss summed over samples plus a structured penalty.
 
-    There is no intercept and no factor 1/n. Step sizes follow from the data. The run has converged
-    when a dual variable y shows that the relative gap is within `tol`:
+    There is no factor 1/n. A's columns may have any sizes and means. With the default method, a
+    success means that a duality gap has proved F(x) − F* ≤ tol·F(x), and that x, whose zeros and
+    fused values are exact, meets the optimality conditions to within `tol` of the penalty's pull.
 
-        [h(Dx) − ⟨y, Dx⟩] + ‖Aᵀf′(Ax) + Dᵀy‖·‖x‖ ≤ tol·F(x)
-
-    The methods are after Ko, Yu and Won (2019), "Easily Parallelizable and Distributable Class of
-    Algorithms for Structured Sparsity, with Optimal Acceleration".
+    The first-order methods are after Ko, Yu and Won (2019), "Easily Parallelizable and
+    Distributable Class of Algorithms for Structured Sparsity, with Optimal Acceleration". They
+    estimate the gap, and leave tiny numbers for zeros.
 
     Args:
         A: The (n, p) design: an array, a SciPy or CuPy sparse matrix, or, with `workers`, a Dask
@@ -55,25 +54,26 @@ def solve(
         b: The n targets. For the logistic loss they are -1 and 1, or 0 and 1.
         penalty: An `L1`, `GroupLasso`, `LatentGroupLasso` or `GraphFusedLasso`.
         loss: "quadratic" for ½‖Ax − b‖², or "logistic" for Σ log(1 + exp(−bᵢ(Ax)ᵢ)).
-        method: "auto" is "nested" if A is dense and far larger than D, and otherwise "restarted".
-            The paper's own are "fb", "fbf", "accelerated" and "stochastic".
+        intercept: Whether to fit a constant c, which is never penalised.
+        method: "auto" is "newton". The paper's are "fb", "fbf", "accelerated" and "stochastic",
+            and "nested" and "restarted" are faster first-order schemes.
         tol: The relative gap to reach.
         maxiter: The most steps to take. Running out of them is not a success.
         x0: Where to start, instead of 0.
         warm_start: An earlier result or state to start from, dual variable included. Its penalty
             may have had another strength.
-        check_every: The number of steps between tests of the stopping rule.
+        check_every: The most steps between tests of the stopping rule.
         workers: A Dask `Client`, each of whose workers then keeps a block of A's columns.
         progress: Whether to show a bar. None shows it only on a terminal.
-        callback: Called after each step with a state that has `step`, `x`, `dual`, `latent` and,
-            at a check, `fun` and `error`. It may raise StopIteration.
+        callback: Called after each step with a state that has `step`, `x`, `intercept`, `dual`,
+            `latent` and, at a check, `fun` and `error`. It may raise StopIteration.
         options: The method's own keywords. "fb": kappa, tau, sigma, relaxation, average.
             "fbf": alpha1, alpha2, tau, weight. "accelerated": preset, bounded, weight, q, r.
             "stochastic": preset, bounded, mask, keep, penalty_mask, penalty_keep, seed, q, r, s, t.
 
     Returns:
-        A record of `x`, `dual`, `latent`, `fun`, `error`, `zero_blocks`, `nit`, `success`,
-        `status`, `message`, `method` and `history`.
+        A record of `x`, `intercept`, `lam`, `dual`, `latent`, `fun`, `error`, `zero_blocks`,
+        `nit`, `success`, `status`, `message`, `method` and `history`.
 
     Raises:
         WorkerLostError: A Dask worker died. Its `partial` is the state at the last check.
@@ -88,61 +88,123 @@ def solve(
         >>> result.success, result.x[:2].round(1), result.zero_blocks
         (True, array([ 2.9, -1.9]), array([1, 2]))
     """
-    if not isinstance(penalty, Penalty):
-        raise TypeError(
-            "penalty must be made by L1, GroupLasso, LatentGroupLasso or GraphFusedLasso; "
-            f"got {penalty!r}"
-        )
-    loss_type = LOSSES[_checks.choice("loss", loss, LOSSES)]
-    tol = _checks.number("tol", tol, at_least=0)
-    maxiter = _checks.count("maxiter", maxiter, at_least=0)
-    check_every = _checks.count("check_every", check_every)
+    plan = _plan(tol, maxiter, check_every, callback is not None)
+    first_order = methods.configure(method, options)
+    name = methods.DEFAULT if first_order is None else method
     if callback is not None:
         callback = np.errstate(**np.geterr())(_checks.function("callback", callback))
-    check_client(workers, A)
 
     # Overflow and NaN are reported by the status. The callback keeps the user's settings.
     with np.errstate(all="ignore"), Call(A=intake.array_beside(A), b=b) as call:
-        A = intake.read_matrix(call, A)
-        n, p = A.shape
-        if not (n > 0 and p > 0):
-            raise ValueError(f"A has shape {A.shape}; it must have a known, non-zero size")
-        objective = loss_type(loss_type.targets(intake.read_vector(call, "b", b, n)))
-        structure = penalty._structure(p)
-        start = intake.read_start(call, structure, p, x0, warm_start)
-        method, iteration = methods.configure(method, options, auto=_best_method(A, structure))
-        plan = RunOptions(iteration, tol, maxiter, check_every, callback is not None)
-
-        with progress_bar(progress, total=maxiter, label=method) as advance:
-            monitor = Monitor(call, intake.working_dtype(A), callback, advance)
-            task = A, objective, structure, plan, start, monitor
-            if workers is None:
-                termination = _solve_here(call, *task)
-            else:
-                termination = solve_partitioned(workers, *task, on_device=call.device is not None)
-            return monitor.result(termination, method, tol)
-
-
-def _best_method(A: Any, structure: PenaltyStructure) -> str:
-    """The choice ignores devices and workers, so that they cannot change the result."""
-    n, p = A.shape
-    penalty_cost = p if structure.matrix is None else max(p, structure.matrix.nnz)
-    sparse = intake.is_sparse(A._meta if is_dask_array(A) else A)
-    return "nested" if not sparse and n * p >= _NESTED_FROM * penalty_cost else "restarted"
+        inputs = intake.read_inputs(call, A, b, penalty, loss, intercept, workers)
+        start = intake.read_start(call, inputs.structure, inputs.A.shape[1], x0, warm_start)
+        lam, total = penalty.lam, None if first_order is None else plan.maxiter
+        with progress_bar(progress, total=total, label=name) as advance:
+            monitor = Monitor(call, intake.working_dtype(inputs.A), callback, advance)
+            try:
+                if first_order is None:
+                    with _fitter(call, inputs) as fitter:
+                        end = fitter.solve(lam, plan, start, monitor.report)
+                else:
+                    end = solve_first_order(
+                        call, inputs, lam, first_order, plan, start, monitor.report
+                    )
+            except WorkerLostError as error:
+                error.partial = monitor.last_checked()
+                if error.partial is not None:
+                    step = error.partial.step
+                    error.add_note(
+                        f"Its .partial is the state at step {step}; pass it as warm_start."
+                    )
+                raise
+            return monitor.result(end, name, plan.tol, lam)
 
 
-def _solve_here(
-    call: Call,
+def path(
     A: Any,
-    loss: Loss,
-    structure: PenaltyStructure,
-    plan: RunOptions,
-    start: Start,
-    monitor: Monitor,
-) -> Termination:
-    context, columns = Context.of(call), Subset.whole(A.shape[1])
-    coupling = None
-    if structure.matrix is not None:
-        coupling = SparseMatrix(context, structure.matrix, Subset.whole(structure.rows), columns)
-    problem = SaddleProblem(intake.design_for(context, A, columns), loss, coupling, structure)
-    return drive(problem, plan, start, monitor.report)
+    b: Any,
+    penalty: Penalty,
+    *,
+    lams: Iterable[float] | None = None,
+    n_lams: int = 100,
+    lam_ratio: float | None = None,
+    loss: str = "quadratic",
+    intercept: bool = False,
+    tol: float = 1e-6,
+    maxiter: int = 10_000,
+    workers: Any = None,
+    progress: bool | None = None,
+) -> list[Result]:
+    """`solve` at many strengths, with one set-up, and each solve starting from those before it.
+
+    Args:
+        A, b, loss, intercept, tol, workers, progress: As for `solve`.
+        penalty: Gives the blocks and their weights. Its own strength is not used.
+        lams: The strengths, in any order. By default they fall evenly, on a logarithmic scale,
+            from the least that makes every penalised block zero.
+        n_lams: How many strengths there are by default.
+        lam_ratio: The last of those over the first: 0.001, or 0.01 if A has more columns than rows.
+        maxiter: The most steps to take at each strength.
+
+    Returns:
+        A result for each strength, in the same order, with its `lam`.
+
+    Raises:
+        WorkerLostError: A Dask worker died. Its `partial` lists the results that were finished.
+
+    Example:
+        >>> import numpy as np
+        >>> from fastopt import primal_dual
+        >>> results = primal_dual.path(np.eye(3), [4, 3, 0.2], primal_dual.L1(1), n_lams=4)
+        >>> [(round(r.lam, 3), r.zero_blocks.tolist()) for r in results]
+        [(4.0, [0, 1, 2]), (0.4, [2]), (0.04, []), (0.004, [])]
+    """
+    plan = _plan(tol, maxiter, max(_checks.count("maxiter", maxiter, at_least=0), 1), False)
+    strengths = None if lams is None else non_negative_numbers("lams", lams)
+    n_lams = _checks.count("n_lams", n_lams)
+    if lam_ratio is not None:
+        lam_ratio = _checks.number("lam_ratio", lam_ratio, above=0, at_most=1)
+
+    results: dict[int, Result] = {}
+    with np.errstate(all="ignore"), Call(A=intake.array_beside(A), b=b) as call:
+        inputs = intake.read_inputs(call, A, b, penalty, loss, intercept, workers)
+        (n, p), dtype = inputs.A.shape, intake.working_dtype(inputs.A)
+        total = n_lams if strengths is None else strengths.size
+        try:
+            with (
+                progress_bar(progress, total=total, label="path") as advance,
+                _fitter(call, inputs) as fitter,
+            ):
+                if strengths is None:
+                    ratio = lam_ratio or (1e-2 if p > n else 1e-3)
+                    strengths = fitter.strongest() * np.geomspace(1, ratio, n_lams)
+                for k in np.argsort(-strengths, kind="stable").tolist():
+                    lam, monitor = float(strengths[k]), Monitor(call, dtype, None, lambda _: None)
+                    end = fitter.solve_next(lam, plan, monitor.report)
+                    results[k] = monitor.result(end, methods.DEFAULT, plan.tol, lam)
+                    advance(1)
+        except WorkerLostError as error:
+            error.partial = [results[k] for k in sorted(results)]
+            raise
+    return [results[k] for k in range(total)]
+
+
+def _plan(tol: float, maxiter: int, check_every: int, report_every_step: bool) -> RunOptions:
+    return RunOptions(
+        _checks.number("tol", tol, at_least=0),
+        _checks.count("maxiter", maxiter, at_least=0),
+        _checks.count("check_every", check_every),
+        report_every_step,
+    )
+
+
+@contextmanager
+def _fitter(call: Call, inputs: intake.Inputs) -> Iterator[Fitter]:
+    A, loss, structure, intercept, workers = inputs
+    dtype = intake.working_dtype(A)
+    if workers is None:
+        here = intake.columns_for(Context.of(call), A, Subset.whole(A.shape[1]), intercept)
+        yield Fitter(here, loss, structure, dtype)
+    else:
+        with remote_columns(workers, A, intercept, on_device=call.device is not None) as there:
+            yield Fitter(there, loss, structure, dtype)

@@ -1,5 +1,6 @@
 """The reference problems, with optima from CVXPY and Clarabel, and objectives written plainly."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _FILE = Path(__file__).parents[1] / "data" / "primal_dual.json"
 
 
 class Reference:
+    method = "auto"
+
     def __init__(self, fields):
         vars(self).update(fields)
         self.kind = fields["penalty"]
@@ -32,9 +35,16 @@ class Reference:
             return primal_dual.LatentGroupLasso(lam, self.groups)
         return primal_dual.GroupLasso(lam, self.groups)
 
+    def by(self, method):
+        """The same problem, with another method as its default."""
+        other = copy.copy(self)
+        other.method = method
+        return other
+
     def solve(self, A=None, b=None, **keywords):
         A, b = self.A if A is None else A, self.b if b is None else b
-        return primal_dual.solve(A, b, self.penalty, loss=self.loss, **keywords)
+        keywords = {"loss": self.loss, "method": self.method, **keywords}
+        return primal_dual.solve(A, b, self.penalty, **keywords)
 
     def gap(self, state):
         """The relative gap of a result or a state, without fastopt's help."""
@@ -69,7 +79,7 @@ def context_for(backend=None):
 def problem_of(reference, A=None):
     """What the driver would be given, for tests below `solve`."""
     context, columns = context_for(), Subset.whole(reference.p)
-    structure = reference.penalty._structure(reference.p)
+    structure = reference.penalty._structure(reference.p).at(reference.lam)
     coupling = None
     if structure.matrix is not None:
         coupling = SparseMatrix(context, structure.matrix, Subset.whole(structure.rows), columns)

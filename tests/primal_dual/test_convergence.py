@@ -73,7 +73,7 @@ def test_a_tight_solve_matches_the_reference(reference, keywords):
 
 
 @each_reference
-@pytest.mark.parametrize("method", ["nested", "restarted"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_default_tolerance_is_met_and_finds_the_zero_blocks(reference, method, dtype):
     result = reference.solve(reference.A.astype(dtype), method=method)
@@ -85,7 +85,7 @@ def test_the_default_tolerance_is_met_and_finds_the_zero_blocks(reference, metho
 
 
 @each_reference
-@pytest.mark.parametrize("method", ["nested", "restarted", "fb", "fbf", "accelerated"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted", "fb", "fbf", "accelerated"])
 def test_the_reported_error_bounds_the_true_gap(reference, method):
     history = reference.solve(method=method, maxiter=200).history
     gaps = 1 - reference.objective / history.fun
@@ -157,7 +157,7 @@ def test_a_constant_column_that_is_free_does_not_prevent_success(n, dtype):
     np.testing.assert_allclose(result.x, [0, 0, 0, b.mean() / 0.7], atol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["nested", "restarted"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted"])
 @pytest.mark.parametrize("scale", [0, 1e-17, 1e-8])
 def test_a_negligible_column_does_not_prevent_success(scale, method):
     A, unused = LASSO.A.copy(), LASSO.zero_blocks[0]
@@ -167,7 +167,7 @@ def test_a_negligible_column_does_not_prevent_success(scale, method):
     assert result.zero_blocks.tolist() == LASSO.zero_blocks
 
 
-@pytest.mark.parametrize("method", ["nested", "restarted", "fb"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted", "fb"])
 def test_zero_edges_of_a_grid_whose_dual_is_not_unique(method):
     rng = np.random.default_rng(21)
     A = rng.standard_normal((40, 49))
@@ -190,7 +190,7 @@ def test_a_strong_penalty_zeroes_every_block(reference, method):
     assert len(result.zero_blocks) == len(getattr(reference, "groups", range(reference.p)))
 
 
-@pytest.mark.parametrize("method", ["nested", "restarted", "fb", "fbf"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted", "fb", "fbf"])
 @pytest.mark.parametrize(
     "penalty",
     [primal_dual.GroupLasso(0, [[0, 1], [1, 2]]), primal_dual.GraphFusedLasso(1.0, [])],

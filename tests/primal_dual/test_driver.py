@@ -1,17 +1,17 @@
-"""Stopping, the callback, the history and warm starts."""
+"""Stopping, the callback, the history and warm starts, for the first-order methods."""
 
 import concurrent.futures
 import dataclasses
 
 import numpy as np
 import pytest
-import scipy.sparse
 
 from fastopt import SolverStatus, primal_dual
 from fastopt.primal_dual import problem
 from fastopt.primal_dual.methods import METHODS
-from tests.primal_dual.problems import LASSO, LATENT, OVERLAP
+from tests.primal_dual import problems
 
+LASSO, OVERLAP, LATENT = (reference.by("restarted") for reference in problems.REFERENCES[:3])
 each_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -34,7 +34,7 @@ def test_the_run_ends_at_the_first_check_within_tolerance():
     assert result.error <= 1e-3 < result.history.error[:-1].min()
 
 
-@pytest.mark.parametrize("method", ["nested", "restarted", "fb"])
+@pytest.mark.parametrize("method", ["auto", "nested", "restarted", "fb"])
 def test_watching_cannot_change_the_run(method):
     def vandal(state):
         state.x[:] = state.dual[:] = state.latent[:] = np.nan
@@ -98,10 +98,10 @@ def test_a_start_that_overflows_is_reported():
     assert (result.status, result.nit) == (SolverStatus.NON_FINITE, 0)
 
 
-@each_method
+@pytest.mark.parametrize("method", ["auto", *METHODS])
 @pytest.mark.parametrize("reference", [OVERLAP, LATENT], ids=lambda r: r.name)
 def test_a_warm_start_at_the_solution_stays_there(reference, method):
-    solved = reference.solve(tol=1e-12)
+    solved = reference.solve(method="auto", tol=1e-12)
     assert reference.solve(method=method, warm_start=solved).nit == 0
     options = {"keep": 1.0} if method == "stochastic" else {}
     moved = reference.solve(method=method, warm_start=solved, tol=0, maxiter=5, **options)
@@ -110,8 +110,8 @@ def test_a_warm_start_at_the_solution_stays_there(reference, method):
 
 def test_a_warm_start_shortens_a_path():
     strong, weaker = OVERLAP.solve(), OVERLAP.penalty_at(0.99 * OVERLAP.lam)
-    cold = primal_dual.solve(OVERLAP.A, OVERLAP.b, weaker)
-    warm = primal_dual.solve(OVERLAP.A, OVERLAP.b, weaker, warm_start=strong)
+    cold = primal_dual.solve(OVERLAP.A, OVERLAP.b, weaker, method="restarted")
+    warm = primal_dual.solve(OVERLAP.A, OVERLAP.b, weaker, method="restarted", warm_start=strong)
     assert 0 < warm.nit < cold.nit
     assert warm.fun == pytest.approx(cold.fun, rel=1e-6)
 
@@ -143,18 +143,6 @@ def test_a_zero_gradient_at_zero_gives_zero(A, b, method):
     assert len(result.zero_blocks) == LASSO.p
 
 
-def test_auto_nests_only_where_a_dense_design_dominates():
-    A = np.random.default_rng(0).standard_normal((200, 40))
-    clique = [(i, j) for i in range(40) for j in range(i)]
-
-    def chosen(A, penalty):
-        return primal_dual.solve(A, np.ones(200), penalty, maxiter=0).method
-
-    assert chosen(A, primal_dual.L1(1)) == "nested"
-    assert chosen(A, primal_dual.GraphFusedLasso(1, clique)) == "restarted"
-    assert chosen(scipy.sparse.csr_array(A), primal_dual.L1(1)) == "restarted"
-
-
 def test_progress_is_shown_only_on_request(capsys):
     LASSO.solve(maxiter=20)
     assert capsys.readouterr() == ("", "")
@@ -169,7 +157,7 @@ def test_threads_get_the_same_bits():
             np.testing.assert_array_equal(x, alone)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["auto", *METHODS])
 def test_numpy_set_to_raise_affects_only_the_callback(method):
     A, seen = np.diag([1, 1e-200, 1e-320]), []
     penalty = primal_dual.GroupLasso(5e-324, [[0, 1], [1, 2]])

@@ -1,6 +1,5 @@
 """Partitioned solves, on real Dask clusters of several processes on loopback."""
 
-import copy
 import os
 import signal
 import threading
@@ -22,7 +21,7 @@ from tests.support.optional import need
 
 def shortened(reference):
     """With three rows, ‖A‖ is found in four steps, which spares most exchanges of a short solve."""
-    short = copy.copy(reference)
+    short = reference.by("restarted")
     short.A, short.b = 8 * reference.A[:3], reference.b[:3]
     return short
 
@@ -32,7 +31,7 @@ LASSO, OVERLAP, LATENT, FUSED, LOGISTIC = map(shortened, problems.REFERENCES)
 
 @pytest.fixture(scope="module")
 def client():
-    """Three workers, so that one has two neighbours. The last test kills one."""
+    """Three workers, so that one has two neighbours. The last two tests kill one each."""
     with local_cluster(3) as client:
         yield client
 
@@ -72,7 +71,7 @@ def test_cuts_are_even_and_only_crossing_blocks_borrow():
 
 
 def test_a_whole_solve_matches(client):
-    reference = problems.LOGISTIC
+    reference = problems.LOGISTIC.by("restarted")
     expected = reference.solve(tol=1e-3)  # First, so that the workers find the kernels compiled.
     found = reference.solve(workers=client, tol=1e-3)
     assert found.success
@@ -88,6 +87,7 @@ def test_a_whole_solve_matches(client):
         (LATENT, {"method": "nested"}),
         (OVERLAP, {"method": "fb", "kappa": -0.5, "average": True}),
         (LASSO, {"method": "fbf"}),
+        (LATENT, {"method": "fb", "intercept": True}),
         (OVERLAP, {"method": "accelerated", "preset": "midpoint", "bounded": False}),
         (LOGISTIC, {"method": "stochastic", "seed": 0, "keep": 0.6, "penalty_keep": 0.7}),
         (OVERLAP, {"method": "stochastic", "seed": 0, "mask": "elements", "penalty_keep": 0.7}),
@@ -116,9 +116,9 @@ def test_every_method_takes_the_same_steps(client, reference, keywords):
 )
 def test_empty_blocks_and_shared_variables(client, p, penalty):
     arguments = LASSO.A[:, :p], LASSO.b, penalty
-    found = primal_dual.solve(*arguments, maxiter=4, workers=client)
+    found = primal_dual.solve(*arguments, method="restarted", maxiter=4, workers=client)
     assert found.nit == 4
-    assert_same(found, primal_dual.solve(*arguments, maxiter=4))
+    assert_same(found, primal_dual.solve(*arguments, method="restarted", maxiter=4))
 
 
 def test_sparse_blocks_on_the_generic_back_end(client):
@@ -146,6 +146,46 @@ def test_a_dask_array_is_built_on_the_workers_alone(client, kind):
         LASSO.solve(lazy)
 
 
+@pytest.mark.parametrize(
+    ("reference", "kind"),
+    [(problems.LASSO, "array"), (problems.LATENT, "dask"), (problems.FUSED, "sparse")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_default_method_and_its_path_match(client, reference, kind):
+    A = reference.A * (abs(reference.A) > 0.5)
+    A[:, 1] += 1e9
+    there = A
+    if kind != "array":
+        there = need("dask.array").from_array(A, chunks=(-1, 17))
+    if kind == "sparse":
+        there = there.map_blocks(scipy.sparse.csr_array, meta=scipy.sparse.csr_array((0, 0)))
+    found, expected = (
+        primal_dual.path(X, reference.b, reference.penalty, n_lams=3, intercept=True, workers=w)
+        for X, w in [(there, client), (A, None)]
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert one.success
+        assert (one.lam, one.fun) == pytest.approx((other.lam, other.fun))
+        assert one.zero_blocks.tolist() == other.zero_blocks.tolist()
+    wait_until_clean(client)
+
+
+@pytest.mark.parametrize("shape", [(40_000, 2), (300, 240)], ids=str)
+def test_the_default_method_on_columns_that_stay_on_the_workers(client, shape):
+    rng = np.random.default_rng(0)
+    A, b = rng.standard_normal(shape) + 3, rng.standard_normal(shape[0])
+    found, expected = (
+        primal_dual.solve(A, b, primal_dual.L1(1), intercept=True, workers=workers)
+        for workers in (client, None)
+    )
+    assert found.success
+    np.testing.assert_allclose(found.x, expected.x, atol=1e-7)
+    A[2, 1] = np.nan
+    with pytest.raises(ValueError, match=r"A\[2, 1\] is nan"):
+        primal_dual.solve(A, b, primal_dual.L1(1), workers=client)
+    wait_until_clean(client)
+
+
 def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
     resume, sizes = Actors.resume, {"add": [], "swap": [], "report": [], "done": []}
 
@@ -159,7 +199,7 @@ def test_a_step_sends_only_n_vectors_and_boundary_values(client, monkeypatch):
     monkeypatch.setattr(Actors, "resume", spy)
     A, p = np.random.default_rng(0).standard_normal((7, 3000)), 3000
     chain = primal_dual.GroupLasso(1, [(i, i + 1) for i in range(p - 1)])
-    primal_dual.solve(A, A[:, 0], chain, maxiter=9, workers=client)
+    primal_dual.solve(A, A[:, 0], chain, method="restarted", maxiter=9, workers=client)
     assert (max(sizes["add"]), max(sizes["swap"])) == (7, 1)
     assert len(sizes["report"]) == 3 * 2
 
@@ -220,9 +260,11 @@ def test_blocks_may_be_device_arrays(client):
             from_chunks = OVERLAP.solve(chunks, maxiter=5, workers=client).x
             A, b = backend.array(OVERLAP.A), backend.array(OVERLAP.b)
             x = backend.host(OVERLAP.solve(A, b, maxiter=5, workers=client).x)
+            default = OVERLAP.solve(chunks, method="auto", intercept=True, workers=client)
     finally:
         client.run(lambda dask_worker: dask_worker.stand_in.__exit__(None, None, None))
     np.testing.assert_allclose([x, from_chunks], [OVERLAP.solve(maxiter=5).x] * 2, atol=1e-12)
+    assert default.fun == pytest.approx(OVERLAP.solve(method="auto", intercept=True).fun)
 
 
 def test_a_lost_worker_is_an_error_with_the_last_check(client):
@@ -240,3 +282,18 @@ def test_a_lost_worker_is_an_error_with_the_last_check(client):
     wait_until_clean(client)
     resumed = OVERLAP.solve(workers=client, warm_start=partial, maxiter=3)
     assert_same(resumed, OVERLAP.solve(warm_start=partial, maxiter=3))
+
+
+def test_the_default_method_reports_a_lost_worker_too(client):
+    address, pid = max(worker_pids(client).items())
+
+    def kill(state):
+        if state.step == 2:
+            os.kill(pid, signal.SIGKILL)
+
+    A = np.random.default_rng(0).standard_normal((3_000, 50))
+    task = A, A[:, :9].sum(axis=1), primal_dual.L1(9)
+    with pytest.raises(primal_dual.WorkerLostError, match=address) as caught:
+        primal_dual.solve(*task, workers=client, callback=kill, check_every=2)
+    assert caught.value.partial.step == 2
+    assert primal_dual.solve(*task, workers=client, warm_start=caught.value.partial).success

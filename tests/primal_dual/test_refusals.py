@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from fastopt.primal_dual import L1, GraphFusedLasso, GroupLasso, LatentGroupLasso, solve
+from fastopt.primal_dual import L1, GraphFusedLasso, GroupLasso, LatentGroupLasso, path, solve
 from tests.primal_dual.problems import LASSO, OVERLAP
 
 A, B = np.arange(12.0).reshape(4, 3), np.array([1.0, -1.0, 1.0, 1.0])
@@ -49,6 +49,13 @@ def sparse_with_a_wild_index():
         ({"penalty": LatentGroupLasso(1, [[3]])}, ValueError, r"groups\[0\] has index 3, but"),
         ({"penalty": GraphFusedLasso(1, [(0, 1), (1, 7)])}, ValueError, r"edges\[1\] has index 7"),
         ({"penalty": L1(1e200)}, ValueError, "lam"),
+        ({"penalty": L1(1, weights=[1, 1])}, ValueError, "weights has 2 entries; it must have 3"),
+        (
+            {"penalty": GraphFusedLasso(1, [(0, 1)], l1_weight=1, weights=[1])},
+            ValueError,
+            "must have 4, one for each edge and then each column",
+        ),
+        ({"intercept": 1.5}, TypeError, "intercept must be"),
         ({"loss": "huber"}, ValueError, "loss must be one of"),
         ({"method": "admm"}, ValueError, "method must be one of"),
         ({"tol": float("nan")}, ValueError, "tol must be"),
@@ -124,6 +131,31 @@ def test_bad_strengths(value):
         L1(1).lam = value
     with pytest.raises(ValueError, match="l1_weight must be"):
         GraphFusedLasso(1, [(0, 1)], l1_weight=value)
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "message"),
+    [
+        ([1, -1], ValueError, r"s\[1\] is -1"),
+        ([np.nan, 1], ValueError, r"s\[0\] is nan"),
+        ([1, np.inf], ValueError, r"s\[1\] is inf"),
+        ([[1, 2]], TypeError, "must be a list of real numbers"),
+        (["a", "b"], TypeError, "must be a list of real numbers"),
+        ({1, 2}, TypeError, "must be a list of real numbers"),
+        (3, TypeError, "must be a list"),
+    ],
+)
+def test_bad_weights_and_lams(values, error, message):
+    with pytest.raises(error, match=message):
+        GroupLasso(1, [[0], [1, 2]], weights=values)
+    with pytest.raises(error, match=message):
+        path(A, B, L1(1), lams=values)
+
+
+@pytest.mark.parametrize("keywords", [{"n_lams": 0}, {"lam_ratio": 0}, {"lam_ratio": 2}], ids=str)
+def test_bad_grids(keywords):
+    with pytest.raises(ValueError, match=f"{next(iter(keywords))} must be"):
+        path(A, B, L1(1), **keywords)
 
 
 def test_groups_and_edges_may_be_any_collection_and_are_copied():

@@ -75,6 +75,24 @@ def test_starts_states_and_faults_on_a_device(backend):
         LATENT.solve(A, b)
 
 
+@only("generic", "cuda-generic", "cuda-forwards", "cuda-card")
+@pytest.mark.parametrize("layout", ["C", "F", "sparse"])
+def test_a_path_with_an_intercept_on_every_back_end(backend, layout):
+    rng = np.random.default_rng(0)
+    A = np.array(rng.standard_normal((700, 100)), order="F" if layout == "F" else "C")
+    A[abs(A) < (2.5 if layout == "sparse" else 0)] = 0
+    b = A[:, :4].sum(axis=1) + rng.standard_normal(700)
+    A[:, 0] += 1e9
+    penalty = primal_dual.L1(1, weights=np.arange(100) > 0)
+    there = backend.sparse(scipy.sparse.csr_matrix(A)) if layout == "sparse" else backend.array(A)
+    options = {"lams": [20.0], "intercept": True}
+    (found,) = primal_dual.path(there, backend.array(b), penalty, **options)
+    (expected,) = primal_dual.path(A, b, penalty, **options)
+    assert found.success
+    np.testing.assert_allclose(backend.host(found.x), expected.x, atol=1e-8)
+    assert found.intercept == pytest.approx(expected.intercept)
+
+
 def with_duplicates(A):
     """Each element stored as two halves, in falling order of column."""
     n, p = A.shape
@@ -97,9 +115,12 @@ def with_duplicates(A):
         with_duplicates,
     ],
 )
-def test_any_layout_gives_the_same_result(convert):
-    result = OVERLAP.solve(convert(OVERLAP.A), OVERLAP.b.tolist(), maxiter=30)
-    np.testing.assert_allclose(result.x, OVERLAP.solve(maxiter=30).x, atol=1e-12, strict=True)
+@pytest.mark.parametrize("method", ["auto", "restarted"])
+def test_any_layout_gives_the_same_result(convert, method):
+    result = OVERLAP.solve(convert(OVERLAP.A), OVERLAP.b.tolist(), method=method, maxiter=30)
+    np.testing.assert_allclose(
+        result.x, OVERLAP.solve(method=method, maxiter=30).x, atol=1e-12, strict=True
+    )
 
 
 def test_the_users_sparse_matrix_is_left_alone():

@@ -83,6 +83,7 @@ def test_products_are_exact_in_float64(backend, shape, layout, dtype):
     ]
     for found, expected in pairs:
         np.testing.assert_allclose(backend.host(found), expected, atol=1e-12, strict=True)
+    np.testing.assert_allclose(M.column_sums(), [wide.sum(0), (wide**2).sum(0)], atol=1e-12)
 
 
 def test_the_latent_operator_and_its_adjoint(backend):

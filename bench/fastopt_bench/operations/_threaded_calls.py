@@ -88,7 +88,7 @@ def _kbfgs(n: int) -> Action:
 def _solving(A: Any) -> Action:
     b = normal(A.shape[0], "float64", seed=1)
     penalty = primal_dual.GroupLasso(1.0, np.arange(A.shape[1]).reshape(-1, 2))
-    return lambda: primal_dual.solve(A, b, penalty, maxiter=5, progress=False)
+    return lambda: primal_dual.solve(A, b, penalty, method="restarted", maxiter=5, progress=False)
 
 
 def _dense_solve(n: int) -> Action:

@@ -5,7 +5,9 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -54,14 +56,6 @@ class _Data:
         for _ in range(10):
             vector = (self.A @ (vector / np.linalg.norm(vector))) @ self.A
         return 1.05 * math.sqrt(np.linalg.norm(vector))
-
-
-def _fastopt(data: _Data) -> Solver:
-    def solve(steps: int, watch: Watcher | None) -> Any:
-        callback = None if watch is None else lambda state: watch(state.x)
-        return data.solve(tol=0.0, maxiter=steps, callback=callback).x
-
-    return solve
 
 
 def _copt(data: _Data) -> Solver:
@@ -152,7 +146,7 @@ def _steps_to_gap(solve: Solver, gap: Callable[[Any], float]) -> int:
 
 @operation(
     Case(
-        Speedup(2, over=["pyproximal", "copt"]),
+        Speedup(3, over=["pyproximal", "copt"]),
         AtMost("gap", _GAP),
         n=Size(1_000, tiny=200, power=2),
         groups=Size(22, tiny=2, power=2),
@@ -161,8 +155,8 @@ def _steps_to_gap(solve: Solver, gap: Callable[[Any], float]) -> int:
 def group_lasso_solve(n: int, groups: int) -> Contest:
     """Set-up and steps to a relative gap of 1e-6, for overlapping groups with λ = 10.
 
-    Each solver is told how many steps it needs, which an untimed run finds. "fastopt certified" is
-    the default call, which is not told, and goes on until it can vouch for the gap.
+    fastopt's is the default call, which goes on until it has proved the gap. Each rival is told how
+    many steps it needs, which an untimed run finds.
     """
     data = _Data(n, groups, lam=10.0)
     optimum = data.solve(tol=1e-10).fun
@@ -195,9 +189,8 @@ def group_lasso_solve(n: int, groups: int) -> Contest:
         return result.x, result.nit
 
     return Contest(
-        told(_fastopt),
+        lambda: report(certified),
         rivals=[
-            Rival("fastopt certified", lambda: report(certified)),
             Rival("pyproximal", told(_pyproximal), needs=["pyproximal"]),
             Rival("copt", told(_copt), needs=["copt"]),
         ],
@@ -221,7 +214,7 @@ _NEAR_ITS_PRODUCTS = AtMost("seconds", 1.2, times="products")
 def group_lasso_iteration(
     n: int, groups: int, steps: int, dtype: str, device: str = "cpu"
 ) -> Contest:
-    """One step, with its share of the checks, at the paper's size of 5000 × 9010, with λ = 1."""
+    """One step of "nested", with its share of the checks, at the paper's 5000 × 9010 and λ = 1."""
     data = _Data(n, groups, lam=1.0, dtype=dtype)
     if device != "cpu":
         data.A, data.b = copy_to(device, data.A), copy_to(device, data.b)
@@ -247,7 +240,7 @@ def group_lasso_iteration(
         return Trial(lambda: (data.A @ x) @ data.A)
 
     return Contest(
-        stepping("auto"),
+        stepping("nested"),
         rivals=[Rival("fastopt restarted", stepping("restarted")), Rival("products", products)],
         generic=device != "cpu",
     )
@@ -263,3 +256,50 @@ def group_lasso_paper(n: int, groups: int) -> Contest:
         return Report(figures={"steps": result.nit, "gap_bound": result.error})
 
     return Contest(lambda: Trial(run))
+
+
+@operation(
+    Case(
+        AtMost("gap_bound", _GAP),
+        n=Size(2_000, tiny=60, power=2),
+        groups=Size(50, tiny=2, power=2),
+        once=True,
+        long=True,
+    )
+)
+def partitioned_solve(n: int, groups: int) -> Contest:
+    """The default call on two Dask workers, sending A included, for overlapping groups."""
+    data = _Data(n, groups, lam=10.0)
+
+    def trial(workers: Any) -> Trial:
+        def run() -> Report:
+            result = data.solve(workers=workers)
+            return Report(figures={"steps": result.nit, "gap_bound": result.error})
+
+        run()  # Every process loads its kernels.
+        return Trial(run)
+
+    def on_two_workers() -> Trial:
+        from distributed import Client, LocalCluster
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ))  # Dask sets thread counts there.
+            cluster = LocalCluster(
+                n_workers=2,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                protocol="tcp",
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+            )
+            stack.enter_context(cluster)
+            client = stack.enter_context(
+                Client(cluster, direct_to_workers=True, set_as_default=False)
+            )
+            return replace(trial(client), close=stack.pop_all().close)
+
+    return Contest(
+        on_two_workers,
+        rivals=[Rival("fastopt one process", lambda: trial(None))],
+        needs=["distributed"],
+    )

@@ -1,4 +1,4 @@
-"""The iterations. Each yields its answer after every step, and leaves all else to the driver."""
+"""The first-order methods. Each yields its answer after every step, for the driver to judge."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -21,10 +21,13 @@ METHODS: dict[str, Callable[..., PrimalDualMethod]] = {
 }
 
 
-def configure(name: str, options: Mapping[str, Any], *, auto: str) -> tuple[str, PrimalDualMethod]:
-    """The method that `name` stands for, by name and with its options checked."""
-    _checks.choice("method", name, ("auto", *METHODS))
-    known = [] if name == "auto" else list(inspect.signature(METHODS[name]).parameters)
+DEFAULT = "newton"
+
+
+def configure(name: str, options: Mapping[str, Any]) -> PrimalDualMethod | None:
+    """The first-order method of this name with its options checked, or None for the default."""
+    _checks.choice("method", name, ("auto", DEFAULT, *METHODS))
+    known = list(inspect.signature(METHODS[name]).parameters) if name in METHODS else []
     for option in options:
         if option not in known:
             offer = f"its options are {', '.join(known)}" if known else "it has no options"
@@ -33,5 +36,4 @@ def configure(name: str, options: Mapping[str, Any], *, auto: str) -> tuple[str,
             raise TypeError(
                 f"solve() got an unexpected keyword {option!r} for method {name!r}; {offer}"
             )
-    chosen = auto if name == "auto" else name
-    return chosen, METHODS[chosen](**options)
+    return METHODS[name](**options) if name in METHODS else None

@@ -1,30 +1,18 @@
 """The user's side of a partitioned solve: it places the parts, then relays their messages."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fastopt._backend import backend_for
-from fastopt._workers import is_client
-from fastopt._workers.actors import Actors, is_dask_array
-from fastopt._workers.errors import WorkerLostError
+from fastopt._workers.actors import Actors
 from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination
 from fastopt.primal_dual.losses import Loss
+from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.partition.layout import Part, join, split
+from fastopt.primal_dual.partition.placement import Placement, block_of
 from fastopt.primal_dual.partition.worker import Assignment, PartActor
 from fastopt.primal_dual.penalties import PenaltyStructure
-from fastopt.primal_dual.results import Monitor
-from fastopt_kernels.arrays import to_host
-
-
-def check_client(workers: Any, A: object) -> None:
-    if workers is None:
-        if is_dask_array(A):
-            raise ValueError("A is a Dask array; pass its Client as workers, or compute A first")
-    elif not is_client(workers):
-        raise TypeError(f"workers must be a Dask Client or None, got {workers!r}")
-    elif not workers.nthreads():
-        raise ValueError("workers is a Client with no workers; call its wait_for_workers first")
 
 
 def solve_partitioned(
@@ -32,17 +20,18 @@ def solve_partitioned(
     A: Any,
     loss: Loss,
     structure: PenaltyStructure,
+    method: PrimalDualMethod,
     plan: RunOptions,
     start: Start,
-    monitor: Monitor,
+    report: Callable[[Iterate], bool],
     *,
+    intercept: bool,
     on_device: bool,
 ) -> Termination:
     """Run `drive` with one part on each of the client's workers."""
     actors = Actors(client, PartActor)
-    parts = split(structure, A.shape[1], len(actors.threads))
-    generic = backend_for(on_device=False) == "generic"
-    x, y = start
+    parts = split(structure, A.shape[1] + intercept, len(actors.threads))
+    x, y = start.unknown, start.dual
     try:
         for (address, threads), part in zip(actors.threads.items(), parts, strict=True):
             unknowns = part.rows if structure.latent else part.columns
@@ -50,23 +39,15 @@ def solve_partitioned(
                 None if x is None else x[unknowns.indices],
                 None if y is None else y[part.rows.indices],
             )
-            first = part.columns.indices[0] if part.columns.indices.size else 0
-            block = A[:, first : first + part.columns.indices.size]
-            assignment = Assignment(part, loss, plan, own_start, generic, on_device, threads)
-            actors.place(address, block if is_dask_array(block) else to_host(block), assignment)
-        return _relay(actors, parts, monitor)
-    except WorkerLostError as error:
-        error.partial = monitor.last_checked()
-        if error.partial is not None:
-            error.add_note(
-                f"Its .partial is the state at step {error.partial.step}; pass it as warm_start."
-            )
-        raise
+            placement = Placement.like_here(threads, on_device)
+            assignment = Assignment(part, loss, intercept, method, plan, own_start, placement)
+            actors.place(address, block_of(A, part.columns), assignment)
+        return _relay(actors, parts, report)
     finally:
         actors.close()
 
 
-def _relay(actors: Actors, parts: list[Part], monitor: Monitor) -> Termination:
+def _relay(actors: Actors, parts: list[Part], report: Callable[[Iterate], bool]) -> Termination:
     """Answer one message from every part at a time. They run in step, so all are of one kind."""
     replies: list[Any] = [None] * len(parts)
     while True:
@@ -84,7 +65,7 @@ def _relay(actors: Actors, parts: list[Part], monitor: Monitor) -> Termination:
                 for k in range(len(parts))
             ]
         elif kind == "report":
-            replies = [monitor.report(_joined(contents, parts))] * len(parts)
+            replies = [report(_joined(contents, parts))] * len(parts)
         else:
             iterate = _joined([end.iterate for end in contents], parts)
             is_zero = join([end.is_zero for end in contents], [part.blocks for part in parts])

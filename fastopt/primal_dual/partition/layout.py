@@ -43,6 +43,11 @@ class Part:
     halo: Halo | None
 
 
+def even_cuts(p: int, count: int) -> Array:
+    """Where each of so many near-equal ranges of variables begins, and then p."""
+    return np.cumsum([0] + [p // count + (k < p % count) for k in range(count)])
+
+
 def split(structure: PenaltyStructure, p: int, count: int) -> list[Part]:
     """Cut the variables into near-equal ranges, and give each block to its first variable's part.
 
@@ -51,7 +56,7 @@ def split(structure: PenaltyStructure, p: int, count: int) -> list[Part]:
     """
     from scipy.sparse import csr_array, eye_array
 
-    cuts = np.cumsum([0] + [p // count + (k < p % count) for k in range(count)])
+    cuts = even_cuts(p, count)
     sizes = np.diff(structure.starts)
     matrix = eye_array(p, format="csr") if structure.matrix is None else structure.matrix
     first_variables = matrix.indices[matrix.indptr[structure.starts[:-1]]]

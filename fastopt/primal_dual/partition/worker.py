@@ -8,18 +8,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fastopt._backend import use_backend
-from fastopt._intake import Call
 from fastopt._workers.errors import portable
 from fastopt.primal_dual import intake
 from fastopt.primal_dual.context import Context
 from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination, drive
 from fastopt.primal_dual.losses import Loss
+from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.partition.layout import Part
 from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
+from fastopt.primal_dual.partition.placement import Placement
 from fastopt.primal_dual.problem import SaddleProblem
-from fastopt_kernels.arrays import Array, device_module, to_host
-from fastopt_kernels.cores import at_most_threads
+from fastopt_kernels.arrays import Array, to_host
 
 Kind = Literal["add", "swap", "report", "done", "failed"]
 _CLOSED = object()
@@ -37,18 +36,16 @@ class Assignment:
     """All that a worker needs besides its columns of A.
 
     Attributes:
-        generic: The user asked for the generic back end.
-        on_device: The user's A was on a card, so the block, which came by the host, goes on one.
-        threads: How many Dask gives this worker.
+        intercept: The whole problem's last variable is the intercept.
     """
 
     part: Part
     loss: Loss
+    intercept: bool
+    method: PrimalDualMethod
     plan: RunOptions
     start: Start
-    generic: bool
-    on_device: bool
-    threads: int
+    placement: Placement
 
 
 class PartActor:
@@ -59,9 +56,7 @@ class PartActor:
 
     def __init__(self, block: Any, assignment: Assignment) -> None:
         self._channel = _Channel()
-        # An array that came over the network may be unaligned, which slows BLAS several times.
-        upload = assignment.on_device and not intake.is_sparse(block)
-        own = device_module().asarray(block) if upload else block.copy()
+        own = assignment.placement.adopted(block)
         self._thread = threading.Thread(
             target=_run, args=(own, assignment, self._channel), name="fastopt-part", daemon=True
         )
@@ -107,8 +102,7 @@ class _Channel:
 
 def _run(block: Any, assignment: Assignment, channel: _Channel) -> None:
     try:
-        with use_backend("generic" if assignment.generic else "auto"), np.errstate(all="ignore"):
-            channel.messages.put(Message("done", _solve_part(block, assignment, channel)))
+        channel.messages.put(Message("done", _solve_part(block, assignment, channel)))
     except _ChannelClosedError:
         pass
     except BaseException as error:  # Whatever it is, the coordinator must not be left waiting.
@@ -117,15 +111,14 @@ def _run(block: Any, assignment: Assignment, channel: _Channel) -> None:
 
 def _solve_part(block: Any, assignment: Assignment, channel: _Channel) -> Termination:
     part = assignment.part
-    beside = device_module().empty(0) if assignment.on_device else intake.array_beside(block)
-    with Call(A=beside) as call, at_most_threads(assignment.threads):
-        context = Context.of(call, channel.add_up)
-        design = ColumnBlock(
-            intake.design_for(context, intake.read_matrix(call, block), part.columns)
-        )
+    with assignment.placement.call(block) as call:
+        context, block = Context.of(call, channel.add_up), intake.read_matrix(call, block)
+        design = ColumnBlock(intake.design_for(context, block, part.columns, assignment.intercept))
         coupling = coupling_for(context, part, channel.swap)
         problem = SaddleProblem(design, assignment.loss, coupling, part.structure)
-        status, iterate, is_zero = drive(problem, assignment.plan, assignment.start, channel.report)
+        status, iterate, is_zero = drive(
+            problem, assignment.method, assignment.plan, assignment.start, channel.report
+        )
         return Termination(status, _on_host(iterate), to_host(is_zero))
 
 

@@ -1,0 +1,126 @@
+"""The lasso and total variation, as users of scikit-learn and its relatives meet them."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastopt import primal_dual
+from fastopt_bench.data import normal
+from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from fastopt_bench.targets import AtMost, Speedup
+
+_GAP = 1e-6
+_FOLDS = 5
+_WITHIN_GAP = AtMost("gap", _GAP)
+
+
+def _judged(solve: Callable[[], Any], gap: Callable[[Any], float]) -> Callable[[], Trial]:
+    """A contender whose first answer's gap is reported, off the clock."""
+    figures: dict[str, float] = {}
+
+    def run() -> Report:
+        start = time.perf_counter()
+        answer = solve()
+        seconds = time.perf_counter() - start
+        if not figures:
+            figures["gap"] = gap(answer)
+        return Report(seconds, figures)
+
+    return lambda: Trial(run)
+
+
+_WIDE: dict[str, Any] = {"n": Size(200, tiny=30, power=2), "p": Size(5_000, tiny=200, power=2)}
+_NEAR_CELER = AtMost("seconds", 1.5, times="celer")
+
+
+@operation(
+    Case(_NEAR_CELER, _WITHIN_GAP, **_WIDE, share=0.1),
+    Case(_NEAR_CELER, _WITHIN_GAP, **_WIDE, share=0.01),
+)
+def lasso_solve(n: int, p: int, share: float) -> Contest:
+    """The lasso to a proved relative gap of 1e-6, at a share of the λ that makes x zero."""
+    A = normal((n, p), "float64", seed=0)
+    b = A[:, :10].sum(axis=1) + normal(n, "float64", seed=1)
+    lam = share * float(abs(b @ A).max())
+    optimum = primal_dual.solve(A, b, primal_dual.L1(lam), tol=1e-10, progress=False).fun
+
+    def gap(x: Any) -> float:
+        return float((0.5 * np.square(A @ x - b).sum() + lam * abs(x).sum()) / optimum - 1)
+
+    def ours() -> Any:
+        return primal_dual.solve(A, b, primal_dual.L1(lam), progress=False).x
+
+    tol = _GAP * optimum / float(b @ b)  # celer measures its gap against ‖b‖².
+
+    def celer() -> Any:
+        from celer import Lasso
+
+        return Lasso(lam / n, fit_intercept=False, tol=tol).fit(A, b).coef_
+
+    return Contest(_judged(ours, gap), rivals=[Rival("celer", _judged(celer, gap), ["celer"])])
+
+
+@operation(Case(AtMost("seconds", 2, times="LassoCV"), strengths=Size(100, tiny=5)))
+def lasso_cross_validation(strengths: int) -> Contest:
+    """Five folds of the diabetes data, and a last fit at the best strength, to a gap of 1e-6."""
+
+    def ours(A: Any, b: Any) -> Any:
+        n, lasso, errors = len(b), primal_dual.L1(1), np.zeros(strengths)
+        (first,) = primal_dual.path(A, b, lasso, n_lams=1, intercept=True, progress=False)
+        lams = first.lam * np.geomspace(1, 1e-3, strengths)
+        for held in np.array_split(np.arange(n), _FOLDS):
+            kept = np.delete(np.arange(n), held)
+            fits = primal_dual.path(
+                A[kept], b[kept], lasso, lams=lams * kept.size / n, intercept=True, progress=False
+            )
+            guesses = np.array([fit.x for fit in fits]) @ A[held].T
+            guesses += np.array([[fit.intercept] for fit in fits])
+            errors += np.square(guesses - b[held]).mean(axis=1)
+        best = primal_dual.L1(lams[errors.argmin()])
+        return primal_dual.solve(A, b, best, intercept=True, progress=False).x
+
+    def lasso_cv(A: Any, b: Any, tol: float = _GAP / 4) -> Any:
+        # It measures its gap against ‖b − mean‖², which is two to four times the objective.
+        from sklearn.linear_model import LassoCV
+
+        return LassoCV(alphas=strengths, cv=_FOLDS, tol=tol, max_iter=100_000).fit(A, b).coef_
+
+    def on_diabetes(fit: Callable[[Any, Any], Any]) -> Trial:
+        from sklearn.datasets import load_diabetes
+
+        A, b = load_diabetes(return_X_y=True)
+        return Trial(lambda: fit(A, b))
+
+    return Contest(
+        lambda: on_diabetes(ours),
+        rivals=[Rival("LassoCV", lambda: on_diabetes(lasso_cv))],
+        exact=lambda: on_diabetes(lambda A, b: lasso_cv(A, b, 1e-12)).run(),
+        needs=["sklearn"],
+    )
+
+
+@operation(
+    Case(Speedup(10, over="fastopt restarted"), _WITHIN_GAP, n=Size(10_000, tiny=100), long=True)
+)
+def total_variation(n: int) -> Contest:
+    """Denoising ten flat stretches with λ = 100, beside the best first-order method."""
+    from scipy.sparse import eye_array
+
+    signal = normal(10, "float64", seed=0)[np.arange(n) * 10 // n] + 0.3 * normal(
+        n, "float64", seed=1
+    )
+    edges = np.column_stack([np.arange(n - 1), np.arange(1, n)])
+
+    def solve(**keywords: Any) -> Any:
+        penalty = primal_dual.GraphFusedLasso(100.0, edges)
+        return primal_dual.solve(eye_array(n), signal, penalty, progress=False, **keywords)
+
+    optimum = solve(tol=1e-10).fun
+
+    def gap(result: Any) -> float:
+        return float(result.fun / optimum - 1)
+
+    restarted = _judged(lambda: solve(method="restarted", maxiter=200_000), gap)
+    return Contest(_judged(solve, gap), rivals=[Rival("fastopt restarted", restarted)])

@@ -1,0 +1,174 @@
+"""Guesses at the Hessian's inverse: its diagonal, until a factor proves to be the cheaper way."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt.primal_dual.newton.differences import Differences
+from fastopt.primal_dual.newton.hessian import Hessian, Preconditioner
+from fastopt.primal_dual.newton.predictors import Predictors
+from fastopt.primal_dual.operators import sum_at
+from fastopt_kernels.arrays import Array
+
+_ALWAYS_DENSE, _LARGEST_DENSE = 256, 5_000  # unknowns
+_NARROW_BAND = 16
+_MOST_BAND_WORK = 2e12  # size·bandwidth². Beyond it, a sparse factor may fill in without bound.
+_MOST_GRAM_FILL = 50  # Terms in a sparse AᵀA, for each element of A.
+_LEAST_DAMPING = 1e-12
+_ROUNDING = 4e-16
+
+
+class Factoring(NamedTuple):
+    """A way to factor Hessians, with its rough cost in steps of conjugate gradients."""
+
+    factor: Callable[[Hessian], Preconditioner]
+    cost: float
+
+
+def diagonal(H: Hessian) -> Preconditioner:
+    """The inverse of H's diagonal, corrected in each group by Sherman and Morrison's formula."""
+    D, s = H.D, H.softening
+    inverse = 1 / ((1 + H.damping) * H.masses + D.sum_by_unknown(H.stiffness))
+    if s is None:
+        return lambda residual: inverse * residual
+    scaled = s * D.apply(inverse)
+    gains = 1 / np.maximum(1 - D.sum_by_block(s * scaled), _ROUNDING)
+
+    def precondition(residual: Array) -> Array:
+        along = gains * D.sum_by_block(scaled * D.apply(residual))
+        return inverse * residual + D.adjoint(scaled * D.on_rows(along))
+
+    return precondition
+
+
+def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
+    """None if no factor that fits in memory would be better than the diagonal."""
+    if A.size <= _ALWAYS_DENSE and (A.sparse or A.n * A.size**2 < 1e8):
+        return Factoring(_dense, 0)
+    # Costs are in nanoseconds, of which only the ratios matter.
+    step = 5e4 + A.stored * (2 if A.sparse else 0.2) + 10 * (A.size + D.rows)
+    dense = 5 * A.size**2 + A.size**3 / 100 + (0 if A.sparse else A.n * A.size**2 / 100)
+    ways = [Factoring(_dense, dense / step)] if A.size <= _LARGEST_DENSE else []
+    has_gram = A.sparse and _gram_terms(A) <= _MOST_GRAM_FILL * A.sparse_columns.nnz
+    for with_gram in (True, False):
+        if has_gram if with_gram else D.has_edges and not ways:
+            sparse = _SparseFactor(A, D, with_gram)
+            if A.size * sparse.bandwidth**2 <= _MOST_BAND_WORK:
+                work = 100 if sparse.is_banded else 1_000 + 8 * sparse.bandwidth
+                ways.append(Factoring(sparse, A.size * work / step))
+    return min(ways, key=lambda way: way.cost, default=None)
+
+
+def _gram_terms(A: Predictors) -> float:
+    return float(np.square(np.diff(A.sparse_columns.indptr), dtype="float64").sum())
+
+
+def _added_diagonal(H: Hessian) -> Array:
+    return H.D.sum_by_unknown(H.stiffness) + max(H.damping, _LEAST_DAMPING) * H.masses
+
+
+def _dense(H: Hessian) -> Preconditioner:
+    from scipy.linalg.lapack import dpotrs
+
+    D, size = H.D, H.A.size
+    matrix = H.A.gram(H.weights).copy()
+    if D.has_edges:
+        ends, joins = (D.first[D.edges], D.second[D.edges]), H.stiffness[D.edges]
+        np.subtract.at(matrix, ends, joins)
+        np.subtract.at(matrix, ends[::-1], joins)
+    if H.softening is not None:
+        rows = np.flatnonzero(H.softening)
+        groups, owners = np.unique(D.owners[rows], return_inverse=True)
+        flat = np.zeros((groups.size, size))
+        flat[owners, D.first[rows]] = H.softening[rows]
+        matrix -= flat.T @ flat
+    own_diagonal = matrix.reshape(-1)[:: size + 1]
+    own_diagonal += _added_diagonal(H)
+    for lift in (1e-14, 1e-11, 1e-8, 1e-5):
+        try:
+            # NumPy's, since SciPy has a BLAS of its own whose threads would spin against NumPy's.
+            upper = np.linalg.cholesky(matrix).T
+            break
+        except np.linalg.LinAlgError:
+            own_diagonal *= 1 + lift
+    else:
+        return diagonal(H)
+    return lambda residual: dpotrs(upper, residual)[0]
+
+
+class _SparseFactor:
+    """Factors H with a sparse AᵀWA, or else with its diagonal. The intercept stays diagonal.
+
+    Each group's ssᵀ is kept sparse by one more unknown: S − UᵀU is the Schur complement of I in
+    [[S, Uᵀ], [U, I]].
+    """
+
+    def __init__(self, A: Predictors, D: Differences, with_gram: bool) -> None:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        self._A, self._D, self._with_gram = A, D, with_gram
+        self._size = size = A.size + D.count * D.grouped
+        softening = np.ones(D.rows) if D.grouped else None
+        ones = Hessian(A, D, None, np.ones(A.size), 0.0, np.ones(D.rows), softening)
+        values, (rows, columns) = self._entries(ones)
+        pattern = coo_array((np.ones(values.size), (rows, columns)), shape=(size, size)).tocsr()
+        self._order = reverse_cuthill_mckee(pattern, symmetric_mode=True)
+        self._places = np.argsort(self._order)
+        self.bandwidth = int(abs(self._places[rows] - self._places[columns]).max())
+        self.is_banded = self.bandwidth <= _NARROW_BAND
+
+    def __call__(self, H: Hessian) -> Preconditioner:
+        values, (rows, columns) = self._entries(H)
+        try:
+            solve = (self._banded if self.is_banded else self._general)(values, rows, columns)
+        except (np.linalg.LinAlgError, RuntimeError):  # Rounding has made it singular.
+            return diagonal(H)
+        extra = np.zeros(self._size - H.A.size)
+        return lambda residual: solve(np.concatenate([residual, extra]))[: residual.size]
+
+    def _banded(self, values: Array, rows: Array, columns: Array) -> Preconditioner:
+        from scipy.linalg import cho_solve_banded, cholesky_banded
+
+        rows, columns, width = self._places[rows], self._places[columns], self.bandwidth + 1
+        lower = np.flatnonzero(rows >= columns)
+        places = (columns * (width - 1) + rows)[lower]
+        band = sum_at(places, values[lower], width * self._size).reshape(-1, width).T
+        factor = cholesky_banded(band, lower=True, check_finite=False), True
+        return lambda v: cho_solve_banded(factor, v[self._order], check_finite=False)[self._places]
+
+    def _general(self, values: Array, rows: Array, columns: Array) -> Preconditioner:
+        from scipy.sparse import csc_array
+        from scipy.sparse.linalg import splu
+
+        matrix = csc_array((values, (rows, columns)), shape=(self._size, self._size))
+        matrix.eliminate_zeros()
+        options = {"SymmetricMode": True}
+        factor = splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+        solve: Preconditioner = factor.solve
+        return solve
+
+    @functools.cached_property
+    def _plain_gram(self) -> Any:
+        return self._A.sparse_gram(None).tocoo()
+
+    def _entries(self, H: Hessian) -> tuple[Array, tuple[Array, Array]]:
+        """The values, rows and columns of a symmetric matrix. Repeats add up."""
+        A, D = self._A, self._D
+        added = np.ones(self._size)
+        added[: A.size] = (1 + _ROUNDING * 4) * _added_diagonal(H)
+        covered = A.chosen.size * self._with_gram
+        added[covered : A.size] += H.masses[covered:]
+        pieces = [(added, np.arange(self._size), np.arange(self._size))]
+        if self._with_gram:
+            gram = self._plain_gram if H.weights is None else A.sparse_gram(H.weights).tocoo()
+            pieces.append((gram.data, gram.row, gram.col))
+        if H.softening is None:
+            values, one, other = -H.stiffness[D.edges], D.first[D.edges], D.second[D.edges]
+        else:
+            values, one, other = H.softening, D.first, A.size + D.owners
+        pieces += [(values, one, other), (values, other, one)]
+        values, rows, columns = map(np.concatenate, zip(*pieces, strict=True))
+        return values, (rows, columns)

@@ -74,13 +74,16 @@ def float32_history_minimize(n: int) -> Contest:
         Speedup(1, over="torch"),
         Speedup(1, over="torch", of="fastopt bounded"),
         digits=Size(4, tiny=0, power=0),
-        seeds=Size(3, tiny=1, power=0),
+        seeds=Size(5, tiny=1, power=0),
         once=True,
         long=True,
     )
 )
 def physics_informed(digits: int, seeds: int) -> Contest:
-    """Training examples/physics_informed.py to a loss of 10^-digits, from each of a few seeds."""
+    """Training examples/physics_informed.py to a loss of 10^-digits, from each of a few seeds.
+
+    The evaluations that one seed needs vary by a third with the rounding, so they are summed.
+    """
 
     def prepare(name: str, bounded: bool = False) -> Trial:
         from examples import physics_informed as example

@@ -3,7 +3,13 @@
 from fastopt._intake.bfloat16 import as_tensor
 from fastopt._intake.call import FLOATS, Call, conforms, lies_like
 from fastopt._intake.packing import Packing
-from fastopt._intake.repeated import RepeatedInputs, are_plain, pick, suits_dense_kernel
+from fastopt._intake.repeated import (
+    RepeatedInputs,
+    are_plain,
+    are_plain_on_device,
+    pick,
+    suits_dense_kernel,
+)
 from fastopt._intake.snapshot import Snapshot
 from fastopt._intake.trees import Tree
 from fastopt._intake.views import is_array, is_plain, is_tensor, mark_changed, on_host
@@ -16,6 +22,7 @@ __all__ = [
     "Snapshot",
     "Tree",
     "are_plain",
+    "are_plain_on_device",
     "as_tensor",
     "conforms",
     "is_array",

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 from fastopt._backend import backend_for
 from fastopt._intake import views
 from fastopt._intake.bfloat16 import as_tensor, from_ml_dtypes, to_ml_dtypes
+from fastopt._intake.device_memory import cupy
 from fastopt._intake.overlap import Footprint, overlaps_itself
-from fastopt._intake.streams import DeviceScope
+from fastopt._intake.streams import DeviceScope, StreamOwner
 from fastopt_kernels.arrays import Array, ieee_silently, is_aligned, is_dense, same_layout
 from fastopt_kernels.dtypes import (
     FLOAT32,
@@ -62,7 +63,7 @@ class Call:
                 self.device = views.device_of(name, value)
                 break
         if self.device is not None:
-            self.xp = views.cupy()
+            self.xp = cupy()
 
     def __enter__(self) -> Self:
         if self.device is not None:
@@ -191,6 +192,16 @@ class Call:
     @property
     def is_led_by_tensor(self) -> bool:
         return views.is_tensor(self._leader)
+
+    @property
+    def stream_owners(self) -> frozenset[StreamOwner]:
+        """Those of the arrays so far. A later call that reuses their views must `join` these."""
+        return frozenset(self._entered.owners if self._entered else ())
+
+    def join(self, owners: Iterable[StreamOwner]) -> None:
+        if self._entered:
+            for owner in owners:
+                self._entered.join(owner)
 
     def refuse_overlaps(self) -> None:
         """Raise if an output overlaps another or an input."""

@@ -5,26 +5,27 @@ Neither refuses anything. Whatever they cannot vouch for goes through `Call`.
 
 from __future__ import annotations
 
+import operator
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import attrgetter, is_, sub
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastopt._intake.call import FLOATS, Call, lies_like
 from fastopt._intake.overlap import Footprint
-from fastopt_kernels.arrays import Array, address, addresses_of, is_device_array
+from fastopt_kernels.arrays import Array, address, addresses_of, device_module, is_device_array
 from fastopt_kernels.dtypes import DType, arithmetic_dtype
-from fastopt_kernels.table import Column
+from fastopt_kernels.table import Column, Integers
 
 _PLAIN = 0x1 | 0x400  # NumPy's flags for C order and writability.
 _OWNS_DATA = 0x4
 _ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides")
-_DEVICE_ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides", "device.id")
 
 
 def are_plain(values: Sequence[Any]) -> bool:
@@ -45,6 +46,25 @@ def are_plain(values: Sequence[Any]) -> bool:
     return all(starts[i] - starts[i - 1] >= first.nbytes for i in range(1, len(starts)))
 
 
+def are_plain_on_device(values: Sequence[Any]) -> bool:
+    """`are_plain` for aligned CuPy arrays, which can be launched on as CuPy stands."""
+    first = values[0]
+    if not is_device_array(first) or first.dtype not in FLOATS:
+        return False
+    cuda, kind, dtype, shape = device_module().cuda, type(first), first.dtype, first.shape
+    device, width, starts = cuda.runtime.getDevice(), dtype.itemsize, []
+    for value in values:
+        if type(value) is not kind or value.dtype is not dtype or value.shape != shape:
+            return False
+        pointer = value.data
+        if pointer.device_id != device or pointer.ptr % width or not value.flags.c_contiguous:
+            return False
+        starts.append(pointer.ptr)
+    starts.sort()
+    are_apart = starts[0] != 0 and min(map(sub, starts[1:], starts)) >= first.nbytes
+    return are_apart and not cuda.get_current_stream(device).is_capturing()
+
+
 def pick(values: Sequence[Any], indices: list[int]) -> list[Any]:
     """The values at some indices, which must be in rising order."""
     return list(values) if len(indices) == len(values) else [values[i] for i in indices]
@@ -56,6 +76,29 @@ class InputGroup(NamedTuple):
     positions: list[int]  # Among those that were read together.
     arrays: Column
     dense: bool  # Whether the dense kernel can take them.
+
+
+class _Cleared(NamedTuple):
+    """Inputs of one dtype that needed no reading in full. Any that lie just as they did need none.
+
+    Nothing here keeps them alive.
+    """
+
+    indices: list[int]
+    layouts: list[object]
+    starts: list[int]
+    dtype: DType
+    addresses: Integers
+    cupy_arrays: list[weakref.ref[Array]]
+    shapes: list[object]  # Of those.
+
+    def are_the_same_cupy_arrays(self, values: Sequence[Any]) -> bool:
+        """Of a CuPy array only the shape can be set, so the rest need not be asked for."""
+        return (
+            bool(self.cupy_arrays)
+            and all(map(is_, map(operator.call, self.cupy_arrays), values))
+            and [value.shape for value in values] == self.shapes
+        )
 
 
 class RepeatedInputs:
@@ -74,6 +117,7 @@ class RepeatedInputs:
         self._footprint = footprint
         self._fit_layouts: list[object] = [None] * len(names)
         self._dense_dtypes: list[DType | None] = [None] * len(names)  # As last read in full.
+        self._cleared: dict[int, _Cleared] = {}  # The latest, by the first of their indices.
 
     def read(
         self,
@@ -111,7 +155,17 @@ class RepeatedInputs:
                 arrays[i] = call.read(name, values[i], like, any_layout=any_layout, narrow=True)
             return arrays[i]
 
+        def as_before(last: _Cleared) -> list[InputGroup]:
+            column = Column(array_at, last.dtype, likes.sizes, last.addresses)
+            return [InputGroup(list(range(len(values))), column, dense=True)]
+
+        last = self._cleared.get(indices[0])
+        last = last if last and last.indices == indices else None
+        if last and last.are_the_same_cupy_arrays(values):
+            return as_before(last)
         layouts, starts = _locate(call, values)
+        if last and starts == last.starts and layouts == last.layouts:
+            return as_before(last)
         if layouts != pick(self._fit_layouts, indices) or not all(starts):
             for i, index in enumerate(indices):
                 if layouts[i] != self._fit_layouts[index] or not starts[i]:
@@ -129,6 +183,13 @@ class RepeatedInputs:
                 self._read_doubtful(call, column)
                 groups.append(InputGroup(positions, column, dense=True))
         call.refuse_inputs_in(self._footprint)
+        if not arrays and len(groups) == 1:
+            in_cupy = values if call.device is not None and not call.is_led_by_tensor else ()
+            references, shapes = list(map(weakref.ref, in_cupy)), [v.shape for v in in_cupy]
+            dtype = groups[0].arrays.dtype
+            self._cleared[indices[0]] = _Cleared(
+                indices, layouts, starts, dtype, addresses, references, shapes
+            )
         return groups
 
     def _read_doubtful(self, call: Call, inputs: Column) -> None:
@@ -173,7 +234,9 @@ def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]
         return list(map(_ARRAY_LAYOUT, values)), addresses_of(values)
     # Another library's device array is always read in full, which joins its stream to ours.
     if len(kinds) == 1 and is_device_array(values[0]) and not call.is_led_by_tensor:
-        return list(map(_DEVICE_ARRAY_LAYOUT, values)), list(map(address, values))
+        pointers = [value.data for value in values]
+        if {pointer.device_id for pointer in pointers} == {call.device}:
+            return [(v.dtype, v.shape, v.strides) for v in values], [p.ptr for p in pointers]
     if torch and kinds == {torch.Tensor} and (on_host or call.is_led_by_tensor):
         with suppress(RuntimeError):  # A sparse tensor has no address.
             fields = attrgetter("dtype", "shape", "is_cpu" if on_host else "device")

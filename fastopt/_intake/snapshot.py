@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fastopt._intake.device_memory import has_only_cuda_interface
 from fastopt._intake.views import is_tensor
 from fastopt_kernels.arrays import DATA_OFFSET, NUMPY_STRUCT_IS_KNOWN, is_device_array
 
@@ -57,9 +58,10 @@ class Snapshot:
             for buffers in (structs, axes):
                 self._watch(partial(b"".join, [memoryview(buffer) for buffer in buffers]))
         if on_device := list(filter(is_device_array, arrays)):
-            self._watch_each(
-                operator.attrgetter("data.ptr", "shape", "strides", "dtype"), on_device
-            )
+            # CuPy lets nothing else be set. The strides change only with the shape.
+            self._watch(lambda: [array.shape for array in on_device])
+        if foreign := list(filter(has_only_cuda_interface, arrays)):
+            self._watch(lambda: [dict(array.__cuda_array_interface__) for array in foreign])
         if tensors := list(filter(is_tensor, arrays)):
             torch = sys.modules["torch"]
             self._watch_each(torch.Tensor.data_ptr, [*tensors, *slots])

@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+StreamOwner: TypeAlias = Literal["cupy", "torch"] | int
+"""A library, for its current stream, or else a stream's pointer."""
 
 _scope: ContextVar[DeviceScope | None] = ContextVar("fastopt_device_scope", default=None)
 _LEGACY_DEFAULT = 1  # The default stream's other name, which `__cuda_array_interface__` uses.
@@ -17,7 +20,7 @@ class DeviceScope:
     def __init__(self, cupy: Any, device: int, *, on_torch_stream: bool) -> None:
         cuda = self._cuda = cupy.cuda
         self._device, self._users_device = device, cuda.runtime.getDevice()
-        self._guest: str | None = "cupy" if on_torch_stream else "torch"
+        self.owners: set[StreamOwner] = {"torch" if on_torch_stream else "cupy"}  # Joined so far
         self._joined: dict[int, Any] = {}
         if device != self._users_device:
             cuda.runtime.setDevice(device)
@@ -43,14 +46,14 @@ class DeviceScope:
                 self._cuda.runtime.setDevice(self._users_device)
             _scope.reset(self._token)
 
-    def join(self, owner: str | int) -> None:
+    def join(self, owner: StreamOwner) -> None:
+        if owner in self.owners:
+            return
+        self.owners.add(owner)
         if isinstance(owner, int):
             pointer = 0 if owner == _LEGACY_DEFAULT else owner
-        elif owner == self._guest:
-            self._guest = None
-            pointer = self._cupy_stream.ptr if owner == "cupy" else self._torch_pointer()
         else:
-            return
+            pointer = self._cupy_stream.ptr if owner == "cupy" else self._torch_pointer()
         if pointer != self._stream.ptr and pointer not in self._joined:
             theirs = _external_stream(self._cuda, pointer)
             refuse_capture(theirs)
@@ -62,14 +65,15 @@ class DeviceScope:
         return pointer
 
 
-def join(owner: Literal["cupy", "torch"] | int) -> None:
-    """Say that the call uses an array of a library's current stream, or of the one at a pointer.
+def join(owner: StreamOwner) -> bool:
+    """Say that the call uses an array of this stream. Return False if no call is on a device.
 
     The call's work then starts after what that stream holds now, and whatever is queued there
     later starts after the call's. DLPack gives only the first half. The host waits for neither.
     """
     if (scope := _scope.get()) is not None:
         scope.join(owner)
+    return scope is not None
 
 
 def refuse_capture(stream: Any) -> None:

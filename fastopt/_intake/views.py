@@ -9,8 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fastopt._extras import import_extra
 from fastopt._intake.bfloat16 import from_ml_dtypes
+from fastopt._intake.device_memory import (
+    cupy,
+    has_only_cuda_interface,
+    interface_device,
+    interface_view,
+    view_at,
+)
 from fastopt._intake.streams import join
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array
@@ -34,7 +40,7 @@ def mark_changed(tensors: list[Any]) -> None:
 
 def is_array(value: object) -> bool:
     """Whether this has memory of its own to share, unlike a list or a number."""
-    return hasattr(value, "__dlpack_device__")
+    return hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
 
 
 def is_plain(value: Any, shape: tuple[int, ...], dtype: object) -> bool:
@@ -52,11 +58,13 @@ def device_of(name: str, value: Any) -> int | None:
     if isinstance(value, np.ndarray):
         return None
     if arrays.is_device_array(value):
-        return int(value.device.id)
+        return int(value.data.device_id)
     if is_tensor(value):
         if value.is_cpu or value.is_cuda:
             return None if value.is_cpu else int(value.device.index)
         place = value.device
+    elif has_only_cuda_interface(value):
+        return interface_device(name, value)
     else:
         place, index = value.__dlpack_device__()
         if place in _DLPACK_HOST or place in _DLPACK_CUDA:
@@ -70,11 +78,6 @@ def describe_device(device: int | None) -> str:
 
 def float_names(narrow: bool) -> str:
     return "bfloat16, float16, float32 or float64" if narrow else "float32 or float64"
-
-
-def cupy() -> Any:
-    """CuPy, or an error that says how to get it."""
-    return import_extra(arrays.DEVICE_MODULE, extra="cuda13", purpose="An array on a CUDA device")
 
 
 def refuse_masked(name: str, value: object) -> None:
@@ -93,19 +96,18 @@ def view(name: str, value: Any, *, written: bool, narrow: bool = False) -> Array
         return from_ml_dtypes(np.asarray(value)) if narrow else np.asarray(value)
     if arrays.is_device_array(value):
         join("cupy")
-        return from_ml_dtypes(value) if narrow else value
-    if is_tensor(value):
+        array = value
+    elif is_tensor(value):
         if value.is_cuda:
             join("torch")
         return _tensor_view(name, value, written=written, narrow=narrow)
-    if written and type(value).__module__.startswith("jax"):
-        raise TypeError(f"{name} is a JAX array, which is immutable; it must be writable")
-    module = np if device_of(name, value) is None else cupy()
-    try:
-        array = module.from_dlpack(value)
-        return from_ml_dtypes(array) if narrow else array
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"{name} cannot share its memory through DLPack: {error}") from error
+    elif has_only_cuda_interface(value):
+        array = interface_view(name, value, written=written)
+    else:
+        array = _dlpack_view(name, value, written=written)
+    if not arrays.address(array) and array.size:  # CuPy would believe it, and so would a kernel.
+        raise _without_memory(name, value)
+    return from_ml_dtypes(array) if narrow else array
 
 
 def on_host(name: str, value: Any, *, narrow: bool = False) -> Array:
@@ -113,6 +115,21 @@ def on_host(name: str, value: Any, *, narrow: bool = False) -> Array:
     if is_tensor(value):
         value = value.detach().cpu()
     return arrays.to_host(view(name, value, written=False, narrow=narrow))
+
+
+def _dlpack_view(name: str, value: Any, *, written: bool) -> Array:
+    if written and type(value).__module__.startswith("jax"):
+        raise TypeError(f"{name} is a JAX array, which is immutable; it must be writable")
+    module = np if device_of(name, value) is None else cupy()
+    try:
+        return module.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot share its memory through DLPack: {error}") from error
+
+
+def _without_memory(name: str, value: object) -> TypeError:
+    advice = "; pass its local shard, from to_local()" if hasattr(value, "to_local") else ""
+    return TypeError(f"{name} is a {type(value).__name__} with no memory of its own{advice}")
 
 
 def _tensor_view(name: str, tensor: Any, *, written: bool, narrow: bool) -> Array:
@@ -129,7 +146,10 @@ def _tensor_view(name: str, tensor: Any, *, written: bool, narrow: bool) -> Arra
         if tensor.is_neg():
             if written:
                 raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
-        elif stored is not None and tensor.is_cpu and (address := tensor.data_ptr()):
+        elif stored is not None and (address := tensor.data_ptr()):
+            if not tensor.is_cpu:  # DLPack would cost more than a launch.
+                device = tensor.device.index
+                return view_at(address, tensor.shape, stored, strides, device=device, owner=storage)
             # `numpy()` would forbid resizing the storage from then on, as offloading does.
             memory = _Memory.from_address(address)
             memory.owner = storage
@@ -154,11 +174,14 @@ def _array_dtypes() -> dict[Any, DType]:
 
 
 def _storage_and_strides(name: str, tensor: Any) -> tuple[Any, list[int] | None]:
-    """The strides are in bytes, or None for C order. A storage that is too short is refused."""
+    """The strides are in bytes, or None for C order. A null or short storage is refused."""
     storage, width, strides, extent = tensor.untyped_storage(), tensor.itemsize, None, tensor.nbytes
     if not tensor.is_contiguous():
         strides = [width * stride for stride in tensor.stride()]
         extent = width + sum(s * (n - 1) for s, n in zip(strides, tensor.shape, strict=True))
-    if extent and storage.nbytes() < width * tensor.storage_offset() + extent:
+    offset = width * tensor.storage_offset()
+    if extent and storage.nbytes() < offset + extent:
         raise ValueError(f"{name} has had its storage freed or cut short; it must hold its values")
+    if extent and tensor.data_ptr() == offset:  # The storage starts at the null pointer.
+        raise _without_memory(name, tensor)
     return storage, strides

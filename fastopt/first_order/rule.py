@@ -14,7 +14,7 @@ import numpy as np
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._backend import backend_for
-from fastopt._intake import Call, are_plain, suits_dense_kernel
+from fastopt._intake import Call, are_plain, are_plain_on_device, suits_dense_kernel
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
@@ -108,6 +108,9 @@ def step_array(
         seed = checked_seed("seed", seed)
     if are_plain([grad, *written]) and backend_for(on_device=False) == "cpu":
         FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, grad.dtype), grad, written)
+        return
+    if are_plain_on_device([grad, *written]) and backend_for(on_device=True) == "cuda":
+        FIRST_ORDER.on("cuda").step(rule.coefficients(lr, number, grad.dtype), grad, written)
         return
     with Call(**{names[0]: written[0]}) as call:
         arrays: list[Array] = []

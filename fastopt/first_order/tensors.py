@@ -144,6 +144,7 @@ class Tensors:
                 dtypes = tuple(array.dtype for array in (param, *views.values()))
                 alike.setdefault((dense, tuple(views), dtypes), []).append(index)
             self._inputs = RepeatedInputs([e.grad_label for e in entries], call.footprint())
+            self._stream_owners = call.stream_owners
             call.nothing_written()
         self.snapshot = Snapshot([entry.param for entry in entries], exposed_slots)
         self._batches = []
@@ -202,6 +203,7 @@ class Tensors:
             measured: Whether norms will be taken, which need the parameters' layout and dtype.
             zeros: The indices of parameters that get a gradient of zero in place of None.
         """
+        call.join(self._stream_owners)
         moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
         grads = list(grads)
         for index in zeros:

@@ -68,7 +68,7 @@ def test_a_float_atomic_is_refused_by_the_emulator(backend):
 
 
 @only("cuda-forwards")
-def test_a_host_array_is_refused_by_the_emulator(backend):
+def test_a_host_array_is_refused(backend):
     values = np.zeros(faulty.SIZE, "float32")
-    with pytest.raises(TypeError, match="host array"):
+    with pytest.raises(TypeError, match=r"takes device arrays.*numpy\.ndarray"):
         runtime.launch(faulty.sound, 1, values, backend.array(values))

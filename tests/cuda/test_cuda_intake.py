@@ -1,14 +1,16 @@
 """Device arrays of CuPy, PyTorch and other libraries, and the order of their streams."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import fastopt
-from fastopt._intake import Call, streams
+from fastopt._intake import Call, device_memory, streams
+from fastopt_kernels.dtypes import BFLOAT16
 from tests.support import strict_cupy
-from tests.support.backends import only
+from tests.support.backends import capturing, only
 from tests.support.optional import need
 from tests.support.strict_cupy.activity import activity
 
@@ -19,17 +21,22 @@ TORCH_STREAM = 0x70C0
 def cuda_tensor(monkeypatch):
     """Makes tensors that claim to be on a card, whose current stream is `TORCH_STREAM`."""
     torch = need("torch")
-
-    class CudaTensor(torch.Tensor):
-        is_cpu, is_cuda, device = False, True, torch.device("cuda", 0)
-
-        def __dlpack__(self, **keywords):
-            return self.as_subclass(torch.Tensor).__dlpack__(**keywords)
-
-    stream = SimpleNamespace(cuda_stream=TORCH_STREAM)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(activity, "joins", [])
-    return lambda values: torch.tensor(values).as_subclass(CudaTensor)
+    with need("tests.support.cuda_tensors").imitated():
+        assert torch.cuda.current_stream(0).cuda_stream == TORCH_STREAM
+        yield lambda values: torch.tensor(values, device="cuda")
+
+
+def with_interface(array, **changes):
+    """An object with only `__cuda_array_interface__`, over an array of the back end."""
+    interface = {
+        "version": 3,
+        "data": (array.data.ptr, False),
+        "shape": array.shape,
+        "strides": None if array.flags.c_contiguous else array.strides,
+        "typestr": array.dtype.str,
+    }
+    return SimpleNamespace(__cuda_array_interface__=interface | changes, owner=array)
 
 
 @only("cuda-forwards")
@@ -79,6 +86,178 @@ def test_a_refused_call_restores_the_stream(backend, cuda_tensor):
 
 
 @only("cuda-forwards")
+def test_a_call_on_tensors_keeps_the_stream_that_use_chose(backend, cuda_tensor):
+    cuda = backend.xp.cuda
+    chosen = cuda.Stream().use()
+    try:
+        fastopt.sgd_step(cuda_tensor([1.0]), cuda_tensor([1.0]), lr=0.5)
+        assert cuda.get_current_stream() is chosen
+    finally:
+        cuda.Stream.null.use()
+
+
+@only("cuda-forwards")
+def test_a_callbacks_own_stream_does_not_take_the_call_off_pytorchs(backend, cuda_tensor):
+    with Call(x=cuda_tensor([1.0])):
+        with backend.xp.cuda.Stream():
+            pass
+        assert backend.xp.cuda.get_current_stream().ptr == TORCH_STREAM
+
+
+@only("cuda-forwards")
+def test_every_step_joins_the_stream_of_a_parameter_of_the_other_library(backend, cuda_tensor):
+    optimizer = fastopt.SGD([backend.array([1.0], "float32"), cuda_tensor([1.0])], lr=0.5)
+    grads = [backend.array([1.0], "float32") for _ in range(2)]
+    for _ in range(3):
+        activity.joins.clear()
+        optimizer.step(grads)
+        assert [join[:2] for join in activity.joins] == [(TORCH_STREAM, 0), (0, TORCH_STREAM)]
+
+
+@only("cuda-generic", "cuda-forwards", "cuda-card")
+def test_a_step_is_refused_during_graph_capture(backend):
+    x, g, m, v, other = (backend.array([1.0], "float32") for _ in range(5))
+    one, two = fastopt.Adam(x), fastopt.Adam([x, other])
+    steps = [
+        lambda: fastopt.adam_step(x, g, m, v, step=1),
+        lambda: one.step(g),
+        lambda: two.step([g, g]),
+    ]
+    for step in steps * 3:  # Later steps take shorter paths.
+        step()
+    before = backend.host(x)
+    for step in steps:
+        with capturing(backend.xp), pytest.raises(RuntimeError, match="CUDA graph capture"):
+            step()
+    assert (backend.host(x), one.steps, two.steps) == (before, 3, 3)
+
+
+@only("cuda-forwards")
+@pytest.mark.parametrize("tensor_leads", [True, False])
+def test_a_capture_by_pytorch_is_refused_too(backend, cuda_tensor, tensor_leads):
+    arrays = [cuda_tensor([1.0]), backend.array([1.0], "float32")][:: 1 if tensor_leads else -1]
+    stream = streams._external_stream(backend.xp.cuda, TORCH_STREAM)
+    stream.begin_capture()
+    try:
+        with pytest.raises(RuntimeError, match="CUDA graph capture"):
+            fastopt.sgd_step(*arrays, lr=0.5)
+    finally:
+        stream.end_capture()
+    assert (backend.xp.cuda.get_current_stream().ptr, activity.joins) == (0, [])
+
+
+@only("cuda-forwards")
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_tensor_that_only_wraps_others_is_refused(backend, offset):
+    torch = need("torch")
+
+    class Sharded(torch.Tensor):
+        """As a DTensor is made, and on a card."""
+
+        is_cpu, is_cuda, device, to_local = False, True, torch.device("cuda", 0), None
+        __torch_function__ = torch._C._disabled_torch_function_impl
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    sharded = torch.Tensor._make_wrapper_subclass(Sharded, (4,), (1,), storage_offset=offset)
+    with pytest.MonkeyPatch.context() as patch, backend.expect(launches=0):
+        patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
+        with pytest.raises(TypeError, match=r"Sharded with no memory of its own.*to_local"):
+            fastopt.global_norm(sharded)
+
+
+@only("cuda-forwards", "cuda-card")
+def test_a_null_pointer_is_never_launched_on(backend):
+    cuda, sound = backend.xp.cuda, backend.array([1.0] * 4, "float32")
+    null = backend.xp.ndarray((4,), "f", cuda.MemoryPointer(cuda.UnownedMemory(0, 16, None, 0), 0))
+    optimizer = fastopt.SGD([sound, sound.copy()], lr=1.0)
+    for _ in range(3):
+        optimizer.step([sound.copy(), sound.copy()])
+    for array in (null, with_interface(null)):
+        with backend.expect(launches=0):
+            with pytest.raises(TypeError, match=r"grad is a .* with no memory of its own"):
+                fastopt.sgd_step(sound, array, lr=1.0)
+            with pytest.raises(TypeError, match=r"grads\[1\] is a .* with no memory"):
+                optimizer.step([sound.copy(), array])
+
+
+@only("cuda-generic", "cuda-forwards", "cuda-card")
+def test_arrays_with_only_the_cuda_interface_are_used_in_place(backend):
+    param, grad = backend.array([1.0, 2.0, 3.0], "float32"), backend.array([2, 0, 4, 0, 6], "f")
+    with backend.expect(waits=0, uploads=0):
+        fastopt.sgd_step(with_interface(param), with_interface(grad[::-2]), lr=0.5)
+    assert backend.host(param).tolist() == [-2, 0, 2]
+    assert fastopt.global_norm([with_interface(param[:0]), with_interface(param[2:])]) == 2
+
+
+@only("cuda-forwards", "cuda-card")
+def test_an_optimizer_follows_an_interface_that_has_moved(backend):
+    old, new, grad = (backend.array([1.0], "float32") for _ in range(3))
+    param = with_interface(old)
+    optimizer = fastopt.SGD(param, lr=1.0)
+    optimizer.step(grad)
+    param.__cuda_array_interface__["data"] = new.data.ptr, False
+    optimizer.step(grad)
+    assert backend.host(old) == backend.host(new) == [0]
+
+
+@only("cuda-forwards")
+@pytest.mark.parametrize(("stream", "joins"), [(None, []), (1, []), (0x50, [(0x50, 0), (0, 0x50)])])
+def test_the_stream_that_an_interface_names_is_joined(backend, monkeypatch, stream, joins):
+    monkeypatch.setattr(activity, "joins", [])
+    with backend.expect(waits=0):
+        fastopt.sgd_step(with_interface(backend.array([1.0], "f"), stream=stream), [1.0], lr=1.0)
+    assert [join[:2] for join in activity.joins] == joins
+
+
+@only("cuda-generic")
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"data": (64, True)}, ValueError, "param is read-only"),
+        ({"mask": object()}, TypeError, "param is a masked array"),
+        ({"typestr": ">f4"}, TypeError, "native byte order"),
+        ({"typestr": "<c8"}, TypeError, "must hold real numbers"),
+    ],
+)
+def test_an_unfit_interface_is_refused(backend, change, error, message):
+    with pytest.raises(error, match=message):
+        fastopt.sgd_step(with_interface(backend.array([1.0], "f"), **change), [1.0], lr=1.0)
+
+
+@only("cuda-card")
+def test_numbas_own_arrays_are_stepped(backend):
+    to_device = need("fastopt_kernels.cuda.runtime").cuda.to_device
+    param, grad = to_device(np.ones(3, "float32")), to_device(np.ones(3, "float32"))
+    fastopt.sgd_step(param, grad, lr=0.25)
+    assert param.copy_to_host().tolist() == [0.75] * 3
+
+
+@only("cuda-forwards", "cuda-card")
+def test_plain_cupy_arrays_get_the_same_refusals_as_any(backend):
+    buffer = backend.array(np.zeros(8), "float32")
+    with pytest.raises(ValueError, match="grad overlaps param"):
+        fastopt.sgd_step(buffer[:4], buffer[3:7], lr=1.0)
+    with pytest.raises(ValueError, match="grad has shape"):
+        fastopt.sgd_step(buffer[:4], buffer[4:].reshape(2, 2), lr=1.0)
+
+
+@only("cuda-forwards", "cuda-card")
+def test_gradients_seen_before_are_not_kept_alive_and_may_be_reshaped(backend):
+    params, grads = ([backend.array([1.0] * 4, "float32") for _ in range(2)] for _ in range(2))
+    optimizer = fastopt.SGD(params, lr=1.0)
+    for _ in range(3):
+        optimizer.step(grads)
+    grads[1].shape = (2, 2)
+    with pytest.raises(ValueError, match=r"grads\[1\] has shape \(2, 2\)"):
+        optimizer.step(grads)
+    grads[1] = backend.array([5.0] * 4, "float32")
+    optimizer.step(grads)
+    assert [backend.host(param)[0] for param in params] == [-3, -7]
+    last = weakref.ref(grads.pop(0))
+    assert last() is None
+
+
+@only("cuda-forwards")
 def test_any_dlpack_device_array_is_written_in_place(backend):
     param = backend.array([1.0, 2.0], "float32")
     foreign = SimpleNamespace(__dlpack_device__=lambda: (2, 0), __dlpack__=param.__dlpack__)
@@ -121,6 +300,22 @@ def test_real_cupy_arrays_are_refused_for_the_right_reason(second, error, messag
     with pytest.raises(error, match=message):
         call.written("b", unbacked(4, **second))
         call.refuse_overlaps()
+
+
+@pytest.mark.parametrize("name", ["data", "data.ptr", "data.device_id", "dtype", "strides", "size"])
+def test_of_a_real_cupy_array_only_the_shape_can_be_set(name):
+    """So an optimizer that meets the same array again need look at nothing else."""
+    array = unbacked(4)
+    owner, name = array.data if "." in name else array, name.rpartition(".")[2]
+    with pytest.raises(AttributeError, match="not writable"):
+        setattr(owner, name, getattr(owner, name))
+
+
+def test_real_cupy_views_a_reversed_bfloat16_array():
+    need("cupy")
+    view = device_memory.view_at(1 << 20, (3, 2), BFLOAT16, (-4, 2), device=1, owner=None)
+    assert (view.data.ptr, view.device.id, view.strides) == (1 << 20, 1, (-4, 2))
+    assert (view.dtype, view.data.mem.size) == (BFLOAT16, 12)
 
 
 def test_interleaved_real_cupy_arrays_are_taken_as_they_are():

@@ -31,7 +31,7 @@ from fastopt_kernels.cuda.runtime import (
     narrowed,
     streaming,
 )
-from fastopt_kernels.cuda.tiles import ADDRESSES, TILES, find_tile, on_device, tile_table
+from fastopt_kernels.cuda.tiles import ADDRESSES, find_tile, tile_table
 from fastopt_kernels.dtypes import arithmetic_dtype, raw, tag_of
 from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed
@@ -68,19 +68,20 @@ def step_many(
         arrays, key = [role[0] for role in (grads, *written)], 0 if keys is None else int(keys[0])
         _step_dense(coefficients[choices[0]], arrays, grad_scale, key, _C_ORDER)
         return
-    # The tensors that share coefficients are put together, for one launch.
-    order = slice(None) if len(coefficients) == 1 else np.argsort(choices, kind="stable")
-    table = tile_table(grads, *written, order=order)
     if len(coefficients) == 1:
-        ends = [int(table[-1, TILES])]
-    else:
-        last_rows = np.bincount(choices, minlength=len(coefficients)).cumsum()
-        ends = np.append(0, table[:, TILES])[last_rows].tolist()
-    dtype, rows = arithmetic_dtype(dtype_of(written[0])), on_device(table)
+        table = tile_table(grads, *written)
+        ends = table.ends[-1:]
+    else:  # The tensors that share coefficients are put together, for one launch.
+        order = np.argsort(choices, kind="stable")
+        table = tile_table(grads, *written, order=tuple(order.tolist()))
+        last_rows = np.bincount(choices, minlength=len(coefficients)).cumsum().tolist()
+        ends = [table.ends[row - 1] if row else 0 for row in last_rows]
+        keys = None if keys is None else keys[order]
+    dtype, rows = arithmetic_dtype(dtype_of(written[0])), table.rows
     tags = tuple([tag_of(dtype_of(role)) for role in (grads, *written)])
     scales, roles = narrowed(split_scale(grad_scale), dtype), (0,) * len(tags)
     # Keys change at every step, so they are not in the table. If nothing is rounded, any will do.
-    key_rows = rows if keys is None else device_module().asarray(keys[order].reshape(-1, 1))
+    key_rows = rows if keys is None else device_module().asarray(keys.reshape(-1, 1))
     for c, first, end in zip(coefficients, [0, *ends], ends, strict=False):
         arguments = narrowed(c, dtype), scales, tags, roles, rows, key_rows, first
         launch(_step_tiles, end - first, *arguments)

@@ -29,8 +29,7 @@ from fastopt_kernels.cuda.reduction import (
 from fastopt_kernels.cuda.runtime import cuda, float64_kernel, kernel, launch, narrowed, streaming
 from fastopt_kernels.cuda.tiles import (
     ADDRESSES,
-    TILES,
-    as_argument,
+    TileTable,
     find_tile,
     tile_count,
     tile_table,
@@ -43,27 +42,27 @@ from fastopt_kernels.table import dtype_of
 def global_norm(arrays: Sequence[Array]) -> Array:
     table = tile_table(arrays)
     partials = device_module().empty(_partial_count(table), np.float64)
-    launch(_norm_tiles, partials.size, as_argument(table), tag_of(dtype_of(arrays)), partials)
+    launch(_norm_tiles, partials.size, table.rows, tag_of(dtype_of(arrays)), partials)
     return finish_norms(partials)
 
 
 def scale(arrays: Sequence[Array], factor: float) -> None:
     table, dtype = tile_table(arrays), dtype_of(arrays)
     scales = narrowed(split_scale(factor), arithmetic_dtype(dtype))
-    launch(_scale_tiles, int(table[-1, TILES]), as_argument(table), tag_of(dtype), scales)
+    launch(_scale_tiles, table.ends[-1], table.rows, tag_of(dtype), scales)
 
 
 def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
     xp, table = device_module(), tile_table(grads, averages)
     blocks = _partial_count(table)
     partials, results = xp.empty((4, blocks), np.float64), xp.empty(4, np.float64)
-    launch(_measure_tiles, blocks, as_argument(table), tag_of(dtype_of(grads)), partials)
+    launch(_measure_tiles, blocks, table.rows, tag_of(dtype_of(grads)), partials)
     launch(_finish_measures, results.size, partials, results)
     return results
 
 
-def _partial_count(table: Array) -> int:
-    return max(1, min(int(table[-1, TILES]), MOST_PARTIALS))
+def _partial_count(table: TileTable) -> int:
+    return max(1, min(table.ends[-1], MOST_PARTIALS))
 
 
 @streaming

@@ -19,12 +19,13 @@ import numpy as np
 from numba import types
 from numba.np.numpy_support import as_dtype
 
-from fastopt_kernels.arrays import LARGEST, is_device_array
+from fastopt_kernels.arrays import LARGEST, Array, is_device_array
 
 _SLOT_BYTES = 8
 _MOST_PARAMETERS = 1024  # A launch carries 4 KiB.
 _CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d", "i1": "b", "i2": "h", "i4": "i", "i8": "q"}
 _CODES |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
+_NUMBERS = {bool, int, float, *(np.dtype(code).type for code in "?efdbhilqBHILQ")}
 
 
 @dataclass(slots=True)
@@ -49,19 +50,22 @@ def narrowed(numbers: tuple[float, ...], dtype: np.dtype[Any]) -> Narrowed:
 
 
 def flatten(
-    arguments: Iterable[Any], array_type: type, kinds: list[object], values: list[object]
+    arguments: Iterable[Any], array_type: type[Array], kinds: list[object], values: list[object]
 ) -> None:
     """Append the parameters to `values`, and to `kinds` all that `numba_type` depends on."""
     for argument in arguments:
         kind = type(argument)
-        if kind is int or kind is float:
+        if kind in _NUMBERS:
             kinds.append(kind)
             values.append(argument)
         elif isinstance(argument, array_type):
-            array: Any = argument
-            shape, flags = array.shape, array.flags
-            kinds += (array.dtype.char, len(shape), flags.c_contiguous, flags.f_contiguous)
-            values += (array.size, array.itemsize, array.data.ptr, *shape, *array.strides)
+            size, width, strides = argument.size, argument.itemsize, argument.strides
+            if strides == (width,):  # A dense vector. Asking for its flags would double the cost.
+                kinds.append(argument.dtype.char)
+                values += (size, width, argument.data.ptr, size, width)
+            else:
+                kinds.append((argument.dtype.char, len(strides), argument.flags.c_contiguous))
+                values += (size, width, argument.data.ptr, *argument.shape, *strides)
         elif kind is Narrowed:
             numbers = argument.numbers
             kinds += (kind, type(numbers), len(numbers), argument.dtype.char)
@@ -70,22 +74,18 @@ def flatten(
             kinds += (kind, len(argument))
             flatten(argument, array_type, kinds, values)
         else:
-            kinds.append(kind)
-            values.append(argument)
+            raise TypeError(f"a kernel takes device arrays, numbers and tuples; got {kind}")
 
 
 def numba_type(argument: Any) -> Any:
     if is_device_array(argument):
-        layout = "C" if argument.flags.c_contiguous else "F" if argument.flags.f_contiguous else "A"
+        layout = "C" if argument.flags.c_contiguous else "A"
         return types.Array(numba.from_dtype(argument.dtype), argument.ndim, layout)
     if isinstance(argument, Narrowed):
         return numba_type(argument.cast())
     if isinstance(argument, tuple):
         return types.BaseTuple.from_types(list(map(numba_type, argument)), type(argument))
-    if isinstance(argument, (int, float, np.number, np.bool_)):
-        return numba.typeof(argument)
-    found = "host array" if isinstance(argument, np.ndarray) else type(argument).__name__
-    raise TypeError(f"a kernel takes device arrays, numbers and tuples of those; got a {found}")
+    return numba.typeof(argument)
 
 
 def layout_of(signature: Iterable[Any]) -> struct.Struct:

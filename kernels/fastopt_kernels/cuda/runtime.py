@@ -43,6 +43,7 @@ RESIDENT_BLOCKS = 4
 
 _ITEMS_PER_THREAD = 4
 _MOST_BLOCKS = 1 << 20
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
 _idle_slots: list[Slots] = []
 
 
@@ -74,8 +75,8 @@ class Kernel:
 
     def queue(self, blocks: int, arguments: Sequence[object]) -> None:
         cupy = device_module()
-        device = cupy.cuda.runtime.getDevice()
-        cupy.cuda.runtime.setDevice(device)  # A new thread has no context for the driver to use.
+        runtime = cupy.cuda.runtime
+        runtime.setDevice(device := runtime.getDevice())  # A new thread has no current context.
         kinds: list[object] = [device]
         values: list[object] = []
         flatten(arguments, cupy.ndarray, kinds, values)
@@ -93,7 +94,7 @@ class Kernel:
             loaded.handle, blocks, 1, 1, BLOCK, 1, 1, 0, stream, slots.address, 0
         )
         _idle_slots.append(slots)  # The driver has copied them.
-        if status != driver.CUresult.CUDA_SUCCESS:
+        if status != _SUCCESS:
             raise RuntimeError(f"the CUDA kernel {self.name} could not be launched: {status.name}")
 
 

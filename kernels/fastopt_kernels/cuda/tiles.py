@@ -8,9 +8,9 @@ the number of tiles up to its end, its size, and then the address of its array i
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
-from typing import Any
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,36 +22,38 @@ TILE = 16 * BLOCK
 TILES, SIZE, ADDRESSES = range(3)
 
 
-def tile_table(*roles: Sequence[Array], order: Any = slice(None)) -> Array:
-    """The table, on the host. Each role holds every tensor's dense array. `order` indexes them."""
-    columns = [Column.of(arrays) for arrays in roles]
-    sizes = columns[0].sizes
-    table = np.array([sizes, sizes, *(column.addresses for column in columns)]).T[order]
-    np.add.accumulate((table[:, SIZE] + (TILE - 1)) // TILE, out=table[:, TILES])
-    return table
+class TileTable(NamedTuple):
+    """A table that may be read on the current stream, and must not be written."""
+
+    rows: Any  # On the device. A single row is a tuple, which travels with the launch.
+    ends: list[int]  # The first column, on the host.
 
 
-def as_argument(table: Array) -> Any:
-    """A table as kernels take it. A single row travels with the launch, which saves an upload."""
-    return (tuple(table[0].tolist()),) if len(table) == 1 else on_device(table)
-
-
-def on_device(table: Array) -> Array:
-    """A copy to read on the current stream. An optimizer's steps usually all ask for the same."""
-    cupy = device_module()
-    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
+def tile_table(*roles: Sequence[Array], order: tuple[int, ...] | None = None) -> TileTable:
+    """Each role holds every tensor's dense array. `order` gives the tensor for each row."""
+    columns, cupy = list(map(Column.of, roles)), device_module()
+    contents = columns[0].sizes.tobytes(), *[column.addresses.tobytes() for column in columns]
     # Every thread's own default stream goes by the same pointer.
-    return _uploaded(cupy, table.tobytes(), len(table), (device, stream, threading.get_ident()))
+    stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr, get_ident()
+    return _uploaded(cupy, contents, order, stream)
 
 
 @functools.lru_cache(maxsize=64)
-def _uploaded(cupy: Any, contents: bytes, rows: int, stream: object) -> Array:
-    """A copy is found by its contents and never written, so it cannot go stale.
+def _uploaded(
+    cupy: Any, contents: tuple[bytes, ...], order: tuple[int, ...] | None, stream: object
+) -> TileTable:
+    """An optimizer's steps usually ask for one table. Found by its contents, it cannot go stale.
 
     It serves one stream alone, on which its upload, its readers, and the next use of its memory
     once it is dropped all keep their order.
     """
-    return cupy.asarray(np.frombuffer(contents, np.int64).reshape(rows, -1))
+    columns = np.frombuffer(b"".join(contents), np.int64).reshape(len(contents), -1)
+    if order is not None:
+        columns = columns[:, order]
+    ends = (-(-columns[0] // TILE)).cumsum()
+    table = np.column_stack([ends, columns.T])
+    rows = (tuple(table[0].tolist()),) if len(table) == 1 else cupy.asarray(table, order="C")
+    return TileTable(rows, ends.tolist())
 
 
 @device_function

@@ -174,6 +174,14 @@ class ndarray(NDArrayOperatorsMixin):
         return self.get().tolist()
 
     @property
+    def shape(self):
+        return self._host.shape
+
+    @shape.setter
+    def shape(self, shape):
+        self._host = self._host.reshape(shape, copy=False)
+
+    @property
     def T(self):
         return ndarray(self._host.T)
 
@@ -195,7 +203,7 @@ class ndarray(NDArrayOperatorsMixin):
 
 
 def _add_numpy_members():
-    for name in ("dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"):
+    for name in ("dtype", "itemsize", "nbytes", "ndim", "size", "strides"):
         setattr(ndarray, name, property(lambda self, name=name: getattr(self._host, name)))
     for name in ("diagonal", "ravel", "reshape", "squeeze", "swapaxes", "transpose", "view"):
         setattr(ndarray, name, on_device(getattr(np.ndarray, name), launches=False))

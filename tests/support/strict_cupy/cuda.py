@@ -121,6 +121,7 @@ runtime = SimpleNamespace(
     getDevice=lambda: _thread.device,
     getDeviceCount=lambda: 1,
     pointerGetAttributes=lambda _: SimpleNamespace(device=0),
+    streamSynchronize=lambda _: Stream.null.synchronize(),
     setDevice=lambda device: setattr(_thread, "device", device),
     getDeviceProperties=lambda _: {"name": b"Emulated card", "major": 9, "minor": 0},
 )

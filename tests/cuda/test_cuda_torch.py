@@ -27,9 +27,6 @@ OPTIMIZERS = {
     "AdamW": lambda model: optim.AdamW(two_groups(model), lr=0.05, max_grad_norm=0.1),
     "Adagrad": lambda model: optim.Adagrad(model.parameters(), lr=0.05),
     "YellowFin": lambda model: optim.YellowFin(model.parameters(), lr0=0.05),
-    "LBFGS": lambda model: optim.LBFGS(
-        model.parameters(), max_iter=2, line_search_fn="strong_wolfe"
-    ),
     "KBFGS": lambda model: optim.KBFGS(model, lr=0.1),
     "LBFGS": lambda model: optim.LBFGS(model.parameters(), max_iter=2),
     "bounded LBFGS": lambda model: optim.LBFGS(

@@ -26,8 +26,8 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.user: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable .
+$(VENV)/.user: pyproject.toml Makefile | $(BIN)/python
+	$(INSTALL) --editable ".[plot]"
 	touch $@
 
 $(VENV)/.developer: pyproject.toml requirements-dev.txt | $(BIN)/python

@@ -3,8 +3,10 @@
     python examples/interval_coverage.py points [--text-messages CSV]
     python examples/interval_coverage.py paths [--steps N --lr RATE]
     python examples/interval_coverage.py bias    # needs scikit-learn
+    python examples/interval_coverage.py sizes
+    python examples/interval_coverage.py bands
 
-docs/studies.md has the results.
+docs/study-methods.md has the results.
 """
 
 import argparse
@@ -163,9 +165,68 @@ def on_awkward_estimators(args):
         print_cells(case, *cells)
 
 
+def even(rng, size):
+    return rng.standard_normal(size)
+
+
+def lopsided(rng, size):
+    """Half of the variance lies along (1, ..., 1), and that half is skewed."""
+    return (rng.standard_normal(size) + rng.exponential() - 1) / 2**0.5
+
+
+def sizes_held(noise, size, n_samples, repeats, biases=(0, 0.1, 1), reference=np.ones_like):
+    """For each bias, the shares of three intervals that held the truth, and of convictions.
+
+    The exact gradient is 1 in each component, and the noise has a variance of 1 in each.
+    """
+    estimators = {str(bias): lambda x, rng, b=bias: 1 + b + noise(rng, size) for bias in biases}
+    if reference == "noisy":
+        estimators["noisy"] = lambda x, rng: 1 + noise(rng.spawn(1)[0], size)
+    held = np.zeros((len(biases), 4))
+    for seed in range(repeats):
+        options = {"n_samples": n_samples, "reference": reference, "progress": False}
+        study = studies.measure(estimators, np.zeros(size), seed=seed, **options)
+        for row, bias in zip(held, biases, strict=True):
+            found = study[str(bias)]
+            intervals = found.relative_bias, found.mean_squared_error(10), found.noise_scale
+            truths = bias, bias**2 + 1 / 10, 1 / (1 + bias) ** 2
+            row[:3] += [a.low <= b <= a.high for a, b in zip(intervals, truths, strict=True)]
+            row[3] += found.bias_verdict == "biased"
+    return dict(zip(biases, held / repeats, strict=True))
+
+
+def of_sizes(args):
+    titles = ("relative bias held", "mean squared error held", "noise scale held", "called biased")
+    print_header("noise", "components", "samples", "bias", *titles)
+    for noise in (even, lopsided):
+        for size, n in [(2, 16), (2, 200), (10_000, 16), (10_000, 100)]:
+            for bias, shares in sizes_held(noise, size, n, args.repeats).items():
+                cells = (f"{share:.0%}" for share in shares)
+                print_cells(noise.__name__, f"{size:,}", str(n), f"{bias:.0%}", *cells)
+
+
+def of_bands(args):
+    """The default study's curves, with the mean of all the replicates as the truth."""
+    coal = studies.ChangePoint(studies.coal_disasters())
+    options = {"lr": 0.02, "maximize": True, "n_variance_samples": 256, "record_every": 20}
+    options |= {"batched": True, "progress": False}
+    results = [
+        studies.compare(coal.batched_estimators, coal.x0, args.steps, seed=seed, **options)
+        for seed in range(args.repeats)
+    ]
+    print_header("estimator", "curve", "points held", "widest band")
+    for name in results[0]:
+        for quantity in QUANTITIES[:2]:
+            curves = np.array([result[name].curves[quantity][1:] for result in results])
+            value, low, high = curves.swapaxes(0, 1)
+            held = (low <= value.mean(axis=0)) & (value.mean(axis=0) <= high)
+            print_cells(name, quantity, f"{held.mean():.0%}", f"{(high / low).max():.0f}-fold")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     kinds = {"points": at_points, "paths": along_paths, "bias": on_awkward_estimators}
+    kinds |= {"sizes": of_sizes, "bands": of_bands}
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--repeats", type=int, default=400)
     parser.add_argument("--text-messages", metavar="CSV", help="74 rows of day,count")

@@ -29,6 +29,7 @@ from fastopt.quasi_newton.lbfgs import LBFGS, lbfgs_hv
 from fastopt.quasi_newton.status import UpdateStatus
 from fastopt.stochastic.loop import stochastic_adam
 from fastopt.stochastic.run import Run
+from fastopt.stochastic.samples import Parts
 from fastopt.stochastic.statistics import GradientStats, gradient_stats
 from fastopt.stochastic.streams import seed_globals
 
@@ -44,6 +45,7 @@ __all__ = [
     "DampedPair",
     "GradientStats",
     "Lion",
+    "Parts",
     "RMSprop",
     "Run",
     "SamplingError",

@@ -15,6 +15,7 @@ from fastopt.stochastic.run import Run, Variances
 from fastopt.stochastic.samples import StatedTotal
 from fastopt.stochastic.statefulness import Uncopied
 from fastopt.stochastic.streams import seed_globals
+from fastopt.studies.arrays import host_copy
 
 __all__ = ["adam"]
 
@@ -59,7 +60,7 @@ def adam(
         iter_n: How many steps to take.
         sample_n_grad: How many samples are averaged for a step.
         sample_n_var: How many are measured. 0 means `sample_n_grad`, and 1 gives variances of 0.
-        verbose: Show a progress bar on a terminal.
+        verbose: Print the variances' means over the run, and show a progress bar on a terminal.
         misc: Unless None, `grad_func` returns `(total, reparam, correction)`. The total drives the
             step as given, and the other two are measured.
         workers: As in `stochastic_adam`. With -1, a function that workers would get wrong, as
@@ -76,7 +77,7 @@ def adam(
         >>> def grad_func(thts):
         ...     return 2 - thts + np.random.randn(1)
         >>> history = fastopt.compat.adam(grad_func, [0.0], 200, lr=0.05, sample_n_grad=16,
-        ...                               workers=1, seed=0)
+        ...                               verbose=False, workers=1, seed=0)
         >>> t, thts, var_cmp, var_nrm, samples = history[-1]
         >>> t, thts.round(), len(samples), round(history.means["var_cmp"], 1)
         (200, array([2.]), 16, 1.0)
@@ -88,7 +89,8 @@ def adam(
         _checks.number("beta1", beta1, at_least=0, below=1),
         _checks.number("beta2", beta2, at_least=0, below=1),
     )
-    layout, start = Layout.of("thts", thts)
+    # The original takes a list of arrays for one array, not for a tree.
+    layout, start = Layout.of("thts", host_copy("thts", thts) if type(thts) is list else thts)
     loop = partial(
         stochastic_adam,
         # The original gave every sample to the function itself, whatever state it kept.
@@ -114,7 +116,11 @@ def adam(
         if isinstance(so_far := getattr(error, "partial", None), Run):
             error.partial = _history(so_far, measured)  # type: ignore[attr-defined]
         raise
-    return _history(run, measured)
+    history = _history(run, measured)
+    if verbose:
+        for name, mean in history.means.items():
+            print(f"mean {name}: {mean:g}")
+    return history
 
 
 def _on_workers_if_possible(loop: Callable[..., Run]) -> Run:

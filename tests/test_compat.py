@@ -136,3 +136,18 @@ def test_a_triple_needs_misc_and_misc_needs_a_triple():
 def test_refusals_use_the_originals_names(bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))} "):
         compat.adam(pytest.fail, **{"thts": [0.0], "iter_n": 1, **bad})
+
+
+def test_verbose_prints_the_mean_variances(capsys):
+    def grad_func(thts):
+        noise = np.random.randn(2)
+        return thts + noise, thts, noise
+
+    options = {"sample_n_var": 4, "misc": True, "workers": 1}
+    history = fastopt.compat.adam(grad_func, [0.0, 1.0], 3, **options)
+    printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert len(printed) == 6
+    for name, mean in history.means.items():
+        assert float(printed[f"mean {name}"]) == pytest.approx(mean, rel=1e-5)
+    fastopt.compat.adam(grad_func, [0.0, 1.0], 3, verbose=False, **options)
+    assert capsys.readouterr().out == ""

@@ -48,9 +48,10 @@ class Packing:
         leaves = zip(
             self.tree.labels(name), self.tree.leaves(name, value), self.shapes, strict=True
         )
+        dtype = self.dtype if out is None else out.dtype
         with self.call() as call:
             arrays = [
-                call.read(label, leaf, dtype=self.dtype, shape=leading + shape)
+                call.read(label, leaf, dtype=dtype, shape=leading + shape)
                 for label, leaf, shape in leaves
             ]
             flat = call.xp.empty((*leading, self.size), self.dtype) if out is None else out

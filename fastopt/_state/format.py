@@ -17,14 +17,15 @@ ADDED_LATER: dict[str, dict[Any, Any]] = {
     "Adagrad": {"storage": {"moment_dtype": None, "seed": 0}},
     "studies.sums": {
         "changes": None,
-        "reference_changes": None,
         "in_float32": True,
-        "group_table": None,
         "step_bins": None,
+        "leaf_bins": None,
     },
-    "stochastic_adam": {"settings": {"batch_size": None}, "state": {"data": {}}},
-    "studies.measure": {"settings": {"batch_size": None}, "state": {"data": {}}},
-    "studies.compare": {"settings": {"batch_size": None}, "state": {"data": {}}},
+    "studies.point_sums": {"gradient": None, "differences": None},
+    "studies.path_sums": {"reference_changes": None, "group_table": None, "lengths": None},
+    "stochastic_adam": {"settings": {"batch_size": None, "leaves": None}, "state": {"data": {}}},
+    "studies.measure": {"settings": {"batch_size": None, "leaves": None}, "state": {"data": {}}},
+    "studies.compare": {"settings": {"batch_size": None, "leaves": None}, "state": {"data": {}}},
     "witnesses": {"summed": 1, "exact": None},
 }
 """By kind, and nested as the state is: the value of each entry that the first release lacked.

@@ -18,12 +18,12 @@ class SerialPool:
     def map(self, messages: Iterable[Any]) -> Iterator[Any]:
         for message in messages:
             try:
-                result = self._task(message)
+                results = [self._task(message)]
             except SamplingError:
                 raise
             except Exception as error:
                 raise SamplingError(f"sampling raised {describe(error)}") from error
-            yield result
+            yield results.pop()  # A large result must not stay here while the next is made.
 
     def close(self) -> None:
         pass

@@ -13,6 +13,7 @@ from fastopt import _checks, studies
 from fastopt._extras import import_extra
 from fastopt.cli.problems import BUILT_IN, StudyProblem, load_problem
 from fastopt.stochastic.layout import Layout
+from fastopt.studies.report.export import tables_of
 
 _CONNECT_SECONDS = 10.0
 # Rows are nearly free for the built-in problems, and 16 a step miss the change point's tails.
@@ -191,8 +192,7 @@ def _prepare_folder(folder: Path, *, plot: bool) -> None:
 def _write(study: studies.Study, folder: Path, *, plot: bool) -> list[str]:
     (folder / "summary.txt").write_text(f"{study}\n", encoding="utf-8")
     written = ["summary.txt"]
-    has_curves = any(estimate.curves for estimate in study.values())
-    for table in ("summary", "components", "curves") if has_curves else ("summary", "components"):
+    for table in tables_of(study):
         study.to_csv(folder / f"{table}.csv", table=table)
         study.to_json(folder / f"{table}.json", table=table)
         written += [f"{table}.csv", f"{table}.json"]

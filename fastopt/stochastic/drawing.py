@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fastopt._workers import Pool
 from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.sampler import Gradient, Sampler
-from fastopt.stochastic.samples import Samples
+from fastopt.stochastic.samples import Samples, all_finite
 from fastopt.stochastic.statefulness import PathCopies, Probe, StateDetector
 from fastopt_kernels.arrays import Array
 
@@ -32,7 +32,7 @@ class Request(NamedTuple):
     path: Hashable = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Cost:
     """The time spent in a function: in every draw, and without each process's first."""
 
@@ -130,10 +130,10 @@ class Drawer:
         began = perf_counter()
         samples = Samples.join([draw(x, step, *call) for call in calls])
         # Timed too, since on a device this is what waits for the work to finish.
-        finite = bool(self.layout.xp.isfinite(samples.total).all())
+        finite = all_finite(samples.total)
         spent = (perf_counter() - began, len(samples.total))
         if not finite:
-            samples.require_finite(step, request.cuts[0], self.labels[name])
+            samples.require_finite(self.layout, step, request.cuts[0], self.labels[name])
         cost = Cost(*spent, *spent) if name in self._warm else Cost(*spent)
         self._warm.add(name)
         return Draw(samples, cost)
@@ -155,14 +155,17 @@ def draw_on(pool: Pool, requests: Iterable[Request], pieces: int, batched: bool)
     to_send, to_join = tee(_split(request, pieces, batched) for request in requests)
     answers = pool.map(methodcaller("draw", piece) for split in to_send for piece in split)
     for split in to_join:
-        drawn = list(islice(answers, len(split)))
-        yield {
-            name: Draw(
-                Samples.join([each[name].samples for each in drawn]),
-                sum((each[name].cost for each in drawn), Cost()),
-            )
-            for name in drawn[0]
-        }
+        yield _joined(list(islice(answers, len(split))))
+
+
+def _joined(pieces: list[Draws]) -> Draws:
+    return {
+        name: Draw(
+            Samples.join([piece[name].samples for piece in pieces]),
+            sum((piece[name].cost for piece in pieces), Cost()),
+        )
+        for name in pieces[0]
+    }
 
 
 def _split(request: Request, pieces: int, batched: bool) -> list[Request]:

@@ -1,52 +1,55 @@
-"""The parameters' shape, dtype, device and kind of array."""
+"""The parameters' structure, dtype, device and kind of array."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from fastopt._backend import backend_for
-from fastopt._intake import Call, is_tensor
+from fastopt._intake import Call, Packing
 from fastopt._workers import check_workers
 from fastopt_kernels.arrays import Array, device_module, namespace
 from fastopt_kernels.interface import Backend
 
 
 class Layout:
-    """Converts between the caller's arrays and the flat NumPy or CuPy vectors used inside.
+    """Converts between the caller's arrays or trees and the flat NumPy or CuPy vectors used inside.
 
     Attributes:
-        shape: That of the parameters, and so of a gradient.
+        is_tree: Whether the parameters are a dict, list or tuple of arrays, and not one array.
+        shape: That of one array of parameters, and so of a gradient. For a tree, a vector's.
         size: The length of a flat vector.
         dtype: float32 or float64.
         device: The CUDA device's index, or None for the host.
+        leaves: The names of a tree's leaves. One array has none.
+        edges: Where each leaf, or the one array, begins in a vector, and then `size`.
+        is_numpy: Whether the parameters are one NumPy array, and so need no conversion.
     """
 
-    def __init__(self, name: str, x: Array, call: Call) -> None:
-        self.shape: tuple[int, ...] = x.shape
-        self.size = math.prod(self.shape)
-        self.dtype = np.dtype(x.dtype.name)  # NumPy's one shared instance, for quick comparisons.
-        self.device = call.device
-        self._name = name
-        # It leads every later `Call`, which then has the caller's device and kind of array.
-        self._model = call.result(call.xp.zeros(1, x.dtype))
-        self._makes_tensors = is_tensor(self._model)
+    def __init__(self, name: str, model: Any) -> None:
+        self._name, self._packing = name, Packing(name, model)
+        packing = self._packing
+        self.is_tree = packing.tree.root is not None
+        self.size, self.dtype, self.device = packing.size, packing.dtype, packing.device
+        self.shape: tuple[int, ...] = (self.size,) if self.is_tree else packing.shapes[0]
+        self.leaves = tuple(packing.tree.names) if self.is_tree else ()
+        self.edges = (*(place.start for place in packing.slices), self.size)
+        on_host = self.device is None and not packing.call().is_led_by_tensor
+        self.is_numpy = on_host and not self.is_tree
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # NumPy's one shared instance, for quick comparisons.
         vars(self).update(state, dtype=np.dtype(state["dtype"].name))
 
     @classmethod
     def of(cls, name: str, value: Any) -> tuple[Layout, Array]:
         """A point's layout, and a flat copy of it."""
-        with Call(**{name: value}) as call:
-            x = call.read(name, value)
-            if x.size == 0:
-                raise ValueError(f"{name} has shape {x.shape}; it must have at least one element")
-            if not call.xp.isfinite(x).all():
-                raise ValueError(f"{name} holds NaN or infinity; it must be finite")
-            return cls(name, x, call), x.reshape(-1).copy()
+        layout = cls(name, value)
+        if layout.size == 0:
+            found = "is empty" if layout.is_tree else f"has shape {layout.shape}"
+            raise ValueError(f"{name} {found}; it must have at least one element")
+        return layout, layout.point(name, value)
 
     @property
     def xp(self) -> Any:
@@ -59,9 +62,10 @@ class Layout:
         return backend_for(on_device=self.device is not None)
 
     @property
-    def is_numpy(self) -> bool:
-        """Whether the caller's arrays are NumPy's, and so need no conversion."""
-        return self.device is None and not self._makes_tensors
+    def saved_leaves(self) -> list[str] | None:
+        """Each leaf's name and shape, for a checkpoint."""
+        pairs = zip(self.leaves, self._packing.shapes, strict=False)
+        return [f"{name} {shape}" for name, shape in pairs] or None
 
     def usable_workers(self, workers: Any) -> Any:
         """A count of workers or a Dask client. Only host arrays can be sent to them."""
@@ -73,28 +77,41 @@ class Layout:
 
     def entered(self) -> Call:
         """A context in which the parameters' device and stream are the current ones."""
-        return Call(**{self._name: self._model})
+        return self._packing.call()
 
     def export(self, flat: Array) -> Any:
-        """A copy of a flat vector, or of rows of them, in the caller's shape and kind."""
+        """A copy of a flat vector, or of rows of them, in the caller's structure and kind."""
         return self.hand_over(flat.copy())
 
     def hand_over(self, flat: Array) -> Any:
         """`export` without the copy, for an array that is not kept."""
-        shaped = flat.reshape(flat.shape[:-1] + self.shape)
-        return self.entered().result(shaped) if self._makes_tensors else shaped
+        if self.is_numpy:
+            return flat.reshape(flat.shape[:-1] + self.shape)
+        return self._packing.unpack(flat)
 
-    def read(self, name: str, value: Any, rows: int | None = None) -> Array:
-        """A checked flat view or copy of something shaped like the parameters, or so many rows."""
-        leading = () if rows is None else (rows,)
-        shape = leading + self.shape
+    def point(self, name: str, value: Any) -> Array:
+        """A flat copy of something like the parameters, which must be finite."""
+        with self.entered():
+            x = self._packing.pack(name, value)
+            if not self.xp.isfinite(x).all():
+                raise ValueError(f"{name} holds NaN or infinity; it must be finite")
+        return x
+
+    def fill(self, out: Array, name: str, value: Any) -> None:
+        """Check something like the parameters, or rows of such, and copy it to flat `out`."""
         # The usual case skips the intake, which costs more than a cheap gradient does.
-        usual = type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype
-        if usual and self.device is None:
-            array = value
+        usual = self.is_numpy and type(value) is np.ndarray and value.dtype == out.dtype
+        if usual and value.shape == out.shape[:-1] + self.shape:
+            out[...] = value.reshape(out.shape)
         else:
-            array = self.entered().read(name, value, dtype=self.dtype, shape=shape)
-        return array.reshape((*leading, self.size))
+            self._packing.pack(name, value, len(out) if out.ndim > 1 else None, out)
+
+    def describe(self, index: int) -> str:
+        """Where an element of a flat vector lies in the parameters."""
+        if not self.is_tree:
+            return str(index)
+        leaf = int(np.searchsorted(self.edges, index, side="right")) - 1
+        return f"{index - self.edges[leaf]} of {self.leaves[leaf]!r}"
 
 
 def stacked(arrays: list[Array]) -> Array:

@@ -61,9 +61,10 @@ def stochastic_adam(
 
     Args:
         grad: Called as `grad(x, rng)`, with its own copy of the point and a NumPy Generator, from
-            which it must draw all its randomness (or see `seed_globals`). It returns an array
-            shaped like x, or a dict of named parts that add up to one.
-        x0: The start, which is not changed. It sets the shape, dtype, device and kind of array.
+            which it must draw all its randomness (or see `seed_globals`). It returns a gradient
+            shaped like x, or named `Parts` that add up to one.
+        x0: The start, which is not changed: an array, or a tree of dicts, lists and tuples of
+            arrays. It sets the structure, dtype, device and kind of array.
         steps: How many steps to take.
         lr: A number, or a function of the step. It and the next four are `adam_step`'s.
         n_samples: How many samples are averaged for a step.
@@ -130,7 +131,8 @@ class _AdamJob(Job[Run]):
         super().__init__(drawer, checkpoint, self._request(1), n_driving)
 
         start = {"x0": x.reshape(layout.shape), "dtype": str(layout.dtype), "seed": seed}
-        saved = checkpoint.resume({**settings.as_dict(), **start, "batched": settings.batched})
+        start |= {"leaves": layout.saved_leaves, "batched": settings.batched}
+        saved = checkpoint.resume(settings.as_dict() | start)
         if saved is not None:
             self._load(saved)
 

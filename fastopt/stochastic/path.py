@@ -13,9 +13,9 @@ from fastopt._state.fields import SavedFields
 from fastopt._workers.errors import SamplingError
 from fastopt.stochastic.layout import stacked
 from fastopt.stochastic.run import Run, SamplingState, Variances
-from fastopt.stochastic.samples import Samples, require_same_parts
+from fastopt.stochastic.samples import Samples, all_finite, require_same_parts
 from fastopt.stochastic.settings import AdamSettings
-from fastopt_kernels.arrays import Array, namespace, to_host
+from fastopt_kernels.arrays import Array, to_host
 from fastopt_kernels.interface.first_order import FIRST_ORDER
 from fastopt_kernels.interface.statistics import STATISTICS
 
@@ -72,14 +72,14 @@ class AdamPath:
         backend = layout.backend
         gradient, variances = self._measure(settings, samples, STATISTICS.on(backend))
         if settings.n_variance_samples > 1 and not math.isfinite(sum(variances)):
-            samples.require_finite(step)
+            samples.require_finite(layout, step)
 
         adam = adam.copy()
         coefficients = settings.rule.coefficients(lr, step, layout.dtype)
         x = adam[0]
         FIRST_ORDER.on(backend).step(coefficients, gradient, (x, adam[1], adam[2]))
-        if not _all_finite(adam):
-            samples.require_finite(step)
+        if not all_finite(adam):
+            samples.require_finite(layout, step)
             largest = float(abs(samples.total[: settings.n_samples]).max())
             raise SamplingError(
                 f"Adam's state would overflow {layout.dtype}, with gradients as large as "
@@ -203,9 +203,3 @@ class AdamPath:
             layout = settings.layout
             return layout.xp.empty((0, settings.n_draws, layout.size), layout.dtype)
         return stacked(self._samples[: self.step])
-
-
-def _all_finite(values: Array) -> bool:
-    if type(values) is np.ndarray:  # Counting takes half the time of `all` on a short array.
-        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
-    return bool(namespace(values).isfinite(values).all())

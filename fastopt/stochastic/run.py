@@ -22,7 +22,8 @@ class Run:
     that step started, and is NaN if only one sample was measured.
 
     Attributes:
-        x: The final point, with the shape, dtype and kind of `x0`.
+        x: The final point, with the structure, dtype and kind of `x0`. So has each row of
+            `trajectory` and `samples`: in a tree, every leaf has the leading axes.
         seed: Pass it again to repeat the run, also if it was chosen for you.
         steps: How many steps were finished.
         mean_variance: For each step, the components' variances, averaged.

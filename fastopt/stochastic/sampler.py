@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt._workers.errors import SampleTypeError, SampleValueError, SamplingError, describe
 from fastopt.stochastic.layout import Layout
-from fastopt.stochastic.samples import Samples, StatedTotal, require_same_parts
+from fastopt.stochastic.samples import Parts, Samples, StatedTotal, require_same_parts
 from fastopt.stochastic.streams import Streams
 from fastopt_kernels.arrays import Array, ieee_silently
 
@@ -44,7 +44,7 @@ class Sampler:
         fresh_x = x.reshape(shape).copy if layout.is_numpy else partial(layout.export, x)
         samples = self._empty(stop - start)
         shaped = samples.total.reshape((stop - start, *shape))
-        usual = np.ndarray if layout.device is None and self._part_names == () else None
+        usual = np.ndarray if layout.is_numpy and self._part_names == () else None
         summed = False
         for row in range(stop - start):
             try:
@@ -63,7 +63,11 @@ class Sampler:
             value = grad(self._layout.export(x), self._streams.at(step, start), stop - start)
         except Exception as error:
             raise self._raised(error, step, None) from error
-        samples = self._empty(stop - start)
+        layout, count = self._layout, stop - start
+        usual = layout.is_numpy and self._part_names == () and type(value) is np.ndarray
+        if usual and value.dtype is layout.dtype and value.shape == (count, *layout.shape):
+            return Samples(value.copy().reshape(count, layout.size), {})
+        samples = self._empty(count)
         summed = self._store(value, samples, slice(None), step, None)
         return _with_total(samples) if summed else samples
 
@@ -75,22 +79,21 @@ class Sampler:
         self, value: Any, samples: Samples, where: int | slice, step: int, index: int | None
     ) -> bool:
         """Check a result and copy it into its rows. Say whether the total remains to be summed."""
-        rows = len(samples.total) if self._batched else None
         result = f"the result of {self._name}"
         try:
-            summed = isinstance(value, Mapping)
+            summed = isinstance(value, Parts if self._layout.is_tree else Mapping)
             if summed and not value:
                 raise ValueError(f"{result} is an empty dict; it must have at least one part")
             total, parts = (None, value) if summed else (value, {})
             if type(value) is StatedTotal:
                 total, parts = value
             if not summed:
-                samples.total[where] = self._layout.read(result, total, rows)
+                self._layout.fill(samples.total[where], result, total)
             for name in self._names_of(parts):
                 if name not in samples.parts:
                     samples.parts[name] = self._empty(len(samples.total)).total
-                part = self._layout.read(f"part {name!r} of {result}", parts[name], rows)
-                samples.parts[name][where] = part
+                label = f"part {name!r} of {result}"
+                self._layout.fill(samples.parts[name][where], label, parts[name])
         except (TypeError, ValueError) as error:
             refusal = SampleTypeError if isinstance(error, TypeError) else SampleValueError
             raise refusal(str(error), step=step, sample=index) from None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt._workers.errors import SampleValueError, SamplingError
+from fastopt.stochastic.layout import Layout
 from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
 
 _CANCELLED = 100  # How many roundings of the largest component a small one may be off by.
@@ -31,7 +32,8 @@ class Samples(NamedTuple):
         if len(chunks) == 1:
             return first
         for chunk in chunks:
-            require_same_parts(first.parts, chunk.parts)
+            if chunk.parts or first.parts:
+                require_same_parts(first.parts, chunk.parts)
         concatenate = namespace(first.total).concatenate
         return Samples(
             concatenate([chunk.total for chunk in chunks]),
@@ -40,11 +42,13 @@ class Samples(NamedTuple):
 
     def first(self, count: int) -> Samples:
         """The first so many rows."""
+        if count == len(self.total):
+            return self
         return Samples(
             self.total[:count], {name: rows[:count] for name, rows in self.parts.items()}
         )
 
-    def require_finite(self, step: int, start: int = 0, name: str = "grad") -> None:
+    def require_finite(self, layout: Layout, step: int, start: int = 0, name: str = "grad") -> None:
         """Raise for the first sample that holds NaN or infinity. Row 0 is sample `start`."""
         isfinite = namespace(self.total).isfinite
         suspects = {f" of part {part!r}": rows for part, rows in self.parts.items()}
@@ -53,10 +57,29 @@ class Samples(NamedTuple):
             if not isfinite(rows).all():
                 rows = to_host(rows)
                 row, column = divmod(int(np.isfinite(rows).argmin()), rows.shape[1])
-                faults.append((row, f"{rows[row, column]} at flat index {column}{where}"))
+                place = f"flat index {layout.describe(column)}{where}"
+                faults.append((row, f"{rows[row, column]} at {place}"))
         if faults:
             row, what = min(faults, key=lambda fault: fault[0])
             raise SamplingError(f"{name} returned {what}", step=step, sample=start + row)
+
+
+class Parts(dict[str, Any]):
+    """Named parts that add up to a gradient, each shaped like x. Each is measured too.
+
+    Where x is one array, a plain dict serves as well.
+
+    Example:
+        >>> import fastopt, numpy as np
+        >>> def grad(x, rng):
+        ...     return fastopt.Parts(pull=x, noise={"w": rng.standard_normal(2)})
+        >>> run = fastopt.stochastic_adam(grad, {"w": np.ones(2)}, 3, n_samples=8)
+        >>> run.parts["pull"].mean_variance
+        array([0., 0., 0.])
+    """
+
+    def __init__(self, /, **parts: Any) -> None:
+        super().__init__(parts)
 
 
 class StatedTotal(NamedTuple):
@@ -64,6 +87,12 @@ class StatedTotal(NamedTuple):
 
     total: Any
     parts: dict[str, Any]
+
+
+def all_finite(values: Array) -> bool:
+    if type(values) is np.ndarray:  # Counting takes half the time of `all` on a short array.
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+    return bool(namespace(values).isfinite(values).all())
 
 
 def require_same_parts(earlier: Collection[str], later: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import _checks
-from fastopt._intake import is_array, is_tensor
+from fastopt._intake import Tree, is_array, is_tensor
 
 _SEED_BITS = 53  # A seed that we choose survives being read as a float, from JSON or a spreadsheet.
 _globals_lock = threading.RLock()
@@ -118,8 +118,8 @@ class _GloballySeeded:
         self.f = f
 
     def __call__(self, x: Any, rng: np.random.Generator, *count: int) -> Any:
-        words = rng.integers(1 << 32, size=10, dtype=np.uint32)
-        spare = x.clone() if is_tensor(x) else x.copy() if is_array(x) else x
+        words = _seed_words(rng)
+        spare = _copied(x)
         with globals_restored():
             generators = len(_torch_generators())
             reseed_globals(words)
@@ -130,6 +130,26 @@ class _GloballySeeded:
         with globals_restored():
             reseed_globals(words)
             return self.f(spare, *count)
+
+
+def _copied(x: Any) -> Any:
+    tree = Tree("x", x)
+    return tree.build(
+        leaf.clone() if is_tensor(leaf) else leaf.copy() if is_array(leaf) else leaf
+        for leaf in tree.leaves("x", x)
+    )
+
+
+@contextmanager
+def globals_seeded_from(rng: np.random.Generator) -> Iterator[None]:
+    """A block in which the global generators follow a sample's stream."""
+    with globals_restored():
+        reseed_globals(_seed_words(rng))
+        yield
+
+
+def _seed_words(rng: np.random.Generator) -> Any:
+    return rng.integers(1 << 32, size=10, dtype=np.uint32)
 
 
 @contextmanager

@@ -59,7 +59,7 @@ class Witnesses:
         }
         x = np.array(to_host(request.x))
         self.latest.append(Witness(x, request.step, start, start + count, count, sums))
-        self.exact = exact
+        self.exact = to_host(exact)
         most = min(-(-_SAMPLES // count), _MOST_BYTES // (8 * len(x) * (1 + len(sums))))
         while len(self.latest) > max(most, 1):
             self.latest.popleft()

@@ -1,11 +1,11 @@
-"""Arrays as the studies hold them: on the host, in float64."""
+"""Copies of arrays, and of the objects that hold them."""
 
 from typing import Any
 
 import numpy as np
 
 from fastopt._intake import Call
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array, is_device_array, to_host
 
 
 def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
@@ -18,7 +18,7 @@ def host_copy(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Ar
 
 def deep_copy(tree: Any) -> Any:
     """Copy arrays, and the lists, dicts and objects that hold them, faster than `copy.deepcopy`."""
-    if type(tree) is np.ndarray:
+    if type(tree) is np.ndarray or is_device_array(tree):
         return tree.copy()
     if type(tree) is list:
         return [deep_copy(item) for item in tree]

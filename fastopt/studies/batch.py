@@ -9,34 +9,57 @@ import numpy as np
 
 from fastopt.stochastic.drawing import Cost, Draw
 from fastopt.stochastic.samples import Samples
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array, namespace
+
+
+class Grouping(NamedTuple):
+    """Which of a batched request's rows are independent of which. Those of one call may not be.
+
+    Attributes:
+        starts: The first row of each of some groups that are drawn alike and independently: the
+            calls at a point, or a step's driving samples and their repeats.
+        rows: How many rows each of those has.
+        middle: Along a path, a row at which a call begins, if there is more than one call.
+    """
+
+    starts: Sequence[int]
+    rows: int
+    middle: int | None = None
 
 
 class Batch(NamedTuple):
-    """One estimator's samples at one point, which are all finite, and what they cost.
+    """One estimator's samples at one point, on its device and all finite, and what they cost.
 
     Attributes:
-        step_means: If batched, a row for each of some independent means of `step_rows` samples.
-            From `measure`, they are the means of the calls, but for a last one that was cut short.
+        step_means: If batched, the mean of each group of the `Grouping`, if it has any.
+        step_rows: The rows in each of those, or 0 if not batched.
+        halves: The means of the rows before and after its middle, if it has one.
+        first_is_apart: Whether the first sample had a call to itself. That is the usual middle,
+            and needs no `halves`.
     """
 
     samples: Samples
     cost: Cost
-    step_means: Array | None
-    step_rows: int
+    step_means: Array | None = None
+    step_rows: int = 0
+    halves: Array | None = None
+    first_is_apart: bool = False
 
     @classmethod
-    def of(cls, draw: Draw, count: int, step_starts: Sequence[int] | None, step_rows: int) -> Batch:
-        """A draw's first `count` samples, as float64 NumPy arrays."""
-        total, means = _on_host(draw.samples.total), None
-        parts = {name: _on_host(part[:count]) for name, part in draw.samples.parts.items()}
-        if step_starts is not None:
-            means = np.empty((len(step_starts), total.shape[1]))
-            for mean, start in zip(means, step_starts, strict=True):
-                np.add.reduce(total[start : start + step_rows], out=mean)
-            means /= step_rows
-        return cls(Samples(total[:count], parts), draw.cost, means, step_rows)
+    def of(cls, draw: Draw, count: int, grouping: Grouping | None) -> Batch:
+        """A draw's first `count` samples."""
+        samples = draw.samples.first(count)
+        if grouping is None:
+            return cls(samples, draw.cost)
+        (starts, rows, middle), total = grouping, draw.samples.total
+        means = _means([total[start : start + rows] for start in starts]) if starts else None
+        apart = middle == 1 < count
+        halves = _means([total[:middle], total[middle:]]) if middle and not apart else None
+        return cls(samples, draw.cost, means, rows, halves, apart)
 
 
-def _on_host(rows: Array) -> Array:
-    return to_host(rows).astype(np.float64, copy=False)
+def _means(groups: list[Array]) -> Array:
+    means = namespace(groups[0]).empty((len(groups), groups[0].shape[1]))
+    for index, rows in enumerate(groups):
+        means[index] = rows[0] if len(rows) == 1 else rows.sum(0, np.float64) / len(rows)
+    return means

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fastopt import _checks
 from fastopt.stochastic.run import Run
-from fastopt.studies.intervals import Curve, Interval, PartVariances
+from fastopt.studies.intervals import UNKNOWN, Curve, Interval, LeafVariances, PartVariances
 
 BIASED_BELOW = 0.01
 
@@ -14,8 +15,8 @@ BIASED_BELOW = 0.01
 class Estimate:
     """What was found for one estimator.
 
-    Every variance but `step_variance` is that of a single sample. From `compare`, each is averaged
-    over the steps.
+    Every variance but `step_variance` is that of a single sample. From `compare` and
+    `Tracker`, each is averaged over the steps, and a ratio divides two such averages.
 
     Attributes:
         mean_variance: The variance of a component, averaged over the components.
@@ -27,6 +28,9 @@ class Estimate:
         step_variance_ratio: `step_variance` over the baseline's.
         variance: Each component's variance, shaped like x.
         parts: The variances of each named part.
+        leaves: If x is a tree, each leaf's `mean_variance` and `size`, by its dotted name.
+        noise_scale: E‖g − E g‖² / ‖E g‖²: how many samples must be averaged for the noise to be
+            as large as the signal (McCandlish et al., 2018). Its `high` may be infinite.
         signal_to_noise: √(‖E g‖² / E‖g − E g‖²).
         effective_samples: How many samples `mean_variance` in effect rests on.
         seconds_per_sample: The time that a sample takes, in the process that draws it.
@@ -34,12 +38,17 @@ class Estimate:
             after averaging for one second.
         bias: The mean of estimator − reference, shaped like x. None without a reference, and for
             the reference itself.
-        bias_p_value: The chance of so large a `bias` in any component, were the estimator
-            unbiased. NaN where `bias` is None.
+        relative_bias: ‖E g − reference‖ / ‖reference‖, with the sampling noise taken out, which
+            in many dimensions is most of the length of `bias`. None where that is.
+        squared_bias: (E g − reference)², averaged over the components, likewise without the noise.
+            Zero for the reference itself, and None without one.
+        bias_p_value: The chance of so large a `bias`, in any component or in length, were the
+            estimator unbiased. NaN where `bias` is None.
         bias_doubt: Why `bias_verdict` is "inconclusive", if it is.
         mean: From `measure`, the samples' mean, shaped like x.
         objective: From `compare`, the objective after the last step, if this estimator drove.
-        curves: From `compare`, "mean_variance", "norm_variance" and any "objective" against steps.
+        curves: "mean_variance" and "norm_variance" against steps. `compare` adds any "objective",
+            and `Tracker` adds "noise_scale" and any "relative_bias".
         runs: From `compare`, each replicate's `Run`, if this estimator drove.
     """
 
@@ -62,6 +71,23 @@ class Estimate:
     objective: Interval | None = None
     curves: Mapping[str, Curve] = field(default_factory=dict, repr=False)
     runs: Sequence[Run] = field(default=(), repr=False)
+    leaves: Mapping[str, LeafVariances] = field(default_factory=dict, repr=False)
+    noise_scale: Interval = UNKNOWN
+    relative_bias: Interval | None = None
+    squared_bias: Interval | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"leaves": {}} | state)  # The first release's pickles have none.
+
+    def mean_squared_error(self, n: int = 1) -> Interval | None:
+        """That of a component of the mean of n independent samples, averaged over the components.
+
+        It is `squared_bias` + `mean_variance` / n, and None without a reference.
+        """
+        noise = self.mean_variance.times(1 / _checks.count("n", n))
+        if self.squared_bias is None:
+            return None
+        return Interval(*(sum(ends) for ends in zip(self.squared_bias, noise, strict=True)))
 
     @property
     def bias_verdict(self) -> Literal["biased", "none found", "inconclusive"] | None:

@@ -17,9 +17,9 @@ from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.settings import AdamSettings
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.arrays import deep_copy
-from fastopt.studies.batch import Batch
+from fastopt.studies.batch import Batch, Grouping
+from fastopt.studies.inference.path_sums import PathSums
 from fastopt.studies.inference.paths import Replicate
-from fastopt.studies.inference.sums import PathSums
 from fastopt.studies.plan import ESTIMATOR_LABEL, StudyPlan
 from fastopt_kernels.arrays import Array, ieee_silently
 
@@ -40,21 +40,23 @@ class PathPlan:
     objective: Callable[[Any], Any] | None
     record_every: int
 
-    def calls_at(self, step: int) -> tuple[tuple[int, ...], Sequence[int] | None]:
-        """A step's cuts, and the first row of each group that is drawn as its driving rows are.
+    def calls_at(self, step: int) -> tuple[tuple[int, ...], Grouping | None]:
+        """A step's cuts, and the groups that are drawn as its driving rows are.
 
         Rows of one call may depend on each other, so only such repeats show how a step varies.
         """
         adam = self.adam
-        driving, count = adam.n_samples, adam.n_draws
+        cuts, driving, count = adam.cuts, adam.n_samples, adam.n_draws
         if not adam.batched:
-            return adam.cuts, None
+            return cuts, None
+        starts: Sequence[int] = ()
         if count == 2 * driving or (adam.batch_size and count > 2 * driving):
-            return adam.cuts, range(0, count - driving + 1, driving)
-        if driving == 1 and step % _STEPS_PER_SINGLE_REPEAT != 1:
-            return adam.cuts, None
-        repeat = tuple(count + cut for cut in adam.cuts if 0 < cut <= driving)
-        return adam.cuts + repeat, (0, count)
+            starts = range(0, count - driving + 1, driving)
+        elif driving > 1 or step % _STEPS_PER_SINGLE_REPEAT == 1:
+            cuts += tuple(count + cut for cut in cuts if 0 < cut <= driving)
+            starts = (0, count)
+        middle = cuts[(len(cuts) - 1) // 2]
+        return cuts, Grouping(starts, driving, middle)
 
     def objective_at(self, x: Array) -> float:
         if self.objective is None:
@@ -101,10 +103,10 @@ class MeasuredPath:
     def advance(self, plan: PathPlan, draw: Callable[[Request], Draws]) -> None:
         """Take a step. If this raises, the path is spoilt."""
         x, step, settings = self.adam.x, self.adam.step + 1, plan.adam
-        cuts, starts = plan.calls_at(step)
+        cuts, grouping = plan.calls_at(step)
         request = Request(self.drawn, self.adam.seed, x, step, cuts, (self.driver, self.replicate))
         draws, exact = draw(request), plan.study.exact_gradient(x)
-        self._measure(plan, draws, starts, exact)
+        self._measure(plan, draws, grouping, exact)
         self.adam.advance(settings, draws[self.driver].samples.first(settings.n_draws))
         if plan.objective is not None and step % plan.record_every == 0:
             self.objectives[step // plan.record_every - 1] = plan.objective_at(self.adam.x)
@@ -138,9 +140,7 @@ class MeasuredPath:
         self.adam.load(plan.adam, saved)
         layout, begun = plan.study.layout, self._windows_begun(plan)
         for name, sums in self.window_sums.items():
-            self.sums[name] = PathSums.from_state(
-                saved.section("tallies").section(name), layout.size
-            )
+            self.sums[name] = PathSums.from_state(saved.section("tallies").section(name), layout)
             sums[:begun] = saved.section("window_sums").array(name, shape=(begun, 2))
         self.objectives[:begun] = saved.array("objectives", shape=(begun,))
         if saved["objective_x"] is not None:
@@ -153,16 +153,15 @@ class MeasuredPath:
 
     @ieee_silently
     def _measure(
-        self, plan: PathPlan, draws: Draws, starts: Sequence[int] | None, exact: Array | None
+        self, plan: PathPlan, draws: Draws, grouping: Grouping | None, exact: Array | None
     ) -> None:
         study, step, count = plan.study, self.adam.step + 1, plan.adam.n_variance_samples
-        driving = plan.adam.n_samples
-        batches = {name: Batch.of(draw, count, starts, driving) for name, draw in draws.items()}
+        batches = {name: Batch.of(draw, count, grouping) for name, draw in draws.items()}
         for name in self.measured:
             if name not in self.sums:
-                self.sums[name] = PathSums(study.layout.size, list(batches[name].samples.parts))
-            reference = study.reference_for(name, batches, exact)
-            variances = self.sums[name].add(batches[name], reference, step)
+                self.sums[name] = PathSums(study.layout, list(batches[name].samples.parts))
+            reference = study.reference_for(name, batches)
+            variances = self.sums[name].add(batches[name], exact, reference, step)
             self.window_sums[name][(step - 1) // plan.record_every] += variances[:2]
 
 

@@ -1,5 +1,8 @@
 """The checked arguments that every study has."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +11,7 @@ import numpy as np
 from fastopt import __version__, _checks
 from fastopt._workers.errors import SamplingError, describe
 from fastopt.stochastic.layout import Layout
-from fastopt.studies.arrays import host_copy
+from fastopt.stochastic.samples import all_finite
 from fastopt.studies.batch import Batch
 from fastopt_kernels.arrays import Array
 
@@ -53,6 +56,11 @@ class StudyPlan:
             raise TypeError(f"label must be a string, got {type(label).__name__}")
         self.label = label
 
+    def with_layout(self, layout: Layout) -> StudyPlan:
+        other = copy.copy(self)
+        other.layout = layout
+        return other
+
     def name(self, argument: str, value: str) -> str:
         """An argument that must name one of the estimators."""
         return _checks.choice(argument, value, self.names)
@@ -72,36 +80,43 @@ class StudyPlan:
             "fastopt": __version__,
         }
 
+    def binding(self, x: Array | None) -> dict[str, Any]:
+        """What, beside the settings, a checkpoint must have been made with."""
+        start = {} if x is None else {"x": x.reshape(self.layout.shape)}
+        return {"estimators": self.names, "leaves": self.layout.saved_leaves, **start}
+
     def exact_gradient(self, x: Array) -> Array | None:
-        """The reference at a flat point, flat and on the host, if it is exact."""
+        """The reference at a flat point, flat and in float64, if it is exact."""
         if self.exact is None:
             return None
         value = self.evaluate("reference", self.exact, x)
-        gradient = host_copy("the result of reference", value, self.layout.shape).reshape(-1)
-        if not np.isfinite(gradient).all():
+        gradient = self.layout.xp.empty(x.size)
+        self.layout.fill(gradient, "the result of reference", value)
+        if not all_finite(gradient):
             raise ValueError("the result of reference holds NaN or infinity; it must be finite")
         return gradient
 
-    def term_size(self, x: Array) -> float:
+    def term_size(self, x: Array, here: Array | None = None) -> float:
         """How large the terms are that cancel in the exact gradient at x, or 0 if it cannot say.
 
         Changing each component of x by a small share changes the terms by about that share.
+
+        Args:
+            here: The exact gradient at x, if it is at hand.
         """
-        shares = _NUDGE * np.random.default_rng(0).random(x.size)
-        nearby = x * self.layout.xp.asarray((1 - shares).astype(x.dtype))
+        if self.exact is None:
+            return 0.0
+        factors = (1 - _NUDGE * np.random.default_rng(0).random(x.size)).astype(x.dtype)
         try:
-            here, there = self.exact_gradient(x), self.exact_gradient(nearby)
+            change: Array = self.exact_gradient(x * self.layout.xp.asarray(factors))
+            change -= self.exact_gradient(x) if here is None else here
         except (SamplingError, ValueError):  # It need not be defined off the study's own points.
             return 0.0
-        return 0.0 if here is None or there is None else float(abs(there - here).max()) / _NUDGE
+        return max(float(change.max()), -float(change.min())) / _NUDGE
 
-    def reference_for(
-        self, name: str, batches: Mapping[str, Batch], exact: Array | None
-    ) -> Array | None:
-        """What an estimator's bias is measured from: the exact gradient, or a row per sample."""
-        if self.reference is None:
-            return exact
-        return None if name == self.reference else batches[self.reference].samples.total
+    def reference_for(self, name: str, batches: Mapping[str, Batch]) -> Batch | None:
+        """The samples that an estimator's bias is measured from, if the reference is another."""
+        return None if self.reference in (None, name) else batches[str(self.reference)]
 
     def evaluate(self, name: str, function: Callable[[Any], Any], x: Array) -> Any:
         """Call one of the user's functions of x, on a copy."""
@@ -109,10 +124,6 @@ class StudyPlan:
             return function(self.layout.export(x))
         except Exception as error:
             raise SamplingError(f"{name}(x) raised {describe(error)}") from error
-
-    def export(self, flat: Array) -> Any:
-        """A host vector in the shape, and as the kind of array, of the caller's x."""
-        return self.layout.export(self.layout.xp.asarray(flat))
 
 
 def _checked_estimators(estimators: Estimators) -> dict[str, Callable[..., Any]]:

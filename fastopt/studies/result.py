@@ -38,7 +38,7 @@ class Study(StudyFigures):
 
         Args:
             path: The file to write.
-            table: "summary", "components" (a row for each component of x) or "curves".
+            table: "summary", "components" (a row for each component of x), "leaves" or "curves".
         """
         return export.write(path, export.as_csv(self, table), mark_unicode=True)
 
@@ -48,9 +48,9 @@ class Study(StudyFigures):
 
     @ieee_silently
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Draw the objective and both variances against steps, with their bands.
+        """Draw the curves with their bands, or a study at one point as intervals.
 
-        A study at one point is drawn as intervals. This needs the `plot` extra.
+        For a tree, each leaf's variance is drawn below. This needs the `plot` extra.
 
         Args:
             path: A file to save the picture in.

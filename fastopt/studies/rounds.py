@@ -121,7 +121,7 @@ class CompareJob(StudyJob):
             ]
             findings[name] = findings_along_paths(replicates, self.done, plan.record_every)
         settings = {**self._settings, "steps": self.done}
-        return summarise(findings, settings, self.plan.export, lambda: self.plan.term_size(plan.x0))
+        return summarise(findings, settings, self.plan.layout, lambda: self.plan.term_size(plan.x0))
 
     def progress(self) -> dict[str, Any]:
         plan = self._path_plan

@@ -11,10 +11,15 @@ from fastopt.stochastic.job import Job
 from fastopt.stochastic.witnesses import Witnesses
 from fastopt.studies.plan import StudyPlan
 from fastopt.studies.result import ReliabilityWarning, Study
-from fastopt_kernels.arrays import Array
+from fastopt_kernels.arrays import Array, to_host
 
 # A later release may go on from the file, and the baseline only affects the report.
 _NEVER_BINDING = ("fastopt", "baseline")
+
+
+def binding_settings(settings: Mapping[str, Any], free: Sequence[str] = ()) -> dict[str, Any]:
+    """Those that a checkpoint must have been made with."""
+    return {key: settings[key] for key in settings if key not in (*_NEVER_BINDING, *free)}
 
 
 class StudyJob(Job[Study]):
@@ -34,9 +39,7 @@ class StudyJob(Job[Study]):
     ) -> tuple[SavedFields, list[Witnesses]] | None:
         """Any saved `progress` and `witnesses`. The caller checks the `free` settings itself."""
         plan = self.plan
-        binding = {key: settings[key] for key in settings if key not in (*_NEVER_BINDING, *free)}
-        start = {"estimators": plan.names, "x": x.reshape(plan.layout.shape)}
-        saved = self.checkpoint.resume(start | binding)
+        saved = self.checkpoint.resume(plan.binding(x) | binding_settings(settings, free))
         if saved is None:
             return None
         self.resume_check.check_data(saved)
@@ -58,5 +61,8 @@ class StudyJob(Job[Study]):
             self.resume_check.check_samples(pool, group)
             if group.exact is not None:
                 x = self.plan.layout.xp.asarray(group.latest[-1].x)
-                exact = partial(self.plan.exact_gradient, x)
+                exact = partial(self._exact_on_host, x)
                 self.resume_check.check_result("reference", group.exact, exact)
+
+    def _exact_on_host(self, x: Array) -> Array:
+        return to_host(self.plan.exact_gradient(x))

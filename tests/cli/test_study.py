@@ -68,7 +68,7 @@ runpy.run_module("fastopt", run_name="__main__")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    score, reparam, boundary = variances(done.stdout)[0].splitlines()[2:]
+    score, reparam, boundary = variances(done.stdout)[0].splitlines()[2:5]
     assert ["BIASED" in row for row in (score, reparam, boundary)] == [False, True, False]
     assert float(reparam.split()[1]) < float(boundary.split()[1]) < float(score.split()[1])
     assert "final ELBO" in done.stdout
@@ -122,7 +122,7 @@ def test_a_users_own_problem(command, name):
     assert "16 for its variance" in " ".join(out.split())
     assert 3 < float(variances(out)[0].splitlines()[2].split()[1]) < 5
     if name.lower() == "bowl":
-        assert "BIASED (" in out
+        assert "BIASED by" in out
         assert float(out.split("\n\n")[3].splitlines()[2].split()[1]) < 2.5  # It minimised.
 
 

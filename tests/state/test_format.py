@@ -19,7 +19,7 @@ RULES = {
     "Lion": {},
     "YellowFin": {},
 }
-NEWER_KINDS = {"RMSprop", "Lion", "BFGS", "LBFGS"}
+NEWER_KINDS = {"RMSprop", "Lion", "BFGS", "LBFGS", "studies.Tracker"}
 MEMORIES = ({}, {"memory": 2, "input_memory": 2})
 
 
@@ -40,13 +40,19 @@ def numpy_states(folder):
         optimizer.step(lambda: (1.0, [(np.eye(2), np.eye(2), np.eye(2))]))
         yield optimizer.state_dict()
 
-    paths = [folder / name for name in "abc"]
+    paths = [folder / name for name in "abcde"]
     fastopt.stochastic_adam(noisy_parts, [1, 2], 2, checkpoint=paths[0])
     estimators = {"noise": lambda x, rng, k: rng.normal(x, size=(k, 2))}
     options = {"reference": np.copy, "seed": 0, "batched": True}
     studies.measure(estimators, [1, 2], n_samples=20_001, checkpoint=paths[1], **options)
     studies.compare(estimators, [1, 2], 2, replicates=2, checkpoint=paths[2], **options)
-    yield from map(fastopt.load_state, paths)
+    tree = {"w": np.ones(2)}
+    estimators = dict.fromkeys("ab", lambda x, rng, k: {"w": rng.normal(x["w"], size=(k, 2))})
+    options |= {"reference": "a"}
+    studies.measure(estimators, tree, n_samples=1025, checkpoint=paths[3], **options)
+    studies.compare(estimators, tree, 1, replicates=1, checkpoint=folder / "f", **options)
+    studies.Tracker(estimators, n_samples=4, checkpoint=paths[4], **options).record(0, tree)
+    yield from map(fastopt.load_state, [*paths, folder / "f"])
 
 
 def torch_states():

@@ -24,7 +24,7 @@ def example(monkeypatch, capsys):
 def test_torch_estimators_agree_with_the_exact_gradient_unless_clipped(example):
     need("torch"), need("sklearn")
     lines = example("torch_estimators.py", "--steps 10 --replicates 2")
-    biased = [line.split()[0] for line in lines if "BIASED (" in line]
+    biased = [line.split()[0] for line in lines if "BIASED by" in line]
     assert biased == ["clipped"]
     assert sum("none found" in line for line in lines) == 2
 
@@ -86,3 +86,14 @@ def test_interval_coverage_accuses_only_the_biased_estimator(example):
     assert accused.pop("digits, clipped (biased)") == "100.0%"
     assert set(accused.values()) == {"0.0%"}
     assert rows[0]["100 samples"] == "0.0% / 100.0%"
+
+
+def test_the_discrete_vae_trades_bias_for_variance(example, tmp_path):
+    need("torch"), need("sklearn"), need("matplotlib")
+    lines = example("discrete_vae.py", f"--steps 30 --samples 40 --plot {tmp_path / 'vae.png'}")
+    biased = [line.split()[0] for line in lines if "BIASED by" in line]
+    assert biased == ["straight-through", "gumbel-softmax"]
+    _, variances, biases = np.array([line.rstrip("%").split() for line in lines[-7:]], float).T
+    assert (np.diff(variances) < 0).all()
+    assert biases[-1] > 2 * biases[1]
+    assert (tmp_path / "vae.png").read_bytes().startswith(b"\x89PNG")

@@ -4,9 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
+from typing import Any
+
+import numpy as np
 
 from fastopt import studies
+from fastopt_bench.memory import watch
 from fastopt_bench.registry import Case, Contest, Report, Size, Trial, operation
 from fastopt_bench.targets import AtMost
 
@@ -55,3 +60,50 @@ def study_command(steps: int) -> Contest:
             subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
 
     return Contest(lambda: Trial(run))
+
+
+@operation(
+    Case(
+        AtMost("bytes_per_parameter", 100),
+        AtMost("bookkeeping_share", 0.5),
+        once=True,
+        long=True,
+        n=Size(1_000_000),
+        samples=Size(64, tiny=8, power=0),
+    )
+)
+def large_study(n: int, samples: int, dtype: str = "float32") -> Contest:
+    """`measure` of two normal estimators of n parameters, against an exact reference.
+
+    The bookkeeping is all the time outside the estimators, as a share of that inside them. The
+    bytes are the peak, with the result, for each parameter and estimator.
+    """
+    x, drawing = np.zeros(n, dtype), []
+
+    def normal(x: Any, rng: np.random.Generator) -> Any:
+        began = time.perf_counter()
+        sample = rng.standard_normal(x.size, dtype=x.dtype)
+        drawing.append(time.perf_counter() - began)
+        return sample
+
+    def study(samples: int) -> None:
+        with warnings.catch_warnings(action="ignore", category=studies.ReliabilityWarning):
+            options: dict[str, Any] = {"reference": np.copy, "seed": 0, "progress": False}
+            studies.measure({"a": normal, "b": normal}, x, n_samples=samples, **options)
+
+    def ours() -> Trial:
+        study(2)  # Loads the kernels.
+        with watch("cpu") as peak:
+            study(min(samples, 16))
+
+        def run() -> Report:
+            drawing.clear()
+            began = time.perf_counter()
+            study(samples)
+            share = (time.perf_counter() - began) / sum(drawing) - 1
+            each = (peak.extra_bytes or 0) / (2 * n)
+            return Report(figures={"bookkeeping_share": share, "bytes_per_parameter": each})
+
+        return Trial(run)
+
+    return Contest(ours)

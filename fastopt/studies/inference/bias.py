@@ -3,9 +3,13 @@
 Each component gets a t-test. That alone accuses unbiased estimators, since it knows nothing of
 rounding, or of draws too rare to have come up. So a component's alarm counts only if neither could
 be its cause, and if all the alarms are set aside, the test is inconclusive.
+
+A bias that is spread thinly over many components shows in none of them, but in its length.
 """
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +18,22 @@ from fastopt.studies.estimate import BIASED_BELOW
 from fastopt.studies.inference.confidence import is_dominated
 from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals
+from fastopt.studies.inference.sizes import Sizes
 from fastopt_kernels.arrays import Array, ieee_silently
 
 # The share of a sum's terms that rounding may leave in it.
 _FLOAT32_ROUNDING, _FLOAT64_ROUNDING = 1e-6, 1e-12
 _TERMS_PER_RESULT = 100  # How much larger than the gradient, or than 1, its terms may well be.
 
-# These were set by simulation. docs/studies.md has the rates that they give.
+# These were set by simulation. docs/study-methods.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
 _ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 32
 _MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
 _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS, _DWARFED = 20, 6, 8, 10
 
 _ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
+_LENGTH_SHARE = 0.1  # The test of the bias's length adds at most this share to the false alarms.
+_BLOCK = 1 << 14  # Components whose temporaries stay in a core's cache.
 
 
 class BiasTest(NamedTuple):
@@ -42,105 +49,176 @@ class BiasTest(NamedTuple):
 
 
 @ieee_silently
-def bias_test(residuals: Residuals, term_size: float = 0.0) -> BiasTest:
+def bias_test(
+    residuals: Residuals, sizes: Sizes, term_size: float, describe: Callable[[int], str]
+) -> BiasTest:
     """Test that estimator − reference has mean zero in every component.
 
     Args:
-        term_size: The size of the terms that cancel in the gradient, if that is known.
+        term_size: The size of the terms that cancel in the gradient, or 0 if that is not known.
+        describe: Names a component.
     """
-    moments, n = residuals.moments, residuals.moments.count
-    if n < 2:
+    if residuals.moments.count < 2:
         return BiasTest(math.nan, "one sample cannot be tested for bias")
-    if not np.isfinite(moments.kurtosis[moments.variance != 0]).all():
+    if not np.isfinite(residuals.moments.table[4].max()):
         return BiasTest(math.nan, "the samples' fourth powers do not fit in float64")
-
-    # Where neither side varies at a point, no difference is noise, nor may it cancel along a path.
-    steady = (residuals.changes == 0) & residuals.reference_is_exact
-    offset = np.where(steady, np.hypot(moments.mean, np.sqrt(moments.variance)), abs(moments.mean))
-    size = residuals.reference_size / n
-    rounding = _FLOAT32_ROUNDING if residuals.in_float32 else _FLOAT64_ROUNDING
-    negligible = np.clip(rounding * size.max(), _FLOAT32_ROUNDING * size, 1e-3 * size)
-    gap = np.maximum(offset - negligible - _FLOAT64_ROUNDING * size.max(), 0)
-    term_size = max(term_size, _TERMS_PER_RESULT * max(size.max(), 1))
-
-    units, worth = n, np.full(len(gap), float(n))
-    if (groups := residuals.groups) is not None:
-        # Dependent rows are worth fewer independent ones (Kish's design effect), but never more.
-        units, worth = groups.count, n * np.fmin(moments.variance / groups.variance, 1)
-        worth[moments.variance == 0] = n
-    p_values = np.where(steady, gap == 0, _p_values(gap, moments, worth, units))
-    # A few groups can neither confirm nor clear what the rows suggest.
-    unconfirmed = ~(p_values < BIASED_BELOW) & (units < min(n, _ENOUGH_GROUPS))
-    if unconfirmed.any():
-        p_values[unconfirmed] = _p_values(gap, moments, n, n)[unconfirmed]
-
-    excuses = {
-        "that may be rounding": gap < rounding * term_size,
-        "it never or hardly varied, so a rare draw could make up for it": _hardly_varied(residuals),
-        "a few draws from a long tail would make up for it": gap < _missed_tail(moments, worth),
-        "a call's rows may depend on each other, and there were too few calls": unconfirmed,
-    }
-    excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
-    p_value = float(p_values[~excused].min(initial=1))
-    doubtful = excused & (p_values < BIASED_BELOW)
-    if p_value < BIASED_BELOW or not doubtful.any():
+    test, size = _ComponentTest(residuals, term_size), len(residuals.mean)
+    judged = [test.judge(components) for components in test.suspects()]
+    p_value = float(np.min([each.p_value for each in judged], initial=1))
+    if math.isnan(p_value):
+        return BiasTest(math.nan, "the samples' fourth powers do not fit in float64")
+    doubts = [each.doubt for each in judged if each.doubt]
+    if not doubts and sizes.squared_bias and math.sqrt(sizes.squared_bias.low / size) > test.noise:
+        p_value = min(p_value, sizes.p_value / _LENGTH_SHARE)
+    if p_value < BIASED_BELOW or not doubts:
         return BiasTest(p_value)
-    worst = int(np.argmax(gap * doubtful))
-    excuse = next(text for text, holds in excuses.items() if holds[worst])
+    worst = max(doubts, key=lambda doubt: doubt.gap)
     return BiasTest(
-        math.nan if excused.all() else p_value,
-        f"the bias test is inconclusive: component {worst} is off by {offset[worst]:.2g}, "
-        f"but {excuse}",
+        math.nan if sum(each.n_excused for each in judged) == size else p_value,
+        f"the bias test is inconclusive: component {describe(worst.component)} is off by "
+        f"{worst.offset:.2g}, but {worst.excuse}",
     )
 
 
-def _p_values(gap: Array, moments: Moments, n: Array, units: int) -> Array:
-    """Each component's t-test, with Bonferroni's correction, on rows worth n in so many units.
+class _Doubt(NamedTuple):
+    component: int
+    gap: float
+    offset: float
+    excuse: str
 
-    Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and a
-    small spread at once. To first order t ≈ z + a(2z² + 1)/6 for a normal z, with a = skew / √n
-    (Cornish and Fisher). The sample's own skew is least reliable just when it matters, so a is set
-    to the most that the kurtosis allows, since skew² ≤ kurtosis − 1, and z is solved for.
+
+class _Judgement(NamedTuple):
+    """Of some components: the least p-value without an excuse, and the worst alarm with one."""
+
+    p_value: float
+    n_excused: int
+    doubt: _Doubt | None
+
+
+class _ComponentTest:
+    """Works through the components in blocks, as there may be millions.
+
+    Attributes:
+        noise: How far off rounding may put a component.
     """
-    from scipy.special import stdtr
 
-    variance, kurtosis = moments.variance, moments.kurtosis
-    skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
-    skew *= np.where(_is_dominated(moments), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
-    excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
-    z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
-    z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
-    return np.minimum(1, 2 * len(z) * stdtr(units - 1, -z))
+    def __init__(self, residuals: Residuals, term_size: float) -> None:
+        self._residuals, self._size = residuals, len(residuals.mean)
+        self._blocks = [slice(start, start + _BLOCK) for start in range(0, self._size, _BLOCK)]
+        self._is_exact = residuals.reference_is_exact
+        self._largest = max(residuals.reference.max(), -residuals.reference.min())
+        self._rounding = _FLOAT32_ROUNDING if residuals.in_float32 else _FLOAT64_ROUNDING
+        self.noise = self._rounding * max(term_size, _TERMS_PER_RESULT * max(self._largest, 1))
+
+    def suspects(self) -> Iterator[Array]:
+        """The components whose p-value could be below 1. No correction makes a t larger."""
+        from scipy.special import stdtrit
+
+        residuals, n = self._residuals, self._residuals.moments.count
+        least = -stdtrit(n - 1, 1 / (2 * self._size)) / math.sqrt(n)
+        for block in self._blocks:
+            deviation = np.sqrt(residuals.variance[block])
+            suspect = abs(residuals.mean[block]) > least * deviation
+            suspect |= (residuals.changes[block] == 0) & (deviation > 0)
+            if suspect.any():
+                yield block.start + np.flatnonzero(suspect)
+
+    def judge(self, components: Array) -> _Judgement:
+        some = self._residuals.columns(components)
+        moments, n = some.moments, some.moments.count
+        # Where neither side varies at a point, no difference is noise, nor may it cancel along a
+        # path.
+        steady = (some.changes == 0) & self._is_exact
+        offset = np.where(steady, np.hypot(some.mean, np.sqrt(some.variance)), abs(some.mean))
+        size, largest = abs(some.reference), self._largest
+        negligible = np.clip(self._rounding * largest, _FLOAT32_ROUNDING * size, 1e-3 * size)
+        gap = np.maximum(offset - negligible - _FLOAT64_ROUNDING * largest, 0)
+
+        units, worth = n if some.groups is None else some.groups.count, _worth(some)
+        p_values = np.where(steady, gap == 0, self._p_values(gap, moments, worth, units))
+        # A few groups can neither confirm nor clear what the rows suggest.
+        unconfirmed = ~(p_values < BIASED_BELOW) & (units < min(n, _ENOUGH_GROUPS))
+        if unconfirmed.any():
+            p_values[unconfirmed] = self._p_values(gap, moments, n, n)[unconfirmed]
+        if (p_values >= _ALARM).all():
+            return _Judgement(float(p_values.min()), 0, None)
+
+        changes = some.changes
+        if some.reference_changes is not None and not self._is_exact:
+            changes = np.minimum(changes, some.reference_changes)
+        hardly_varied = changes < min(n / 3, _ENOUGH_CHANGES)
+        excuses = {
+            "that may be rounding": gap < self.noise,
+            "it never or hardly varied, so a rare draw could make up for it": hardly_varied,
+            "a few draws from a long tail would make up for it": gap < self._missed_tail(some),
+            "a call's rows may depend on each other, and there were too few calls": unconfirmed,
+        }
+        excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
+        doubtful, doubt = excused & (p_values < BIASED_BELOW), None
+        if doubtful.any():
+            worst = int(np.argmax(np.where(doubtful, gap, -1)))
+            excuse = next(text for text, holds in excuses.items() if holds[worst])
+            doubt = _Doubt(int(components[worst]), gap[worst], offset[worst], excuse)
+        return _Judgement(float(p_values[~excused].min(initial=1)), int(excused.sum()), doubt)
+
+    def _p_values(self, gap: Array, moments: Moments, n: Array, units: int) -> Array:
+        """Each component's t-test, with Bonferroni's correction, on rows worth n in so many units.
+
+        Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and
+        a small spread at once. To first order t ≈ z + a(2z² + 1)/6 for a normal z, with
+        a = skew / √n (Cornish and Fisher). The sample's own skew is least reliable just when it
+        matters, so a is set to the most that the kurtosis allows, since skew² ≤ kurtosis − 1, and
+        z is solved for.
+        """
+        from scipy.special import stdtr
+
+        variance, kurtosis = moments.variance, moments.kurtosis
+        skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
+        skew *= np.where(_is_dominated(moments), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
+        excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
+        z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
+        z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
+        return np.minimum(1, 2 * self._size * stdtr(units - 1, -z))
+
+    def _missed_tail(self, some: Residuals) -> Array:
+        """How far each component's mean may be off for want of large draws, like those seen.
+
+        A component may have missed some if it is skewed towards the reference, by more than a
+        normal sample would be. It may have too if others hold a few draws that stand out: many
+        others, or any whose draws dwarf its own.
+        """
+        moments, n = some.moments, some.moments.count
+        large_draw = np.sqrt(some.variance * moments.kurtosis)
+        skew = -np.sign(some.mean) * moments.skewness
+        skewed = _is_dominated(moments) & (skew > max(1, 3 * math.sqrt(6 / n)))
+        missed = np.where(skewed, _MISSED_PER_SKEW * np.minimum(skew, 2) * large_draw / n, 0)
+        n_spiky, spike = self._spikes
+        if self._size < _MANY_COMPONENTS or not n_spiky:
+            return missed
+        suspect = (n_spiky >= _MANY_COMPONENTS) | (large_draw < spike / _DWARFED)
+        return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / _worth(some))
+
+    @functools.cached_property
+    def _spikes(self) -> tuple[int, float]:
+        """How many components hold a few draws that stand out, and the median size of those."""
+        found = []
+        for block in self._blocks:
+            some = self._residuals.columns(block)
+            kurtosis = some.moments.kurtosis
+            spiky = (_worth(some) / kurtosis < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
+            found.append(np.sqrt(some.variance[spiky] * kurtosis[spiky]))
+        spikes = np.concatenate(found)
+        return len(spikes), float(np.median(spikes)) if len(spikes) else 0.0
+
+
+def _worth(some: Residuals) -> Array:
+    """Dependent rows are worth fewer independent ones (Kish's design effect), but never more."""
+    n = some.moments.count
+    if some.groups is None:
+        return float(n)
+    share = np.fmin(some.variance / (some.groups.variance * some.group_rows), 1)
+    return n * np.where(some.variance == 0, 1, share)
 
 
 def _is_dominated(moments: Moments) -> Array:
     return is_dominated(moments.count / moments.kurtosis, moments.count)
-
-
-def _hardly_varied(residuals: Residuals) -> Array:
-    """The components that say nothing of how large their rare draws are."""
-    enough = min(residuals.moments.count / 3, _ENOUGH_CHANGES)
-    changes = residuals.changes
-    if not residuals.reference_is_exact:
-        changes = np.minimum(changes, residuals.reference_changes)
-    return changes < enough
-
-
-def _missed_tail(moments: Moments, worth: Array) -> Array:
-    """How far each component's mean may be off for want of large draws, like those that were seen.
-
-    A component may have missed some if it is skewed towards the reference, by more than a normal
-    sample would be. It may have too if others hold a few draws that stand out: many others, or any
-    whose draws dwarf its own.
-    """
-    n, kurtosis = moments.count, moments.kurtosis
-    large_draw = np.sqrt(moments.variance * kurtosis)
-    skew = -np.sign(moments.mean) * moments.skewness
-    skewed = _is_dominated(moments) & (skew > max(1, 3 * math.sqrt(6 / n)))
-    missed = np.where(skewed, _MISSED_PER_SKEW * np.minimum(skew, 2) * large_draw / n, 0)
-    spiky = (worth / kurtosis < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
-    if len(spiky) < _MANY_COMPONENTS or not spiky.any():
-        return missed
-    spike = np.median(large_draw[spiky])
-    suspect = (spiky.sum() >= _MANY_COMPONENTS) | (large_draw < spike / _DWARFED)
-    return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / worth)

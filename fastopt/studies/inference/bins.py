@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastopt._state.fields import SavedFields
 from fastopt.studies.inference.confidence import Evidence
 from fastopt_kernels.arrays import Array
 
-_BINS = 256
+BINS = 256
 
 
 class Bins:
@@ -25,8 +26,8 @@ class Bins:
     """
 
     def __init__(self, series: int) -> None:
-        self.sums = np.zeros((_BINS, series))
-        self.counts = np.zeros(_BINS)
+        self.sums = np.zeros((BINS, series))
+        self.counts = np.zeros(BINS)
         self.squares = np.zeros(series)
 
     @property
@@ -34,30 +35,43 @@ class Bins:
         return int(self.counts.sum())
 
     def deal(self, units: Array, spreads: Array) -> None:
-        """Take in (k, series) squared deviations, given the number of each row's unit."""
-        bins = units % _BINS
-        self.sums += np.transpose([np.bincount(bins, series, _BINS) for series in spreads.T])
-        self.counts += np.bincount(bins, minlength=_BINS)
-        self.squares += np.einsum("ij,ij->j", spreads, spreads)
+        """Take in (series, k) squared deviations, given the number of each one's unit."""
+        bins = units % BINS
+        self.sums += np.transpose([np.bincount(bins, series, BINS) for series in spreads])
+        self.counts += np.bincount(bins, minlength=BINS)
+        self.squares += np.einsum("ij,ij->i", spreads, spreads)
 
-    def add_unit(self, unit: int, variances: Array, spreads: Array) -> None:
-        """Take in one unit's variances, and its (series, k) squared deviations from its mean."""
+    def add_unit(self, unit: int, spreads: Array) -> Array:
+        """Take in one unit's (series, k) squared deviations from its mean. Return its variances."""
         k = spreads.shape[1]
-        self.sums[unit % _BINS] += k * variances
-        self.counts[unit % _BINS] += k
-        self.squares += ((spreads * (k / max(k - 1, 1))) ** 2).sum(axis=1)
+        variances = np.add.reduce(spreads, 1) / (k - 1)
+        self.sums[unit % BINS] += k * variances
+        self.counts[unit % BINS] += k
+        self.squares += np.add.reduce(spreads * spreads, 1) * (k / max(k - 1, 1)) ** 2
+        return variances
 
     def merge(self, other: Bins) -> None:
         self.sums += other.sums
         self.counts += other.counts
         self.squares += other.squares
 
-    def evidence(self, series: int, value: float) -> Evidence:
-        """A series, with the bins as its units."""
-        used = self.counts > 0
-        units = self.sums[used, series]
-        effective = units.sum() ** 2 / self.squares[series] if units.any() else np.nan
-        return Evidence(value, units, self.counts[used], float(effective))
+    def evidence(self, values: Sequence[float] | None = None) -> list[Evidence]:
+        """Each series, with the bins as its units. Its value is by default their mean."""
+        used, totals = self.counts > 0, self.sums.sum(axis=0)
+        effective = np.where(totals != 0, totals**2 / self.squares, np.nan)
+        means = totals / self.count if values is None else values
+        return [
+            Evidence(float(value), units, self.counts[used], float(samples))
+            for value, units, samples in zip(means, self.sums[used].T, effective, strict=True)
+        ]
+
+    def scaled_to(self, values: Sequence[float]) -> Bins:
+        """A copy in which each series has exactly this mean."""
+        bins, totals = Bins(len(values)), self.sums.sum(axis=0)
+        factors = np.where(totals > 0, np.multiply(values, self.count) / totals, 1)
+        bins.sums, bins.squares = self.sums * factors, self.squares * factors**2
+        bins.counts = self.counts.copy()
+        return bins
 
     def state_dict(self) -> dict[str, Any]:
         return {

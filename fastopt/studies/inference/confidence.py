@@ -2,7 +2,7 @@
 
 A variance is a mean of squared deviations, and a variance ratio is a ratio of two such means. So
 each is Σa / Σb over independent units (bins of samples, or whole replicates), and one method
-serves for all. docs/studies.md gives its measured coverage.
+serves for all. docs/study-methods.md gives its measured coverage.
 """
 
 import functools
@@ -52,26 +52,37 @@ class Evidence(NamedTuple):
         few = is_dominated(self.effective_samples, self.counts.sum(), self.enough)
         return bool(few) or self.has_heavy_component
 
+    @property
+    def is_even(self) -> bool:
+        """Whether no samples stand out. Even a few can show that, if they have many components."""
+        alike = self.effective_samples > self.counts.sum() / 2 and not self.has_heavy_component
+        return bool(alike) or not self.is_dominated
+
+    @property
+    def widening(self) -> float:
+        """A tail that was not drawn can only raise a variance, so only that side is widened."""
+        return _WIDENING if self.is_dominated else 1.0
+
 
 def is_dominated(effective_samples: Any, n_samples: Any, enough: int = ENOUGH_AT_A_POINT) -> Any:
     """Whether so few samples carry a variance that its tail has probably not been seen."""
     return effective_samples < np.clip(n_samples / _HEAVY_KURTOSIS, 20, enough)
 
 
-def has_heavy_component(moments: Moments) -> bool:
+def has_heavy_component(moments: Moments, variance: Array) -> bool:
     """Whether a heavy tail dominates some component that holds a tenth of the variance."""
-    variance, kurtosis = moments.variance, moments.kurtosis
+    kurtosis = moments.columns(np.flatnonzero(variance > variance.sum() / 10)).kurtosis
     heavy = (kurtosis > _HEAVY_KURTOSIS) & is_dominated(moments.count / kurtosis, moments.count)
-    return bool((heavy & (variance > variance.sum() / 10)).any())
+    return bool(heavy.any())
 
 
-def variance_interval(evidence: Evidence) -> Interval:
-    """The interval of one variance."""
+def variance_interval(evidence: Evidence, most_skew: float = math.inf) -> Interval:
+    """The interval of one variance. No margin is over `most_skew` times Student's."""
     n = float(evidence.counts.sum())
     # Estimating the mean adds this much, which is all the error there is for a two-valued sample.
     second_order = 2 / (n * (n - 1)) if n > 1 else math.nan
-    below, above = _log_margins(evidence.units, evidence.counts, second_order)
-    return _around(evidence.value, below, above * _widening(evidence))
+    below, above = _log_margins(evidence.units, evidence.counts, second_order, most_skew)
+    return _around(evidence.value, below, above * evidence.widening)
 
 
 def ratio_interval(top: Evidence, bottom: Evidence) -> Interval:
@@ -79,26 +90,23 @@ def ratio_interval(top: Evidence, bottom: Evidence) -> Interval:
     if not bottom.value > 0:
         return Interval(math.inf if top.value > 0 else math.nan, math.nan, math.nan)
     below, above = _log_margins(top.units, bottom.units)
-    return _around(top.value / bottom.value, below * _widening(bottom), above * _widening(top))
+    return _around(top.value / bottom.value, below * bottom.widening, above * top.widening)
 
 
 def mean_interval(values: Array) -> Interval:
     """Student's interval for the mean of independent values of either sign."""
     mean, n = float(values.mean()), len(values)
-    margin = _student(n) * float(values.std(ddof=1)) / math.sqrt(n) if n > 1 else math.nan
+    margin = student(n) * float(values.std(ddof=1)) / math.sqrt(n) if n > 1 else math.nan
     return Interval(mean, mean - margin, mean + margin)
-
-
-def _widening(evidence: Evidence) -> float:
-    # A tail that was not drawn can only raise a variance, so only that side is widened.
-    return _WIDENING if evidence.is_dominated else 1.0
 
 
 def _around(value: float, below: float, above: float) -> Interval:
     return Interval(value, float(value * np.exp(-below)), float(value * np.exp(above)))
 
 
-def _log_margins(top: Array, bottom: Array, extra_variance: float = 0.0) -> tuple[float, float]:
+def _log_margins(
+    top: Array, bottom: Array, extra_variance: float = 0.0, most_skew: float = math.inf
+) -> tuple[float, float]:
     """How far below and above log(Σtop / Σbottom) the truth may lie.
 
     On each side this is the larger of Student's margin and the studentised bootstrap's, which
@@ -111,12 +119,13 @@ def _log_margins(top: Array, bottom: Array, extra_variance: float = 0.0) -> tupl
         return 0.0, 0.0
     top, bottom = top / top.sum(), bottom / bottom.sum()
     error = math.sqrt(n / (n - 1) * float(((top - bottom) ** 2).sum()) + extra_variance)
-    below = above = _student(n)
+    below = above = student(n)
     if n >= _FEWEST_TO_RESAMPLE and error > 1e-12:
         pivots = _bootstrap_pivots(top, bottom, extra_variance)
         rank = round(_TAIL * (_RESAMPLES + 1))
         below, above = max(below, pivots[-rank]), max(above, -pivots[rank - 1])
-    return below * error, above * error
+    most = most_skew * student(n)
+    return min(below, most) * error, min(above, most) * error
 
 
 def _bootstrap_pivots(top: Array, bottom: Array, extra_variance: float) -> Array:
@@ -142,7 +151,15 @@ def _resamples(n: int) -> Array:
     return rng.multinomial(n, np.full(n, 1 / n), size=_RESAMPLES).astype(np.float64)
 
 
-def _student(n: int) -> float:
+def student(n: int) -> float:
+    """How many standard errors the interval of a mean of n reaches to each side."""
     from scipy.special import stdtrit
 
     return float(stdtrit(n - 1, 1 - _TAIL))
+
+
+def student_p_value(t: float, n: int) -> float:
+    """The two-sided p-value of a mean of n that is t standard errors above zero."""
+    from scipy.special import stdtr
+
+    return float(2 * stdtr(n - 1, -t))

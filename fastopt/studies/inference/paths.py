@@ -14,10 +14,15 @@ from fastopt.studies.inference.confidence import (
     mean_interval,
     variance_interval,
 )
-from fastopt.studies.inference.summary import MEASURES, Findings
-from fastopt.studies.inference.sums import PathSums
-from fastopt.studies.intervals import Curve, Interval
-from fastopt_kernels.arrays import Array, ieee_silently
+from fastopt.studies.inference.findings import MEASURES, Findings
+from fastopt.studies.inference.path_sums import PathSums
+from fastopt.studies.inference.sizes import StepLengths, sizes_along_paths
+from fastopt.studies.intervals import Curve
+from fastopt_kernels.arrays import Array, ieee_silently, to_host
+
+# If one of a few replicates stands out, a third of the resamples lack it and have hardly any
+# spread. Their pivots would stretch a band over decades, for no gain in coverage.
+_BAND_SKEW = 1.5
 
 
 class Replicate(NamedTuple):
@@ -43,11 +48,11 @@ def findings_along_paths(
     pooled = deep_copy(replicates[0].sums)
     for replicate in replicates[1:]:
         pooled.merge(replicate.sums)
-    evidence = _evidence(pooled.bins, [replicate.sums.bins for replicate in replicates])
-    step_evidence = None
-    if pooled.step_bins is not None:
-        step_bins = [each.sums.step_bins for each in replicates if each.sums.step_bins]
-        (step_evidence,) = _evidence(pooled.step_bins, step_bins)
+    all_sums = [replicate.sums for replicate in replicates]
+    evidence = _evidence(pooled.bins, [sums.bins for sums in all_sums])
+    leaf_evidence = _evidence(pooled.leaf_bins, [sums.leaf_bins for sums in all_sums])
+    step_evidence = _evidence(pooled.step_bins, [sums.step_bins for sums in all_sums])
+    residuals = pooled.for_bias_test()
 
     points = steps * len(replicates)
     ends = np.array([*range(record_every, steps, record_every), steps])
@@ -55,13 +60,16 @@ def findings_along_paths(
     if replicates[0].objectives is not None:
         objectives = np.array([replicate.objectives for replicate in replicates])
         intervals = [mean_interval(values) for values in objectives.T]
-        curves["objective"], objective = _curve(np.append(0, ends), intervals), intervals[-1]
+        curves["objective"], objective = Curve.of(np.append(0, ends), intervals), intervals[-1]
     return Findings(
         pooled,
         evidence,
-        step_evidence,
-        variance=pooled.variance_sum / points,
+        leaf_evidence,
+        step_evidence[0] if step_evidence else None,
+        variance=to_host(pooled.variance_sum) / points,
         signal=pooled.signal_sum / points,
+        sizes=sizes_along_paths(_lengths(all_sums), evidence[0], residuals is not None),
+        residuals=residuals,
         objective=objective,
         curves=curves,
         runs=tuple(replicate.run for replicate in replicates if replicate.run is not None),
@@ -69,12 +77,20 @@ def findings_along_paths(
     )
 
 
-def _evidence(pooled: Bins, replicates: Sequence[Bins]) -> list[Evidence]:
-    totals = np.array([bins.sums.sum(axis=0) for bins in replicates])
-    evidence = [
-        pooled.evidence(series, float(total / pooled.count))
-        for series, total in enumerate(totals.sum(axis=0))
-    ]
+def _lengths(replicates: Sequence[PathSums]) -> StepLengths | None:
+    """By replicate, or by bin of steps if there is only one. None if there are none."""
+    by_bin = [sums.lengths for sums in replicates if sums.lengths is not None]
+    if not (by_bin and by_bin[0].any()):
+        return None
+    units = by_bin[0] if len(by_bin) == 1 else np.sum(by_bin, axis=1)
+    return StepLengths(*units[StepLengths(*units.T).steps > 0].T)
+
+
+def _evidence(pooled: Bins | None, replicates: Sequence[Bins | None]) -> list[Evidence]:
+    if pooled is None or not pooled.count:
+        return []
+    totals = np.array([bins.sums.sum(axis=0) for bins in replicates if bins is not None])
+    evidence = pooled.evidence()
     if len(replicates) == 1:
         return evidence
     # Only whole replicates are independent of each other, as the steps of one share a path.
@@ -96,13 +112,9 @@ def _variance_curves(
         for units, width in zip(sums[:, :, series].T, np.diff(ends, prepend=0), strict=True):
             counts = np.full(len(replicates), width * samples_per_step)
             evidence = Evidence(float(units.mean() / width), units, counts, np.nan)
-            intervals.append(variance_interval(evidence))
-        curves[quantity] = _curve(ends.copy(), intervals)
+            intervals.append(variance_interval(evidence, _BAND_SKEW))
+        curves[quantity] = Curve.of(ends.copy(), intervals)
     return curves
-
-
-def _curve(steps: Array, intervals: Sequence[Interval]) -> Curve:
-    return Curve(steps, *np.array(intervals).T.copy())
 
 
 def _repeat_doubt(replicates: Sequence[Replicate]) -> str | None:

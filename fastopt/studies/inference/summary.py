@@ -3,94 +3,45 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from fastopt.stochastic.run import Run
+from fastopt.stochastic.layout import Layout
 from fastopt.studies.estimate import BIASED_BELOW, Estimate
 from fastopt.studies.inference.bias import BiasTest, bias_test
-from fastopt.studies.inference.confidence import (
-    Evidence,
-    has_heavy_component,
-    ratio_interval,
-    variance_interval,
-)
-from fastopt.studies.inference.sums import PointSums, RunningSums, signal
-from fastopt.studies.intervals import Curve, Interval, PartVariances
+from fastopt.studies.inference.confidence import Evidence, ratio_interval, variance_interval
+from fastopt.studies.inference.findings import MEASURES, Findings
+from fastopt.studies.intervals import UNKNOWN, Interval, LeafVariances, PartVariances
 from fastopt.studies.result import ReliabilityWarning, Study
 from fastopt_kernels.arrays import Array, ieee_silently
 
-MEASURES = ("mean_variance", "norm_variance")
 _ROUNDING = 1e-12  # A variance below this share of the whole is not worth a warning.
-
-
-@dataclass(frozen=True)
-class Findings:
-    """One estimator's sums, in the form that `measure` and `compare` share.
-
-    Attributes:
-        evidence: One for each series of the sums.
-        step_evidence: That for `step_variance`, if it was measured.
-        variance: Each component's.
-        signal: An estimate of ‖E g‖².
-        doubt: A reason for a warning. The other fields go to the `Estimate` as they are.
-    """
-
-    sums: RunningSums
-    evidence: Sequence[Evidence]
-    step_evidence: Evidence | None
-    variance: Array
-    signal: float
-    mean: Array | None = None
-    objective: Interval | None = None
-    curves: Mapping[str, Curve] = field(default_factory=dict)
-    runs: Sequence[Run] = ()
-    doubt: str | None = None
-
-
-@ieee_silently
-def findings_at_point(sums: PointSums) -> Findings:
-    """What one estimator's samples at a single point show."""
-    evidence = [
-        sums.bins.evidence(series, float(moments.variance.mean()))
-        for series, moments in enumerate(sums.moments)
-    ]
-    whole, step_evidence = sums.moments[0], None
-    evidence[0] = evidence[0]._replace(has_heavy_component=has_heavy_component(whole))
-    if sums.step_bins and sums.step_moments:
-        step_evidence = sums.step_bins.evidence(0, float(sums.step_moments.variance.mean()))
-    return Findings(
-        sums,
-        evidence,
-        step_evidence,
-        variance=whole.variance,
-        signal=signal(whole.mean, evidence[0].value, whole.count),
-        mean=whole.mean,
-    )
 
 
 def summarise(
     findings: Mapping[str, Findings],
     settings: Mapping[str, Any],
-    export: Callable[[Array], Any],
+    layout: Layout,
     term_size: Callable[[], float],
 ) -> Study:
     """Make the study's result.
 
     Args:
-        export: Turns a flat host vector into one like the caller's x.
         term_size: For `bias_test`. It calls the reference, so it is asked only before a conviction.
     """
     estimates, messages, term_size = {}, [], functools.cache(term_size)
     for name, found in findings.items():
-        residuals = found.sums.residuals
-        test = bias_test(residuals) if residuals.moments.count else BiasTest(math.nan)
-        if test.p_value < BIASED_BELOW:
-            test = bias_test(residuals, term_size())
-        estimates[name] = _estimate(found, findings[settings["baseline"]], test, export)
+        test = BiasTest(math.nan)
+        if found.residuals is not None:
+            test = bias_test(found.residuals, found.sizes, 0.0, layout.describe)
+            if test.p_value < BIASED_BELOW and term_size():
+                test = bias_test(found.residuals, found.sizes, term_size(), layout.describe)
+        is_reference = name == settings["reference"]
+        baseline = findings[settings["baseline"]]
+        estimates[name] = _estimate(found, baseline, test, layout, is_reference)
         doubts = (found.doubt, _tail_doubt(found), test.doubt)
         messages += [f"{name!r}: {doubt}." for doubt in doubts if doubt]
     return Study(estimates, settings, messages)
@@ -98,9 +49,17 @@ def summarise(
 
 @ieee_silently
 def _estimate(
-    found: Findings, baseline: Findings, test: BiasTest, export: Callable[[Array], Any]
+    found: Findings, baseline: Findings, test: BiasTest, layout: Layout, is_reference: bool
 ) -> Estimate:
-    sums, residuals = found.sums, found.sums.residuals.moments
+    def export(flat: Array) -> Any:
+        return layout.hand_over(layout.xp.asarray(flat))
+
+    sums, (noise_scale, squared_bias, relative_bias, _) = found.sums, found.sizes
+    if is_reference:
+        squared_bias = Interval(0.0, 0.0, 0.0)
+    if squared_bias and relative_bias and not test.p_value < BIASED_BELOW:
+        # The test knows of rounding and of rare draws. What it cannot rule out, nor do these.
+        squared_bias, relative_bias = _down_to_zero(squared_bias), _down_to_zero(relative_bias)
     variances = [variance_interval(evidence) for evidence in found.evidence]
     step, baseline_step = found.step_evidence, baseline.step_evidence
     return Estimate(
@@ -119,7 +78,11 @@ def _estimate(
         effective_samples=found.evidence[0].effective_samples,
         seconds_per_sample=sums.cost.seconds_per_sample,
         variance_times_seconds=variances[0].value * sums.cost.seconds_per_sample,
-        bias=export(residuals.mean) if residuals.count else None,
+        noise_scale=noise_scale,
+        leaves=_leaves(found, layout),
+        bias=None if found.residuals is None else export(found.residuals.mean),
+        squared_bias=squared_bias and squared_bias.times(1 / layout.size),
+        relative_bias=relative_bias,
         bias_p_value=test.p_value,
         bias_doubt=test.doubt,
         mean=None if found.mean is None else export(found.mean),
@@ -129,6 +92,18 @@ def _estimate(
     )
 
 
+def _down_to_zero(interval: Interval) -> Interval:
+    return interval._replace(low=0.0) if interval.low > 0 else interval
+
+
+def _leaves(found: Findings, layout: Layout) -> dict[str, LeafVariances]:
+    sizes = [end - start for start, end in pairwise(layout.edges)]
+    return {
+        name: LeafVariances(variance_interval(evidence).times(1 / size) if size else UNKNOWN, size)
+        for name, evidence, size in zip(layout.leaves, found.leaf_evidence, sizes, strict=False)
+    }
+
+
 def _ratio(top: Evidence, bottom: Evidence) -> Interval:
     if top is bottom and top.value > 0:
         return Interval(1.0, 1.0, 1.0)
@@ -136,7 +111,7 @@ def _ratio(top: Evidence, bottom: Evidence) -> Interval:
 
 
 def issue_warnings(study: Study) -> Study:
-    """Raise the study's warnings at the line that called `measure` or `compare`."""
+    """Raise the study's warnings at the line that called the public function."""
     for message in study.warnings:
         warnings.warn(message, ReliabilityWarning, stacklevel=3)
     return study

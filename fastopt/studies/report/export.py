@@ -5,11 +5,12 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fastopt import _checks
+from fastopt._intake import Tree
 from fastopt.studies.arrays import host_copy
 from fastopt.studies.estimate import Estimate, StudyFigures
 
@@ -23,6 +24,9 @@ _INTERVALS = (
     "norm_variance_ratio",
     "step_variance",
     "step_variance_ratio",
+    "noise_scale",
+    "relative_bias",
+    "squared_bias",
 )
 _NUMBERS = (
     "signal_to_noise",
@@ -62,6 +66,8 @@ def _summary_rows(estimate: Estimate) -> Iterator[Row]:
     for quantity in _INTERVALS:
         if (interval := getattr(estimate, quantity)) is not None:
             yield (quantity, None, *interval)
+    if (error := estimate.mean_squared_error(1)) is not None:
+        yield ("mean_squared_error", None, *error)
     for quantity in _NUMBERS:
         yield (quantity, None, getattr(estimate, quantity), None, None)
     # Their own names, so that pivoting on (estimator, quantity) never mixes a part with the whole.
@@ -71,10 +77,19 @@ def _summary_rows(estimate: Estimate) -> Iterator[Row]:
 
 
 def _component_rows(estimate: Estimate) -> Iterator[Row]:
+    """A tree's rows name their leaf too, and count the components within it."""
     for quantity in ("mean", "variance", "bias"):
-        if (array := getattr(estimate, quantity)) is not None:
-            for component, value in enumerate(host_copy(quantity, array).ravel().tolist()):
-                yield (quantity, component, value)
+        if (values := getattr(estimate, quantity)) is not None:
+            tree = Tree(quantity, values)
+            for name, leaf in zip(tree.names, tree.leaves(quantity, values), strict=True):
+                start = (quantity, name) if estimate.leaves else (quantity,)
+                for component, value in enumerate(host_copy(quantity, leaf).ravel().tolist()):
+                    yield (*start, component, value)
+
+
+def _leaf_rows(estimate: Estimate) -> Iterator[Row]:
+    for name, leaf in estimate.leaves.items():
+        yield ("mean_variance", name, leaf.size, *leaf.mean_variance)
 
 
 def _curve_rows(estimate: Estimate) -> Iterator[Row]:
@@ -83,17 +98,33 @@ def _curve_rows(estimate: Estimate) -> Iterator[Row]:
             yield (quantity, *point)
 
 
-_TABLES = {
+_TABLES: dict[str, tuple[Callable[[Estimate], Iterator[Row]], tuple[str, ...]]] = {
     "summary": (_summary_rows, ("part", "value", "low", "high")),
     "components": (_component_rows, ("component", "value")),
+    "leaves": (_leaf_rows, ("leaf", "size", "value", "low", "high")),
     "curves": (_curve_rows, ("step", "value", "low", "high")),
 }
+_LACKING = {
+    "leaves": "x is one array, so it has no leaves; they come from a tree",
+    "curves": "a study at one point has no curves; they come from studies.compare and Tracker",
+}
+
+
+def tables_of(study: StudyFigures) -> list[str]:
+    """The names of the tables that this study has."""
+    return [
+        table
+        for table in _TABLES
+        if table not in _LACKING or any(getattr(estimate, table) for estimate in study.values())
+    ]
 
 
 def _tidy(study: StudyFigures, table: str) -> tuple[list[str], Iterator[Row]]:
     rows_of, columns = _TABLES[_checks.choice("table", table, _TABLES)]
-    if table == "curves" and not any(estimate.curves for estimate in study.values()):
-        raise ValueError("a study at one point has no curves; they come from studies.compare")
+    if table not in tables_of(study):
+        raise ValueError(_LACKING[table])
+    if table == "components" and "leaves" in tables_of(study):
+        columns = ("leaf", *columns)
     rows = (
         (name, *row, *study.settings.values(), _warnings_about(study, name), estimate.bias_verdict)
         for name, estimate in study.items()

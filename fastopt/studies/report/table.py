@@ -3,28 +3,55 @@
 import html
 import math
 import textwrap
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from fastopt.studies.estimate import BIASED_BELOW, Estimate, StudyFigures
 from fastopt.studies.intervals import Interval
 
 _MISSING = "n/a"
 _WIDTH = 100
+_MOST_LEAVES = 20
 
-Section = list[list[str]]  # Rows of cells. The first is the header, and each starts with a name.
+Rows = list[list[str]]  # Of cells. The first is the header, and each starts with a name.
+
+
+class _Section(NamedTuple):
+    rows: Rows
+    legend: list[str]
+
+
+class _Column(NamedTuple):
+    title: str
+    meaning: str
+    cell: Callable[[Estimate], str]
 
 
 def as_text(study: StudyFigures) -> str:
-    heading, *notes = (textwrap.fill(text, _WIDTH) for text in [_heading(study), *_notes(study)])
-    sections = [_text_table(section) for section in _sections(study)]
-    return "\n\n".join([heading, *sections, "\n".join(notes)])
+    blocks = [_wrapped([_heading(study)])]
+    for rows, legend in _sections(study):
+        blocks.append(f"{_text_table(rows)}\n{_wrapped(legend, indent='  ')}")
+    return "\n\n".join([*blocks, _wrapped(_notes(study))])
 
 
 def as_html(study: StudyFigures) -> str:
-    heading, *notes = (f"<p>{html.escape(text)}</p>" for text in [_heading(study), *_notes(study)])
-    sections = [_html_table(section) for section in _sections(study)]
+    blocks = [_paragraph([_heading(study)])]
+    blocks += [_html_table(rows) + _paragraph(legend) for rows, legend in _sections(study)]
     # The classes keep MathJax from reading a name with dollar signs as a formula.
-    body = "".join([heading, *sections, *notes])
+    body = "".join([*blocks, _paragraph(_notes(study))])
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def _wrapped(texts: list[str], indent: str = "") -> str:
+    return "\n".join(
+        textwrap.fill(text, _WIDTH, initial_indent=indent, subsequent_indent=2 * indent)
+        for text in texts
+    )
+
+
+def _paragraph(texts: list[str]) -> str:
+    return f"<p>{'<br>'.join(map(html.escape, texts))}</p>"
 
 
 def printable(name: str) -> str:
@@ -32,7 +59,7 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _text_table(rows: Section) -> str:
+def _text_table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -41,7 +68,7 @@ def _text_table(rows: Section) -> str:
     return "\n".join(lines)
 
 
-def _html_table(rows: Section) -> str:
+def _html_table(rows: Rows) -> str:
     def line(row: list[str], tag: str) -> str:
         cells = (f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
         return f"<tr>{''.join(cells)}</tr>"
@@ -53,6 +80,11 @@ def _html_table(rows: Section) -> str:
 def _heading(study: StudyFigures) -> str:
     settings = study.settings
     label = f"{printable(settings['label'])}: " if settings["label"] else ""
+    if "records" in settings:
+        return (
+            f"{label}{settings['n_samples']:,} samples at each of "
+            f"{_counted(settings['records'], 'recorded point')}, averaged; seed {study.seed}."
+        )
     if "steps" not in settings:
         return f"{label}{settings['n_samples']:,} samples at one point, seed {study.seed}."
     drive = settings["drive"]
@@ -65,32 +97,101 @@ def _heading(study: StudyFigures) -> str:
     )
 
 
-def _sections(study: StudyFigures) -> list[Section]:
-    versus = f"ratio to {printable(study.settings['baseline'])}"
-    main = [["estimator", "mean variance", versus, "bias"]]
-    rows_in_mean = study.settings.get("n_samples" if "steps" in study.settings else "batch_size")
-    show_means = rows_in_mean != 1 or any(map(_lone_row_differs, study.values()))
-    means = [["estimator", f"variance of a mean of {rows_in_mean}", versus]]
-    norms = [["estimator", "norm variance", versus, "signal/noise"]]
-    costs = [["estimator", f"final {objective_name(study)}", "time/sample", "variance x seconds"]]
-    parts = [["estimator", "part", "mean variance", "norm variance"]]
-    for name, found in study.items():
-        shown = printable(name)
-        verdict = "reference" if name == study.settings["reference"] else _verdict(found)
-        main.append([shown, *map(_interval, (found.mean_variance, found.mean_variance_ratio))])
-        main[-1].append(verdict)
-        if found.step_variance and found.step_variance_ratio and show_means:
-            means.append([shown, *map(_interval, (found.step_variance, found.step_variance_ratio))])
-        norms.append([shown, *map(_interval, (found.norm_variance, found.norm_variance_ratio))])
-        norms[-1].append(_number(found.signal_to_noise))
-        objective = _MISSING if found.objective is None else _objective(found.objective)
-        duration = _duration(found.seconds_per_sample)
-        costs.append([shown, objective, duration, _number(found.variance_times_seconds)])
-        for part, variances in found.parts.items():
-            parts.append([shown, printable(part), *map(_interval, variances)])
-    if all(found.objective is None for found in study.values()):
-        costs = [[row[0], *row[2:]] for row in costs]
-    return [rows for rows in (main, means, norms, costs, parts) if len(rows) > 1]
+def _sections(study: StudyFigures) -> Iterator[_Section]:
+    for columns in _columns(study):
+        rows = [[printable(name), *(each.cell(study[name]) for each in columns)] for name in study]
+        legend = [f"{each.title}: {each.meaning}" for each in columns]
+        yield _Section([["estimator", *(each.title for each in columns)], *rows], legend)
+    if parts := [
+        [printable(name), printable(part), *map(_interval, variances)]
+        for name, found in study.items()
+        for part, variances in found.parts.items()
+    ]:
+        header = ["estimator", "part", "mean variance", "norm variance"]
+        yield _Section([header, *parts], ["part: one of the named terms that add up to a sample"])
+    if any(found.leaves for found in study.values()):
+        yield _leaves(study)
+
+
+def _columns(study: StudyFigures) -> Iterator[list[_Column]]:
+    """Those of each table that has a row for each estimator."""
+    settings, baseline = study.settings, printable(study.settings["baseline"])
+
+    def column(title: str, meaning: str, field: str) -> _Column:
+        return _Column(title, meaning, lambda found: _interval(getattr(found, field)))
+
+    def variance(title: str, meaning: str, field: str) -> list[_Column]:
+        divided = f"the {title} divided by that of {baseline}"
+        ratio = column(f"ratio to {baseline}", divided, f"{field}_ratio")
+        return [column(title, meaning, field), ratio]
+
+    meaning = "how much a component varies from sample to sample, averaged over the components"
+    bias = _Column("bias", _bias_meaning(study), partial(_bias, study))
+    yield [*variance("mean variance", meaning, "mean_variance"), bias]
+
+    rows = settings.get("n_samples" if "steps" in settings else "batch_size")
+    measured = all(found.step_variance_ratio for found in study.values())
+    if measured and (rows != 1 or any(map(_lone_row_differs, study.values()))):
+        meaning = "the mean variance of a batch's mean, whose rows may depend on each other"
+        yield variance(f"variance of a mean of {rows}", meaning, "step_variance")
+
+    meaning = "how many samples must be averaged for the noise to be as small as the signal"
+    noise_scale = column("noise scale", meaning, "noise_scale")
+    meaning = "how much a sample's length varies, whatever its direction"
+    yield [*variance("norm variance", meaning, "norm_variance"), noise_scale]
+
+    costs = [
+        _Column(
+            "time/sample",
+            "the time that one sample takes to draw",
+            lambda found: _duration(found.seconds_per_sample),
+        ),
+        _Column(
+            "variance x seconds",
+            "the mean variance that is left after averaging samples for one second",
+            lambda found: _number(found.variance_times_seconds),
+        ),
+    ]
+    if any(found.objective for found in study.values()):
+        title = f"final {objective_name(study)}"
+        meaning = "its value at the end of the estimator's own path, averaged over the replicates"
+        costs.insert(0, _Column(title, meaning, lambda found: _objective(found.objective)))
+    yield costs
+
+
+def _bias_meaning(study: StudyFigures) -> str:
+    settings = study.settings
+    if settings["reference_kind"] is None:
+        return "it takes a reference to test. A low variance can hide a bias"
+    exact = settings["reference_kind"] == "exact"
+    against = "the exact gradient" if exact else f"that of {printable(settings['reference'])}"
+    return f"the distance of the mean from {against}, as a share of its length"
+
+
+def _leaves(study: StudyFigures) -> _Section:
+    """Those with the largest shares of any estimator's variance, in the tree's order."""
+    leaves = next(iter(study.values())).leaves
+
+    def largest_share(name: str) -> float:
+        return max(
+            (
+                leaf.mean_variance.value * leaf.size / found.mean_variance.value
+                for found in study.values()
+                if (leaf := found.leaves[name]).mean_variance.value > 0
+            ),
+            default=0.0,
+        )
+
+    shown = set(sorted(leaves, key=largest_share, reverse=True)[:_MOST_LEAVES])
+    rows = [["leaf", "size", *map(printable, study)]]
+    for name, leaf in leaves.items():
+        if name in shown:
+            values = (_number(found.leaves[name].mean_variance.value) for found in study.values())
+            rows.append([printable(name), f"{leaf.size:,}", *values])
+    legend = ["leaf: an array of x, with its number of components and each mean variance in it"]
+    if len(shown) < len(leaves):
+        legend.append(f'{len(leaves) - len(shown):,} with less variance are in table="leaves"')
+    return _Section(rows, legend)
 
 
 def _lone_row_differs(found: Estimate) -> bool:
@@ -105,10 +206,7 @@ def objective_name(study: StudyFigures) -> str:
 
 def _notes(study: StudyFigures) -> list[str]:
     settings = study.settings
-    notes = [
-        *_misleading_winner(study),
-        "Variances are those of one sample, unless headed otherwise. Brackets hold 95% intervals.",
-    ]
+    notes = [*_misleading_winner(study), "Brackets hold 95% intervals."]
     if settings.get("replicates") == 1:
         notes.append(
             "With one replicate, the intervals hold for this path alone. Another seed gives "
@@ -116,12 +214,10 @@ def _notes(study: StudyFigures) -> list[str]:
         )
     if constant := [printable(name) for name in study if study[name].mean_variance.value == 0]:
         notes.append(f"Never varied, though a rare draw might: {', '.join(constant)}.")
-    if settings["reference_kind"] is None:
-        notes.append("Bias was not tested, as there is no reference. Low variance can hide it.")
-    else:
-        exact = settings["reference_kind"] == "exact"
-        against = "the exact gradient" if exact else printable(settings["reference"])
-        notes.append(f"Bias is tested against {against}; BIASED means p < {BIASED_BELOW}.")
+    if settings["reference_kind"] is not None:
+        notes.append(
+            f'BIASED means p < {BIASED_BELOW}. "At most" is how large a bias could have hidden.'
+        )
     return notes + [f"Warning: {text}" for text in study.warnings]
 
 
@@ -138,23 +234,34 @@ def _misleading_winner(study: StudyFigures) -> list[str]:
     return [f"Lowest mean variance: {winner}, but {flaw}. Lowest with no bias found: {best}."]
 
 
-def _verdict(estimate: Estimate) -> str:
-    verdict, p_value = estimate.bias_verdict, estimate.bias_p_value
-    if verdict is None or verdict == "inconclusive":
-        return verdict or "not tested"
-    evidence = "p < 1e-9" if p_value < 1e-9 else f"p = {p_value:.2g}"
-    return f"{verdict.upper() if verdict == 'biased' else verdict} ({evidence})"
+def _bias(study: StudyFigures, estimate: Estimate) -> str:
+    verdict, size = estimate.bias_verdict, estimate.relative_bias
+    if verdict is None:
+        return "not tested" if study.settings["reference_kind"] is None else "reference"
+    word = verdict.upper() if verdict == "biased" else verdict
+    # Beside a reference of length zero, a bias has no relative size.
+    if size is None or not math.isfinite(size.value):
+        return word
+    if verdict == "biased":
+        return f"{word} by {_interval(size, _percent)}"
+    return f"{word}, at most {_percent(size.high)}" if math.isfinite(size.high) else word
 
 
-def _interval(interval: Interval) -> str:
-    value, low, high = map(_number, interval)
+def _percent(share: float) -> str:
+    return f"{_number(100 * share)}%" if share < 10 else f"{100 * share:,.0f}%"
+
+
+def _interval(interval: Interval, shown: Callable[[float], str] | None = None) -> str:
+    value, low, high = map(shown or _number, interval)
     if math.isnan(interval.low) or interval.low == interval.high:
         return value
     return f"{value} [{low}, {high}]"
 
 
-def _objective(interval: Interval) -> str:
+def _objective(interval: Interval | None) -> str:
     """Objectives often agree in their first digits, so the interval decides how many are shown."""
+    if interval is None:
+        return _MISSING
     width = interval.high - interval.low
     if not (0 < width < math.inf and interval.value):
         return f"{interval.value:.6g}"

@@ -69,7 +69,7 @@ def test_one_or_two_calls_convict_nobody(batch_size):
 def test_the_step_variance_is_reported_only_if_batched():
     result = study("measure", 0)
     value, low, high = result["shared"].step_variance
-    heading, _, _, line, _ = str(result).split("\n\n")[2].splitlines()
+    heading, _, _, line, *_ = str(result).split("\n\n")[2].splitlines()
     assert "variance of a mean of 8" in heading
     assert f"{value:.3g} [{low:.3g}, {high:.3g}]" in line
     rows = {(row["estimator"], row["quantity"]): row for row in json.loads(result.to_json())}

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -30,11 +31,14 @@ def along_paths(names=("plain",), **options):
 def test_the_table_shows_figures_verdicts_and_warnings():
     study = along_paths(label="Trial")
     text, (value, low, high) = str(study), study["plain"].mean_variance
-    plain, shifted = text.split("\n\n")[1].splitlines()[2:]
+    plain, shifted = text.split("\n\n")[1].splitlines()[2:4]
     assert text.startswith("Trial: 3 replicates of 6 Adam steps")
     assert f"{value:.3g} [{low:.3g}, {high:.3g}]" in plain
-    assert "none found" in plain
-    assert "BIASED" in shifted
+    assert f"none found, at most {100 * study['plain'].relative_bias.high:.3g}%" in plain
+    assert f"BIASED by {100 * study['shifted'].relative_bias.value:.3g}% [" in shifted
+    for section in text.split("\n\n")[1:-1]:
+        for title in re.split(r"\s{3,}", section.splitlines()[0])[1:]:
+            assert f"\n  {title}: " in section
     assert "final sum" in text
     assert "not tested" in str(at_point())
     assert "Warning: 'g': a few samples" in str(studies.measure({"g": normal}, [0.0], n_samples=5))
@@ -50,10 +54,10 @@ def test_the_verdict_is_in_the_table_and_on_every_exported_row():
     study = studies.measure(estimators, [1.0, 2.0], n_samples=100, reference="truth", seed=0)
     verdicts = {"sound": "none found", "shifted": "biased", "stuck": "inconclusive", "truth": None}
     assert {name: found.bias_verdict for name, found in study.items()} == verdicts
-    lines = str(study).split("\n\n")[1].splitlines()[2:]
+    lines = str(study).split("\n\n")[1].splitlines()[2:6]
     for line, verdict in zip(lines, verdicts.values(), strict=True):
         assert (verdict or "reference") in line.lower()
-    assert "inconclusive</td>" in study._repr_html_()
+    assert "inconclusive, at most " in study._repr_html_()
     for row in json.loads(study.to_json(table="components")):
         assert row["bias_verdict"] == verdicts[row["estimator"]]
     for row in csv.DictReader(io.StringIO(study.to_csv())):
@@ -140,6 +144,16 @@ def test_unknown_tables_and_names_are_refused():
 def test_a_study_can_be_pickled():
     study = along_paths()
     assert_same_bits(pickle.loads(pickle.dumps(study)), study)
+
+
+def test_a_pickle_without_the_later_fields_still_reports():
+    study = along_paths()
+    for found in study.values():
+        for field in ("leaves", "noise_scale", "relative_bias", "squared_bias"):
+            del vars(found)[field]
+    older = pickle.loads(pickle.dumps(study))
+    assert "BIASED" in str(older).split("\n\n")[1]
+    assert "mean_variance" in older.to_csv()
 
 
 def test_the_plot_has_each_curve_with_its_band(tmp_path):

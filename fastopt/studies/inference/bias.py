@@ -28,7 +28,7 @@ _TERMS_PER_RESULT = 100  # How much larger than the gradient, or than 1, its ter
 # These were set by simulation. docs/study-methods.md has the rates that they give.
 _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
 _ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 32
-_MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY = 25, 20
+_MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY, _SHOW_A_TAIL = 25, 20, 100
 _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS, _DWARFED = 20, 6, 8, 10
 
 _ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
@@ -191,7 +191,9 @@ class _ComponentTest:
         large_draw = np.sqrt(some.variance * moments.kurtosis)
         skew = -np.sign(some.mean) * moments.skewness
         skewed = _is_dominated(moments) & (skew > max(1, 3 * math.sqrt(6 / n)))
-        missed = np.where(skewed, _MISSED_PER_SKEW * np.minimum(skew, 2) * large_draw / n, 0)
+        # The large draws among a few samples fall far short of a long tail's.
+        draws = _MISSED_PER_SKEW * np.minimum(skew, 2) * max(1, _SHOW_A_TAIL / n)
+        missed = np.where(skewed, draws * large_draw / n, 0)
         n_spiky, spike = self._spikes
         if self._size < _MANY_COMPONENTS or not n_spiky:
             return missed

@@ -23,7 +23,7 @@ from fastopt_kernels.interface.moments import RowSums
 
 def unbiased_square(mean_square: float, sums: RowSums, n: int) -> float:
     """‖μ‖², or ‖μ − target‖², from that of the mean of n independent vectors."""
-    return mean_square - sums.variance / n
+    return mean_square - float(sums.variance) / n
 
 
 @dataclass

@@ -75,7 +75,7 @@ class StepLengths(NamedTuple):
 def sizes_along_paths(units: StepLengths | None, variance: Evidence, has_reference: bool) -> Sizes:
     """Ratios of averages over the steps. With no `units`, none of them could be measured."""
     if units is None:
-        return Sizes(UNKNOWN, *[UNKNOWN if has_reference else None] * 2)
+        return Sizes(UNKNOWN, UNKNOWN, UNKNOWN) if has_reference else Sizes(UNKNOWN)
     noise_scale = _fieller(units.noise, units.signal, variance.widening)
     if not has_reference:
         return Sizes(noise_scale)

@@ -27,7 +27,7 @@ class TorchProblem:
     def __init__(self, model: Any, losses: Mapping[str, Loss], exact: Loss | None) -> None:
         self._model = model
         self.estimators = {name: partial(_sample, model, loss) for name, loss in losses.items()}
-        self.gradient = exact and partial(_gradient, model, exact)
+        self.gradient = exact and partial(_gradient, model, partial(_total, exact))
         self.objective = exact and partial(_value, model, exact)
 
     @property
@@ -92,9 +92,12 @@ def _gradient(model: Any, loss: Loss, x: Any) -> Any:
 
 def _value(model: Any, loss: Loss, x: Any) -> float:
     with _placed_at(model, x):
-        value = loss(model)
-        terms = value.values() if isinstance(value, Mapping) else [value]
-        return sum(float(_scalar(term).detach()) for term in terms)
+        return float(_total(loss, model).detach())
+
+
+def _total(loss: Loss, model: Any) -> Any:
+    value = loss(model)
+    return sum(map(_scalar, value.values() if isinstance(value, Mapping) else [value]))
 
 
 def _scalar(value: Any) -> Any:

@@ -116,6 +116,13 @@ def test_long_tails_are_no_sign_of_bias(draw, mean):
     assert found["biased"] <= 1
 
 
+def test_a_few_samples_of_one_long_tail_are_seldom_convicted():
+    def skewed(x, rng, k):
+        return rng.lognormal(-4.5, 3, (k, 1))
+
+    assert verdicts(skewed, [1.0], np.copy, 32, repeats=100)["biased"] <= 3
+
+
 def test_a_reference_that_drew_only_zeros_accuses_nobody():
     def rewarded(x, rng, k):
         return 1e4 * (rng.random((k, 1)) < 1e-4)

@@ -3,12 +3,13 @@
 No generator's stream is involved, so the bits do not depend on threads, layouts or the device, and
 a resumed run or a data-parallel replica gets the same ones. In arithmetic modulo 2³²:
 
-    counter = key + COUNTER_STEP · index         the element's index in C order
-    h = counter ^ counter >> 16;  h *= MIXER;  h ^= h >> 15
-    noise = (h · role_multiplier(role)) >> 16    the parameter is role 0, and its slots follow
+    h = key + COUNTER_STEP · (index >> 1)        the element's index in C order
+    h ^= h >> 16;  h *= MIXER;  h ^= h >> 15
+    h *= role_multiplier(role);  h ^= h >> 16    the parameter is role 0, and its slots follow
 
-Each stage is a bijection. So an element's noise is as uniform, and as independent from step to
-step, as the keys are, and those get a strong hash. The cheap one only keeps neighbours apart.
+An even element takes the bottom 16 bits, and its odd neighbour the top 16. Each stage is a
+bijection. So an element's noise is as uniform, and as independent from step to step, as the keys
+are, and those get a strong hash. The cheap one only has to keep elements and roles apart.
 """
 
 from __future__ import annotations
@@ -28,7 +29,6 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def role_multiplier(role: int) -> int:
-    """Roles get successive states of a congruential generator whose lattice is a good one."""
     return 0x846CA68B * pow(0x915F77F5, role) % (1 << 32)
 
 

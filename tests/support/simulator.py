@@ -165,15 +165,15 @@ def _load_batch(addresses, place, like, tags=None):
 
 
 def _store_batch(addresses, place, batch, like):
-    _store_rounded_batch(addresses, place, batch, [like] * len(addresses), None)
+    _store_rounded_batch(addresses, place, batch, [like] * len(addresses), None, None)
 
 
-def _store_rounded_batch(addresses, place, batch, tags, counters):
+def _store_rounded_batch(addresses, place, batch, tags, key, indices):
     for position, index in enumerate(_batch_indices(addresses, tags, place, len(batch))):
         for role, address in enumerate(() if index is None else addresses):
             target, noise = _element_at(address, index), None
-            if counters and target.itemsize == 2:
-                noise = noise_at(np.uint32([counters[position] % 2**32]), role)
+            if indices and target.itemsize == 2:
+                noise = noise_at(int(key), np.array([indices[position]]), role)
             store(target, np.array([batch[position][role]], arithmetic_dtype(target.dtype)), noise)
 
 

@@ -9,25 +9,18 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from numba import types
-from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import cast_like, data_addresses, piece, tensor_at, width_of
 from fastopt_kernels.cpu.runtime import kernel
+from fastopt_kernels.cpu.storage import Numbering, load_step, store_step
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
 from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
 from fastopt_kernels.formulas.compiled import apply
-from fastopt_kernels.formulas.storage import (
-    as_tuple,
-    flushed,
-    load_widened,
-    narrowed,
-    store_rounded,
-)
+from fastopt_kernels.formulas.storage import as_tuple, narrowed
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
-from fastopt_kernels.noise import COUNTER_STEP
 from fastopt_kernels.table import address_table, dtype_of
 
 _THREADED_FROM = 1 << 18
@@ -126,52 +119,40 @@ def _sweep(
     tags: Tags,
     grad: int,
     written: Addresses,
-    counters: tuple[int, int],
+    numbering: Numbering,
     start: int,
     stop: int,
 ) -> None:
-    """Step a range of one tensor.
-
-    The scales have the arithmetic's dtype, and so tell it. `counters` is the rounding's counter at
-    element 0, and its step from one element to the next.
-    """
+    """Step a range of one tensor. The scales have the arithmetic's dtype, and so tell it."""
     scale, further_scale = scales
-    c, grad_tags, written_tags = narrowed(coefficients, scale), tags[:1], tags[1:]
+    c = narrowed(coefficients, scale)
     # Large NumPy arrays all start 16 bytes into a cache line, which vector loads would straddle.
-    width = width_of(written_tags[0])
+    width = width_of(tags[1])
     to_next_line = -(written[0] + start * width) % _CACHE_LINE // width
     aligned = start + to_next_line if stop - start >= _ALIGNED_FROM else start
     tail = stop - (stop - aligned) % LANES
     vector = lanes_of(scale)
     if scale == 1 and further_scale == 1:
         for i in range(aligned, tail, LANES):
-            lanes = load_widened((grad,), grad_tags, i, vector)[0]
-            _step_at(c, lanes, written, written_tags, counters, i)
+            g, before = load_step(grad, written, tags, i, vector)
+            store_step(c, apply(c, g, before), written, tags, i, numbering)
     else:
         for i in range(aligned, tail, LANES):
-            lanes = load_widened((grad,), grad_tags, i, vector)[0] * scale * further_scale
-            _step_at(c, lanes, written, written_tags, counters, i)
+            g, before = load_step(grad, written, tags, i, vector)
+            store_step(c, apply(c, g * scale * further_scale, before), written, tags, i, numbering)
     # The elements before and after the vectors share one loop, which is compiled once.
     for leftover in range(start, stop - (tail - aligned)):
         i = leftover if leftover < aligned else leftover + tail - aligned
-        g = load_widened((grad,), grad_tags, i, scale)[0] * scale * further_scale
-        _step_at(c, g, written, written_tags, counters, i)
-
-
-@register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
-def _step_at(
-    c: Coefficients, g: Any, written: Addresses, tags: Tags, counters: tuple[int, int], i: int
-) -> None:
-    values = flushed(c, apply(c, g, load_widened(written, tags, i, g)))
-    store_rounded(written, tags, i, values, *counters)
+        lone, values = load_step(grad, written, tags, i, scale)
+        store_step(c, apply(c, lone * scale * further_scale, values), written, tags, i, numbering)
 
 
 @kernel
 def _step_one(arguments: Any, threads: int) -> None:
     c, tags, grad, written, size = arguments
-    one, no_counter = cast_like(1, tags[0]), np.int64(0)
+    one, unused = cast_like(1, tags[0]), Numbering(0, 0, 1)
     addresses = data_addresses((grad,))[0], data_addresses(written)
-    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, (no_counter, no_counter)))
+    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, unused))
 
 
 @kernel
@@ -197,8 +178,8 @@ def _sweep_table(
     for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
         first, end = piece(table, tensor, start, stop)
         c = as_tuple(coefficients[choices[tensor]], rule)
-        written, counters = as_tuple(table[2:, tensor], roles), (keys[tensor], COUNTER_STEP)
-        _sweep(c, scales, tags, table[1, tensor], written, counters, first, end)
+        written, numbering = as_tuple(table[2:, tensor], roles), Numbering(keys[tensor], 0, 1)
+        _sweep(c, scales, tags, table[1, tensor], written, numbering, first, end)
 
 
 @kernel
@@ -243,10 +224,10 @@ def _sweep_tiles(
             row_starts[role], row_strides[role] = dense.address, dense.row_stride
         indices = locate(tiling, index, roles + 1, np.int64(0)) if storage.rounds else tile
         for row in range(tile.rows):
-            counter = key + (indices.address + row * indices.row_stride) * COUNTER_STEP
-            counters = counter, indices.column_stride * COUNTER_STEP
+            first_index = indices.address + row * indices.row_stride
+            numbering = Numbering(key, first_index, indices.column_stride)
             starts = as_tuple(row_starts, written)
-            _sweep(c, scales, tags, row_starts[roles], starts, counters, np.int64(0), tile.columns)
+            _sweep(c, scales, tags, row_starts[roles], starts, numbering, np.int64(0), tile.columns)
             for role in range(roles + 1):
                 row_starts[role] += row_strides[role]
         for role in range(roles):

@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from fastopt_kernels.formulas import elementwise
-from fastopt_kernels.formulas.storage import broadcast
+from fastopt_kernels.formulas.storage import broadcast, select_lanes
 
 LANES = 32  # Several registers, whose square roots and divisions overlap.
 
@@ -38,7 +38,7 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lanes_of(_: Any, like: Any) -> Any:
-    """A value whose type makes `load_widened` load vectors of such scalars."""
+    """A value whose type makes `load_step` load vectors of such scalars."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         # An aligned variable makes LLVM align the stack. Otherwise a spilled register may straddle
@@ -53,11 +53,6 @@ def lanes_of(_: Any, like: Any) -> Any:
 
 def _broadcast(builder: Any, value: Any) -> Any:
     return value if isinstance(value.type, ir.VectorType) else broadcast(builder, value, LANES)
-
-
-def _pick(builder: Any, vector: Any, lanes: Any) -> Any:
-    indices = ir.VectorType(cgutils.int32_t, len(lanes))(list(lanes))
-    return builder.shuffle_vector(vector, vector, indices)
 
 
 def _bits(builder: Any, vector: Any) -> Any:
@@ -78,7 +73,7 @@ def _no_sign_bit(builder: Any, vector: Any) -> Any:
     """The lanes are first gathered into 256 bits, whose signs x86 tests in one instruction."""
     bits = _bits(builder, vector)
     count = 256 // bits.type.element.width
-    parts = [_pick(builder, bits, range(i, i + count)) for i in range(0, LANES, count)]
+    parts = [select_lanes(builder, bits, range(i, i + count)) for i in range(0, LANES, count)]
     gathered = reduce(builder.or_, parts)
     signs = builder.bitcast(builder.icmp_signed("<", gathered, gathered.type(0)), ir.IntType(count))
     clear = builder.icmp_unsigned("==", signs, signs.type(0))

@@ -29,7 +29,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastopt_kernels.cuda.runtime import BLOCK, cuda, device_function
-from fastopt_kernels.formulas.rounding import is_16_bit, narrow, noise_for, widen, widened_type
+from fastopt_kernels.formulas.rounding import WORD, is_16_bit, narrow, noise_at, widen, widened_type
 
 Batch = tuple[tuple[float, ...], ...]
 
@@ -107,12 +107,12 @@ def store_batch(_: Any, addresses: Any, place: Any, batch: Any, like: Any) -> An
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store_rounded_batch(
-    _: Any, addresses: Any, place: Any, batch: Any, tags: Any, counters: Any
+    _: Any, addresses: Any, place: Any, batch: Any, tags: Any, key: Any, indices: Any
 ) -> Any:
-    """`store_batch`, where each element has a counter by which it is rounded stochastically."""
+    """`store_batch`, rounding by the noise of a key and the elements' C-order indices."""
     if batch != _batch_type(addresses, widened_type(tags[0])):
         return None
-    return types.void(addresses, place, batch, tags, counters), partial(_store, tags, True)
+    return types.void(addresses, place, batch, tags, key, indices), partial(_store, tags, True)
 
 
 def _batch_type(addresses: Any, like: Any) -> Any:
@@ -151,8 +151,9 @@ def _store(tags: Any, stochastic: bool, context: Any, builder: Any, _: Any, argu
         for role, value in enumerate(cgutils.unpack_tuple(builder, element)):
             noise = None
             if stochastic and is_16_bit(tags[role]):
-                counter = builder.extract_value(arguments[4], i.constant)
-                noise = noise_for(builder, builder.trunc(counter, cgutils.int32_t), role)
+                words = arguments[4], builder.extract_value(arguments[5], i.constant)
+                key, index = (builder.trunc(word, WORD) for word in words)
+                noise = noise_at(builder, key, index, role)
             stored = narrow(builder, value, tags[role], noise)
             vectors[role] = builder.insert_element(vectors[role], stored, i)
     with builder.if_else(access.is_wide) as (wide, spread):

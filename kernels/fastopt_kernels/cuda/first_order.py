@@ -36,7 +36,6 @@ from fastopt_kernels.dtypes import arithmetic_dtype, raw, tag_of
 from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
-from fastopt_kernels.noise import COUNTER_STEP
 from fastopt_kernels.table import dtype_of
 
 Addresses = tuple[int, ...]
@@ -187,21 +186,21 @@ def _step_batch(
         batch = rotated(batch, flushed(c, apply(c, g * scales[0] * scales[1], batch[0])))
     # Only float32 is ever rounded, and its batches have four elements.
     first, gap = place.first, 1 if place.is_wide else BLOCK
-    counters = (
-        _counter(key, axes, first),
-        _counter(key, axes, first + gap),
-        _counter(key, axes, first + 2 * gap),
-        _counter(key, axes, first + 3 * gap),
+    indices = (
+        _index_at(first, axes),
+        _index_at(first + gap, axes),
+        _index_at(first + 2 * gap, axes),
+        _index_at(first + 3 * gap, axes),
     )
-    store_rounded_batch(addresses[1:], place, batch, tags[1:], counters)
+    store_rounded_batch(addresses[1:], place, batch, tags[1:], key, indices)
 
 
 @device_function
-def _counter(key: int, axes: Axes, position: int) -> int:
-    """The rounding's counter for the element at this position in memory."""
+def _index_at(position: int, axes: Axes) -> int:
+    """The C-order index of the element at this position in memory."""
     index = 0
     for axis in range(len(axes) - 1):
         length, stride = axes[axis]
         index += position % length * stride
         position //= length
-    return key + (index + position * axes[len(axes) - 1][1]) * COUNTER_STEP
+    return index + position * axes[len(axes) - 1][1]

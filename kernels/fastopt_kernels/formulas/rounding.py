@@ -11,10 +11,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from fastopt_kernels.noise import MIXER, role_multiplier
+from fastopt_kernels.noise import COUNTER_STEP, MIXER, role_multiplier
 
-_BFLOAT16, _FLOAT16 = types.uint16, types.int16
-_HALF_WORD, _WORD, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
+BFLOAT16_TAG, FLOAT16_TAG = types.uint16, types.int16
+HALF_WORD, WORD = ir.IntType(16), ir.IntType(32)
+
+_LARGEST = {BFLOAT16_TAG: 0x7F7F, FLOAT16_TAG: 0x7BFF}
 _SIGN, _MAGNITUDE = 0x80000000, 0x7FFFFFFF
 _BIAS_GAP = 112 << 23  # Between float32's exponent and float16's.
 
@@ -25,7 +27,7 @@ def shaped_like(model: Any, element: Any) -> Any:
 
 
 def is_16_bit(tag: Any) -> bool:
-    return tag in (_BFLOAT16, _FLOAT16)
+    return tag in _LARGEST
 
 
 def widened_type(tag: Any) -> Any:
@@ -34,11 +36,34 @@ def widened_type(tag: Any) -> Any:
 
 def widen(builder: Any, stored: Any, tag: Any) -> Any:
     """A 16-bit value as float32, which is exact. Any other as it is."""
+    return from_word(builder, into_top_half(builder, stored), tag) if is_16_bit(tag) else stored
+
+
+def narrow(builder: Any, value: Any, tag: Any, noise: Any = None) -> Any:
+    """A value as it is stored. If that is in 16 bits, it rounds by the noise, or to the nearest."""
     if not is_16_bit(tag):
-        return stored
-    words, floats = shaped_like(stored.type, _WORD), shaped_like(stored.type, _FLOAT)
-    word = builder.shl(builder.zext(stored, words), words(16))
-    if tag == _BFLOAT16:
+        return value
+    top, bottom = halves(builder, to_word(builder, value, tag))
+    if noise is None:
+        noise = builder.sub(top.type(0x8000), builder.and_(top, top.type(1)))
+    return rounded(builder, top, bottom, tag, noise)
+
+
+def into_top_half(builder: Any, stored: Any) -> Any:
+    words = shaped_like(stored.type, WORD)
+    return builder.shl(builder.zext(stored, words), words(16))
+
+
+def halves(builder: Any, word: Any) -> tuple[Any, Any]:
+    """The top one and the bottom one."""
+    half = shaped_like(word.type, HALF_WORD)
+    return builder.trunc(builder.lshr(word, word.type(16)), half), builder.trunc(word, half)
+
+
+def from_word(builder: Any, word: Any, tag: Any) -> Any:
+    """The float32 that the top half stands for. The bottom half must be zero."""
+    words, floats = word.type, shaped_like(word.type, ir.FloatType())
+    if tag == BFLOAT16_TAG:
         return builder.bitcast(word, floats)
     size = builder.and_(word, words(_MAGNITUDE))
     gap = builder.select(_below(builder, size, 0x7C000000), words(_BIAS_GAP), words(2 * _BIAS_GAP))
@@ -48,31 +73,11 @@ def widen(builder: Any, stored: Any, tag: Any) -> Any:
     return builder.bitcast(builder.or_(bits, builder.and_(word, words(_SIGN))), floats)
 
 
-def noise_for(builder: Any, counter: Any, role: int) -> Any:
-    """16 random bits for a 32-bit counter, as `noise.py` defines them."""
-    words = counter.type
-    hashed = builder.mul(builder.xor(counter, builder.lshr(counter, words(16))), words(MIXER))
-    hashed = builder.xor(hashed, builder.lshr(hashed, words(15)))
-    return builder.lshr(builder.mul(hashed, words(role_multiplier(role))), words(16))
-
-
-def narrow(builder: Any, value: Any, tag: Any, noise: Any = None) -> Any:
-    """A value as it is stored. If that is in 16 bits, it rounds by the noise, or to the nearest."""
-    if not is_16_bit(tag):
-        return value
-    words = shaped_like(value.type, _WORD)
-    word, largest = builder.bitcast(value, words), 0x7F7F0000
-    if tag == _FLOAT16:
-        word, largest = _float16_word(builder, word), 0x7BFF0000
-    if noise is None:
-        noise = builder.add(builder.and_(builder.lshr(word, words(16)), words(1)), words(0x7FFF))
-    has_room = _below(builder, builder.and_(word, words(_MAGNITUDE)), largest)
-    word = builder.add(word, builder.select(has_room, noise, words(0)))
-    return builder.trunc(builder.lshr(word, words(16)), shaped_like(words, _HALF_WORD))
-
-
-def _float16_word(builder: Any, bits: Any) -> Any:
-    words, floats = bits.type, shaped_like(bits.type, _FLOAT)
+def to_word(builder: Any, value: Any, tag: Any) -> Any:
+    words, floats = shaped_like(value.type, WORD), value.type
+    bits = builder.bitcast(value, words)
+    if tag == BFLOAT16_TAG:
+        return bits
     size = builder.and_(bits, words(_MAGNITUDE))
     normal = builder.shl(builder.sub(size, words(_BIAS_GAP)), words(3))
     subnormal = builder.fptosi(builder.fmul(builder.bitcast(size, floats), floats(2.0**40)), words)
@@ -80,6 +85,39 @@ def _float16_word(builder: Any, bits: Any) -> Any:
     beyond = builder.select(_below(builder, size, 0x7F800001), words(0x7C000000), words(0x7E000000))
     word = builder.select(_below(builder, size, 0x47800000), word, beyond)  # 2¹⁶
     return builder.or_(word, builder.and_(bits, words(_SIGN)))
+
+
+def rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any) -> Any:
+    has_room = _below(builder, builder.and_(top, top.type(0x7FFF)), _LARGEST[tag])
+    goes_out = builder.and_(has_room, builder.icmp_unsigned(">", bottom, noise))
+    return builder.add(top, builder.zext(goes_out, top.type))
+
+
+def is_tiny(builder: Any, top: Any) -> Any:
+    """Whether a bfloat16 is below the least normal number."""
+    return _below(builder, builder.and_(top, top.type(0x7FFF)), 0x0080)
+
+
+def noise_at(builder: Any, key: Any, index: Any, role: int) -> Any:
+    """An element's 16 random bits, as `noise.py` defines them."""
+    hashed = pair_hash(builder, counter_at(builder, key, index), role)
+    shift = builder.shl(builder.and_(index, index.type(1)), index.type(4))
+    return builder.trunc(builder.lshr(hashed, shift), shaped_like(index.type, HALF_WORD))
+
+
+def counter_at(builder: Any, key: Any, index: Any) -> Any:
+    pair = builder.lshr(index, index.type(1))
+    return builder.add(key, builder.mul(pair, index.type(COUNTER_STEP)))
+
+
+def pair_hash(builder: Any, counter: Any, role: int) -> Any:
+    """LLVM computes only once what several roles' hashes have in common."""
+
+    def folded(word: Any, shift: int) -> Any:
+        return builder.xor(word, builder.lshr(word, word.type(shift)))
+
+    mixed = folded(builder.mul(folded(counter, 16), counter.type(MIXER)), 15)
+    return folded(builder.mul(mixed, counter.type(role_multiplier(role))), 16)
 
 
 def _below(builder: Any, size: Any, limit: int) -> Any:

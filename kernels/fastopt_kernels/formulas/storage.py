@@ -1,11 +1,12 @@
 """Intrinsics that load and store elements by address, for tuples of any length.
 
 Numba cannot build a tuple in a loop, so these unroll such loops as they generate code. A `like`
-argument is there for its type alone, and so are `tags`: a `tag_of` for each address.
+argument is there for its type alone.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastopt_kernels.formulas.rounding import (
-    is_16_bit,
     narrow,
-    noise_for,
-    shaped_like,
     widen,
     widened_type,
 )
@@ -35,17 +33,23 @@ def _element(builder: Any, address: Any, index: Any, kind: Any) -> Any:
     return builder.bitcast(builder.gep(scalars, [index], inbounds=True), kind.as_pointer())
 
 
-def _load(builder: Any, address: Any, index: Any, kind: Any) -> Any:
+def load_at(builder: Any, address: Any, index: Any, kind: Any) -> Any:
     return builder.load(_element(builder, address, index, kind), align=_alignment(builder))
 
 
-def _store(builder: Any, address: Any, index: Any, value: Any) -> None:
+def store_at(builder: Any, address: Any, index: Any, value: Any) -> None:
     builder.store(value, _element(builder, address, index, value.type), align=_alignment(builder))
 
 
 def broadcast(builder: Any, value: Any, count: int) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, 1)(None), value, cgutils.int32_t(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, count)([0] * count))
+    return select_lanes(builder, first, [0] * count)
+
+
+def select_lanes(builder: Any, vector: Any, lanes: Sequence[int], more: Any = None) -> Any:
+    """Some lanes of a vector, which those of `more` follow."""
+    indices = ir.VectorType(cgutils.int32_t, len(lanes))(list(lanes))
+    return builder.shuffle_vector(vector, vector if more is None else more, indices)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -55,7 +59,7 @@ def load_each(_: Any, addresses: Any, index: Any, like: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         values = [
-            _load(builder, address, arguments[1], context.get_value_type(like))
+            load_at(builder, address, arguments[1], context.get_value_type(like))
             for address in cgutils.unpack_tuple(builder, arguments[0])
         ]
         return context.make_tuple(builder, result, values)
@@ -72,57 +76,9 @@ def store_each(_: Any, addresses: Any, index: Any, values: Any, like: Any) -> An
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         targets, new_values = (cgutils.unpack_tuple(builder, arguments[i]) for i in (0, 2))
         for address, value in zip(targets, new_values, strict=True):
-            _store(builder, address, arguments[1], value)
+            store_at(builder, address, arguments[1], value)
 
     return types.void(addresses, index, values, like), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def load_widened(_: Any, addresses: Any, tags: Any, index: Any, like: Any) -> Any:
-    """`load_each` for arrays that may each be stored in a narrower type than that of `like`."""
-    result = types.UniTuple(like, addresses.count)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        wanted, values = context.get_value_type(like), []
-        for address, tag in zip(cgutils.unpack_tuple(builder, arguments[0]), tags, strict=True):
-            stored = shaped_like(wanted, context.get_value_type(tag))
-            value = widen(builder, _load(builder, address, arguments[2], stored), tag)
-            values.append(builder.fpext(value, wanted))
-        return context.make_tuple(builder, result, values)
-
-    return result(addresses, tags, index, like), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def store_rounded(
-    _: Any, addresses: Any, tags: Any, index: Any, values: Any, counter: Any, counter_step: Any
-) -> Any:
-    """`store_each`, rounding stochastically by the counter `counter + index * counter_step`."""
-    scalars = [getattr(value, "dtype", value) for value in values]
-    if scalars != list(map(widened_type, tags)):
-        return None  # A formula that widened float32 to float64 then fails to compile.
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        targets, new_values = (cgutils.unpack_tuple(builder, arguments[i]) for i in (0, 3))
-        for role, (address, tag, value) in enumerate(zip(targets, tags, new_values, strict=True)):
-            if is_16_bit(tag):  # LLVM computes once what the roles' hashes have in common.
-                counters = _counters(builder, value.type, arguments[2], *arguments[4:])
-                value = narrow(builder, value, tag, noise_for(builder, counters, role))
-            _store(builder, address, arguments[2], value)
-
-    word = types.int64
-    return types.void(addresses, tags, word, values, word, word), generate
-
-
-def _counters(builder: Any, kind: Any, *words: Any) -> Any:
-    """The counter of the element at an index, or those of the vector that starts with it."""
-    index, counter, step = (builder.trunc(word, cgutils.int32_t) for word in words)
-    first = builder.add(counter, builder.mul(index, step))
-    if not isinstance(kind, ir.VectorType):
-        return first
-    lanes = shaped_like(kind, cgutils.int32_t)(list(range(kind.count)))
-    offsets = builder.mul(lanes, broadcast(builder, step, kind.count))
-    return builder.add(broadcast(builder, first, kind.count), offsets)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -180,17 +136,18 @@ def narrowed(_: Any, values: Any, like: Any) -> Any:
 @intrinsic  # type: ignore[untyped-decorator]
 def flushed(_: Any, c: Any, values: Any) -> Any:
     """A formula's results, with zero for each slot that is below the least normal number."""
-    least_normal = float(
-        np.finfo(str(getattr(values.dtype, "dtype", values.dtype))).smallest_normal
-    )
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        items = cgutils.unpack_tuple(builder, arguments[1])
-        for position in range(c.instance_class.first_slot, len(items)):
-            item = items[position]
-            size = context.get_function(abs, values.dtype(values.dtype))(builder, [item])
-            is_tiny = builder.fcmp_ordered("<", size, item.type(least_normal))
-            items[position] = builder.select(is_tiny, item.type(0), item)
+        items, first = cgutils.unpack_tuple(builder, arguments[1]), c.instance_class.first_slot
+        items[first:] = [flush(context, builder, item, values.dtype) for item in items[first:]]
         return context.make_tuple(builder, values, items)
 
     return values(c, values), generate
+
+
+def flush(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    """`kind` is the value's Numba type: a float, or a vector of them."""
+    least_normal = float(np.finfo(str(getattr(kind, "dtype", kind))).smallest_normal)
+    size = context.get_function(abs, kind(kind))(builder, [value])
+    is_tiny = builder.fcmp_ordered("<", size, value.type(least_normal))
+    return builder.select(is_tiny, value.type(0), value)

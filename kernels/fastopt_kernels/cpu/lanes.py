@@ -60,10 +60,12 @@ def _bits(builder: Any, vector: Any) -> Any:
     return builder.bitcast(vector, ir.VectorType(ir.IntType(width), LANES))
 
 
-def _call(name: str, builder: Any, *values: Any) -> Any:
+def call_llvm(name: str, builder: Any, *values: Any) -> Any:
     """One of LLVM's own functions, whose result has its arguments' type."""
     kind = values[0].type
-    suffix = f"v{LANES}{kind.element.intrinsic_name}" if hasattr(kind, "element") else str(kind)
+    suffix = (
+        f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "element") else str(kind)
+    )
     signature = ir.FunctionType(kind, [kind] * len(values))
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
     return builder.call(function, values)
@@ -77,13 +79,13 @@ def _no_sign_bit(builder: Any, vector: Any) -> Any:
     gathered = reduce(builder.or_, parts)
     signs = builder.bitcast(builder.icmp_signed("<", gathered, gathered.type(0)), ir.IntType(count))
     clear = builder.icmp_unsigned("==", signs, signs.type(0))
-    return _call("expect", builder, clear, cgutils.true_bit)
+    return call_llvm("expect", builder, clear, cgutils.true_bit)
 
 
 def _larger(builder: Any, total: Any, other: Any) -> Any:
     """As unsigned integers, sums are in order, the outgrown ones too, once -0 has become 0."""
     other = builder.fadd(other, other.type(0))
-    largest = _call("umax", builder, _bits(builder, total), _bits(builder, other))
+    largest = call_llvm("umax", builder, _bits(builder, total), _bits(builder, other))
     return builder.bitcast(largest, total.type)
 
 
@@ -116,8 +118,8 @@ _define(operator.neg, 1, ir.IRBuilder.fneg)
 _define(operator.and_, 2, ir.IRBuilder.and_)
 _define(operator.lt, 2, lambda builder, a, b: builder.fcmp_ordered("<", a, b), _MASK)
 _define(operator.gt, 2, lambda builder, a, b: builder.fcmp_ordered(">", a, b), _MASK)
-_define(abs, 1, partial(_call, "fabs"))
-_define(elementwise.sqrt, 1, partial(_call, "sqrt"))
+_define(abs, 1, partial(call_llvm, "fabs"))
+_define(elementwise.sqrt, 1, partial(call_llvm, "sqrt"))
 _define(elementwise.where, 3, ir.IRBuilder.select)
 _define(elementwise.none_negative, 1, _no_sign_bit, types.boolean)
 _define(elementwise.larger_sum, 2, _larger)

@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fastopt_kernels.cpu.lanes import call_llvm
 from fastopt_kernels.formulas import rounding
 from fastopt_kernels.formulas.rounding import HALF_WORD, WORD, is_16_bit, shaped_like
 from fastopt_kernels.formulas.storage import broadcast, flush, load_at, select_lanes, store_at
@@ -71,12 +72,24 @@ def store_step(
             if role in noises:
                 word = rounding.to_word(builder, value, tag)
                 top, bottom = _halves(builder, word, _is_paired(kind, tags))
-                value = rounding.rounded(builder, top, bottom, tag, noises[role])
-                if is_slot and tag == rounding.BFLOAT16_TAG:  # Here it takes half the instructions.
-                    value = builder.select(rounding.is_tiny(builder, top), value.type(0), value)
+                flushes = is_slot and tag == rounding.BFLOAT16_TAG
+                value = _rounded(builder, top, bottom, tag, noises[role], flushes)
             store_at(builder, addresses[role], at, value)
 
     return types.void(c, values, written, tags, types.int64, numbering), generate
+
+
+def _rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any, flushes: bool) -> Any:
+    """`rounding.rounded`, and bfloat16's `flush`, with no comparison: LLVM would repack its mask."""
+    halves = top.type
+    size = builder.and_(top, halves(0x7FFF))
+    excess = call_llvm("usub.sat", builder, bottom, noise)
+    room = call_llvm("usub.sat", builder, halves(rounding.LARGEST[tag]), size)
+    goes_out = call_llvm("umin", builder, call_llvm("umin", builder, excess, room), halves(1))
+    value = builder.add(top, goes_out)
+    if not flushes:
+        return value
+    return builder.and_(value, builder.ashr(builder.sub(halves(0x7F), size), halves(15)))
 
 
 def _is_paired(kind: Any, tags: Any) -> bool:

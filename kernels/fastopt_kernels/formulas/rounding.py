@@ -16,7 +16,7 @@ from fastopt_kernels.noise import COUNTER_STEP, MIXER, role_multiplier
 BFLOAT16_TAG, FLOAT16_TAG = types.uint16, types.int16
 HALF_WORD, WORD = ir.IntType(16), ir.IntType(32)
 
-_LARGEST = {BFLOAT16_TAG: 0x7F7F, FLOAT16_TAG: 0x7BFF}
+LARGEST = {BFLOAT16_TAG: 0x7F7F, FLOAT16_TAG: 0x7BFF}
 _SIGN, _MAGNITUDE = 0x80000000, 0x7FFFFFFF
 _BIAS_GAP = 112 << 23  # Between float32's exponent and float16's.
 
@@ -27,7 +27,7 @@ def shaped_like(model: Any, element: Any) -> Any:
 
 
 def is_16_bit(tag: Any) -> bool:
-    return tag in _LARGEST
+    return tag in LARGEST
 
 
 def widened_type(tag: Any) -> Any:
@@ -88,7 +88,7 @@ def to_word(builder: Any, value: Any, tag: Any) -> Any:
 
 
 def rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any) -> Any:
-    has_room = _below(builder, builder.and_(top, top.type(0x7FFF)), _LARGEST[tag])
+    has_room = _below(builder, builder.and_(top, top.type(0x7FFF)), LARGEST[tag])
     goes_out = builder.and_(has_room, builder.icmp_unsigned(">", bottom, noise))
     return builder.add(top, builder.zext(goes_out, top.type))
 

@@ -30,8 +30,9 @@ def test_all_sixteen_bits_are_uniform(role):
     assert_jointly_uniform(noise(1 << 20, role=role), bits=16)
 
 
-def test_roles_are_independent():
-    streams = [noise(1 << 19, role=role) for role in ROLES]
+@pytest.mark.parametrize("parity", [0, 1])
+def test_roles_are_independent(parity):
+    streams = [noise(1 << 20, role=role)[parity::2] for role in ROLES]
     assert_jointly_uniform(*streams, bits=4)
     for pair in itertools.combinations(streams, 2):
         assert_jointly_uniform(*pair, bits=8)
@@ -61,4 +62,6 @@ def test_one_element_is_independent_from_one_step_seed_or_tensor_to_the_next(var
 def test_no_two_seeds_steps_and_tensors_share_a_key():
     step_keys = [step_key(seed, step) for seed in range(8) for step in range(1, 33)]
     choices, numbers = np.mgrid[: len(step_keys), :16].reshape(2, -1).tolist()
-    assert len(set(tensor_keys(step_keys, choices, numbers).tolist())) == len(choices)
+    keys = tensor_keys(step_keys, choices, numbers).tolist()
+    assert len(set(keys)) == len(choices)
+    assert tensor_keys(step_keys, choices[-1:], numbers[-1:]) == keys[-1]

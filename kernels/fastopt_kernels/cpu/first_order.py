@@ -14,7 +14,7 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import cast_like, data_addresses, piece, tensor_at, width_of
 from fastopt_kernels.cpu.runtime import kernel
-from fastopt_kernels.cpu.storage import Numbering, load_step, store_step
+from fastopt_kernels.cpu.storage import Numbering, load_step, rounds, store_step, strided_numbering
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
 from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
@@ -63,7 +63,8 @@ def step_strided(
     key: int = 0,
 ) -> None:
     step_tiles, storage = _tiles_entry(type(coefficients), grad.dtype, *[a.dtype for a in written])
-    ids, tiling = tuple(map(id, written)), tiling_of((*written, grad), indexed=storage.rounds)
+    ids = tuple(map(id, written))
+    tiling = tiling_of((*written, grad), indexed=2 in storage.widths)
     arguments = (coefficients, split_scale(grad_scale), storage, key, id(grad), ids, tiling)
     step_tiles(arguments, thread_count(grad.size, _THREADED_FROM))
 
@@ -75,17 +76,17 @@ class _TileStorage(NamedTuple):
     grad_tag: Any  # Before that.
     widths: tuple[int, ...]  # Of the written arrays' elements.
     narrowest_tag: Any  # Of the written arrays. Those of another width have the arithmetic's dtype.
-    rounds: bool
 
 
 # Numba takes longer to find a kernel's specialisation than to step 1000 elements, so these keep it.
+# They give tags as Python's numbers, which are the quickest to pass.
 
 
 @functools.cache
 def _one_tensor_entry(formula: Any, dtype: DType, roles: int) -> tuple[Any, Tags]:
     tags = (tag_of(dtype),) * (1 + roles)
     entry = _specialised(_step_one, formula, tags, 0, (0,) * roles, 0)
-    return entry, (0.0,) * len(tags)  # Python's floats are the quickest to pass.
+    return entry, tuple(tag.item() for tag in tags)
 
 
 @functools.cache
@@ -93,7 +94,7 @@ def _table_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, Tags]
     tags, scales = tuple(map(tag_of, (grad, *written))), (tag_of(arithmetic_dtype(written[0])),) * 2
     numbers, row, table = np.empty((1, 1)), np.empty(1, np.int64), np.empty((1, 1), np.int64)
     examples = (0,) * len(written), tags, numbers, row, row, scales, table
-    return _specialised(_step_table, formula, *examples), tags
+    return _specialised(_step_table, formula, *examples), tuple(tag.item() for tag in tags)
 
 
 @functools.cache
@@ -101,7 +102,7 @@ def _tiles_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, _Tile
     arithmetic, widths = arithmetic_dtype(written[0]), tuple(dtype.itemsize for dtype in written)
     tags = tuple(map(tag_of, (grad if grad.itemsize == 2 else arithmetic, *written)))
     narrowest = tags[1 + widths.index(min(widths))]
-    storage = _TileStorage(tags, tag_of(grad), widths, narrowest, 2 in widths)
+    storage = _TileStorage(tags, tag_of(grad), widths, narrowest)
     examples = (tag_of(arithmetic),) * 2, storage, 0, 0, widths, np.empty((1, 1), np.int64)
     return _specialised(_step_tiles, formula, *examples), storage
 
@@ -130,6 +131,8 @@ def _sweep(
     width = width_of(tags[1])
     to_next_line = -(written[0] + start * width) % _CACHE_LINE // width
     aligned = start + to_next_line if stop - start >= _ALIGNED_FROM else start
+    if rounds(tags):
+        aligned = min(aligned + aligned % 2, stop)
     tail = stop - (stop - aligned) % LANES
     vector = lanes_of(scale)
     if scale == 1 and further_scale == 1:
@@ -150,9 +153,9 @@ def _sweep(
 @kernel
 def _step_one(arguments: Any, threads: int) -> None:
     c, tags, grad, written, size = arguments
-    one, unused = cast_like(1, tags[0]), Numbering(0, 0, 1)
+    one, no_key = cast_like(1, tags[0]), np.int64(0)
     addresses = data_addresses((grad,))[0], data_addresses(written)
-    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, unused))
+    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, no_key))
 
 
 @kernel
@@ -178,8 +181,8 @@ def _sweep_table(
     for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
         first, end = piece(table, tensor, start, stop)
         c = as_tuple(coefficients[choices[tensor]], rule)
-        written, numbering = as_tuple(table[2:, tensor], roles), Numbering(keys[tensor], 0, 1)
-        _sweep(c, scales, tags, table[1, tensor], written, numbering, first, end)
+        written = as_tuple(table[2:, tensor], roles)
+        _sweep(c, scales, tags, table[1, tensor], written, keys[tensor], first, end)
 
 
 @kernel
@@ -222,10 +225,10 @@ def _sweep_tiles(
             else:
                 dense = tile
             row_starts[role], row_strides[role] = dense.address, dense.row_stride
-        indices = locate(tiling, index, roles + 1, np.int64(0)) if storage.rounds else tile
+        indices = locate(tiling, index, roles + 1, np.int64(0)) if rounds(tags) else tile
         for row in range(tile.rows):
             first_index = indices.address + row * indices.row_stride
-            numbering = Numbering(key, first_index, indices.column_stride)
+            numbering = strided_numbering(tags, (key, first_index, indices.column_stride))
             starts = as_tuple(row_starts, written)
             _sweep(c, scales, tags, row_starts[roles], starts, numbering, np.int64(0), tile.columns)
             for role in range(roles + 1):

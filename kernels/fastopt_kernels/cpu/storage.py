@@ -7,7 +7,7 @@ order needs only shifts and masks, where the natural one needs shuffles across r
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -20,13 +20,26 @@ from fastopt_kernels.formulas.rounding import HALF_WORD, WORD, is_16_bit, shaped
 from fastopt_kernels.formulas.storage import broadcast, flush, load_at, select_lanes, store_at
 from fastopt_kernels.noise import COUNTER_STEP
 
+Numbering: TypeAlias = int | tuple[int, int, int]
+"""What decides the noise of element i. If its C-order index is i, the tensor's key, and vectors
+must then start at even elements. Otherwise (key, first, stride), for the index first + i · stride.
+"""
 
-class Numbering(NamedTuple):
-    """What decides the noise of element i: the tensor's key, and the index `first + i * stride`."""
 
-    key: Any
-    first: Any
-    stride: Any
+@intrinsic  # type: ignore[untyped-decorator]
+def rounds(_: Any, tags: Any) -> Any:
+    """Whether any written array is 16-bit, as a constant."""
+    return types.boolean(tags), lambda *_: ir.IntType(1)(_rounds(tags))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def strided_numbering(_: Any, tags: Any, numbering: Any) -> Any:
+    """Only the key if nothing is rounded, so that strided and dense steps share one compilation."""
+
+    def generate(_context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return arguments[1] if _rounds(tags) else builder.extract_value(arguments[1], 0)
+
+    return (numbering if _rounds(tags) else types.int64)(tags, numbering), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -63,24 +76,23 @@ def store_step(
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         results, addresses = (cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 2))
         kind, at = results[0].type, arguments[4]
-        rounded = [role for role, tag in enumerate(written_tags) if is_16_bit(tag)]
-        noises = _noises(builder, kind, at, arguments[5], rounded) if rounded else {}
         for role, (value, tag) in enumerate(zip(results, written_tags, strict=True)):
             is_slot = role >= c.instance_class.first_slot
             if is_slot and tag != rounding.BFLOAT16_TAG:
                 value = flush(context, builder, value, values.dtype)
-            if role in noises:
+            if is_16_bit(tag):
                 word = rounding.to_word(builder, value, tag)
                 top, bottom = _halves(builder, word, _is_paired(kind, tags))
                 flushes = is_slot and tag == rounding.BFLOAT16_TAG
-                value = _rounded(builder, top, bottom, tag, noises[role], flushes)
+                noise = _noise(builder, kind, at, arguments[5], role)
+                value = _rounded(builder, top, bottom, tag, noise, flushes)
             store_at(builder, addresses[role], at, value)
 
     return types.void(c, values, written, tags, types.int64, numbering), generate
 
 
 def _rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any, flushes: bool) -> Any:
-    """`rounding.rounded`, and bfloat16's `flush`, with no comparison: LLVM would repack its mask."""
+    """The end of `narrow`, and bfloat16's `flush`, with no mask, which LLVM would repack."""
     halves = top.type
     size = builder.and_(top, halves(0x7FFF))
     excess = call_llvm("usub.sat", builder, bottom, noise)
@@ -90,6 +102,10 @@ def _rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any, flushes:
     if not flushes:
         return value
     return builder.and_(value, builder.ashr(builder.sub(halves(0x7F), size), halves(15)))
+
+
+def _rounds(tags: Any) -> bool:
+    return any(map(is_16_bit, list(tags)[1:]))
 
 
 def _is_paired(kind: Any, tags: Any) -> bool:
@@ -122,28 +138,21 @@ def _halves(builder: Any, word: Any, paired: bool) -> tuple[Any, Any]:
     return interleaved(builder.lshr(even, shift), odd), interleaved(even, builder.shl(odd, shift))
 
 
-def _noises(builder: Any, kind: Any, at: Any, numbering: Any, roles: list[int]) -> dict[int, Any]:
-    """Each role's noise, for the element or the vector at a position."""
-    key, first, stride = (builder.trunc(n, WORD) for n in cgutils.unpack_tuple(builder, numbering))
+def _noise(builder: Any, kind: Any, at: Any, numbering: Any, role: int) -> Any:
+    """A role's noise, for the element or the vector at a position."""
+    is_dense, count = isinstance(numbering.type, ir.IntType), getattr(kind, "count", None)
+    numbers = (
+        [numbering, WORD(0), WORD(1)] if is_dense else cgutils.unpack_tuple(builder, numbering)
+    )
+    key, first, stride = (builder.trunc(number, WORD) for number in numbers)
     index = builder.add(first, builder.mul(builder.trunc(at, WORD), stride))
-    if not isinstance(kind, ir.VectorType):
-        return {role: rounding.noise_at(builder, key, index, role) for role in roles}
-
-    count, result = kind.count, shaped_like(kind, HALF_WORD)
-    cells = {role: cgutils.alloca_once(builder, result) for role in roles}
-    is_even = builder.not_(builder.trunc(index, ir.IntType(1)))
-    in_pairs = builder.and_(is_even, builder.icmp_signed("==", stride, WORD(1)))
-    with builder.if_else(in_pairs, likely=True) as (adjacent, scattered):
-        with adjacent:  # Each hash then serves both of its elements.
-            firsts = broadcast(builder, rounding.counter_at(builder, key, index), count // 2)
-            offsets = [pair * COUNTER_STEP % (1 << 32) for pair in range(count // 2)]
-            counters = builder.add(firsts, firsts.type(offsets))
-            for role, cell in cells.items():
-                hashes = rounding.pair_hash(builder, counters, role)
-                builder.store(builder.bitcast(hashes, result), cell)
-        with scattered:
-            keys, firsts, strides = (broadcast(builder, n, count) for n in (key, index, stride))
-            indices = builder.add(firsts, builder.mul(strides, strides.type(list(range(count)))))
-            for role, cell in cells.items():
-                builder.store(rounding.noise_at(builder, keys, indices, role), cell)
-    return {role: builder.load(cell) for role, cell in cells.items()}
+    if count is None:
+        return rounding.noise_at(builder, key, index, role)
+    if is_dense:  # Each hash then serves both of its elements.
+        firsts = broadcast(builder, rounding.counter_at(builder, key, index), count // 2)
+        offsets = firsts.type([pair * COUNTER_STEP % (1 << 32) for pair in range(count // 2)])
+        hashes = rounding.pair_hash(builder, builder.add(firsts, offsets), role)
+        return builder.bitcast(hashes, shaped_like(kind, HALF_WORD))
+    keys, firsts, strides = (broadcast(builder, number, count) for number in (key, index, stride))
+    indices = builder.add(firsts, builder.mul(strides, strides.type(list(range(count)))))
+    return rounding.noise_at(builder, keys, indices, role)

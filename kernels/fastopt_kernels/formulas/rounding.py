@@ -46,7 +46,9 @@ def narrow(builder: Any, value: Any, tag: Any, noise: Any = None) -> Any:
     top, bottom = halves(builder, to_word(builder, value, tag))
     if noise is None:
         noise = builder.sub(top.type(0x8000), builder.and_(top, top.type(1)))
-    return rounded(builder, top, bottom, tag, noise)
+    has_room = _below(builder, builder.and_(top, top.type(0x7FFF)), LARGEST[tag])
+    goes_out = builder.and_(has_room, builder.icmp_unsigned(">", bottom, noise))
+    return builder.add(top, builder.zext(goes_out, top.type))
 
 
 def into_top_half(builder: Any, stored: Any) -> Any:
@@ -85,17 +87,6 @@ def to_word(builder: Any, value: Any, tag: Any) -> Any:
     beyond = builder.select(_below(builder, size, 0x7F800001), words(0x7C000000), words(0x7E000000))
     word = builder.select(_below(builder, size, 0x47800000), word, beyond)  # 2¹⁶
     return builder.or_(word, builder.and_(bits, words(_SIGN)))
-
-
-def rounded(builder: Any, top: Any, bottom: Any, tag: Any, noise: Any) -> Any:
-    has_room = _below(builder, builder.and_(top, top.type(0x7FFF)), LARGEST[tag])
-    goes_out = builder.and_(has_room, builder.icmp_unsigned(">", bottom, noise))
-    return builder.add(top, builder.zext(goes_out, top.type))
-
-
-def is_tiny(builder: Any, top: Any) -> Any:
-    """Whether a bfloat16 is below the least normal number."""
-    return _below(builder, builder.and_(top, top.type(0x7FFF)), 0x0080)
 
 
 def noise_at(builder: Any, key: Any, index: Any, role: int) -> Any:

@@ -25,6 +25,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastopt_kernels import interface
 from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.dtypes import DType, raw
+from fastopt_kernels.generic.rounding import store
 from fastopt_kernels.interface import Backend, Family
 
 DTYPES = ("float32", "float64")
@@ -50,6 +52,12 @@ class Inputs:
 
     def normal(self, *shape: int) -> Array:
         return self.array(self.rng.standard_normal(shape))
+
+    def sixteen_bit(self, dtype: DType, *shape: int) -> Array:
+        """`positive` values, in bfloat16 or float16."""
+        host = np.empty(shape, dtype)
+        store(host, self.rng.uniform(0.5, 1.5, shape).astype("float32"))
+        return self.xp.asarray(raw(host)).view(dtype)
 
     def positive(self, *shape: int, scale: float = 1.0) -> Array:
         return self.array(self.rng.uniform(0.5 * scale, 1.5 * scale, shape))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastopt_kernels.arrays import Array, is_device_array, to_host
+from fastopt_kernels.dtypes import SIXTEEN_BIT
 from fastopt_kernels.interface import Backend
 from fastopt_kernels.selfcheck import SelfCheck
 
@@ -33,7 +34,10 @@ def _leaves(result: object) -> list[Array]:
 def _difference(found: Array, expected: Array, tolerance: float) -> str | None:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
-    if expected.dtype.kind == "f":
+    if expected.dtype in SIXTEEN_BIT:  # A difference in float32's last bit can tip a rounding.
+        apart = abs(found.view("uint16").astype(int) - expected.view("uint16"))
+        agrees = apart <= (1 if np.count_nonzero(apart) <= 1 + apart.size // 100 else 0)
+    elif expected.dtype.kind == "f":
         scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
         agrees = np.isclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
     else:

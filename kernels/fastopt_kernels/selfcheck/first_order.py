@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from fastopt_kernels.dtypes import BFLOAT16, FLOAT16
 from fastopt_kernels.formulas.first_order import FORMULAS, adam
 from fastopt_kernels.interface.first_order import Coefficients, FirstOrder
 from fastopt_kernels.selfcheck import Inputs, SelfCheck, case
@@ -45,6 +48,22 @@ def step_strided(kernels: FirstOrder, make: Inputs) -> object:
     grad = make.array(make.rng.random((600, 40)), "float64").T
     kernels.step_strided(_coefficients(adam, make), grad, [buffer[:, ::2], *slots], 0.3)
     return buffer, slots
+
+
+@case(moves="7n, of 2 bytes")
+def adam_bfloat16_many(kernels: FirstOrder, make: Inputs) -> object:
+    grads, *written = ([make.sixteen_bit(BFLOAT16, *shape) for shape in _SHAPES] for _ in range(4))
+    coefficients = [_coefficients(adam, make) for _ in range(2)]
+    kernels.step_many(coefficients, [1, 0, 0, 1], grads, written, 0.3, np.arange(4) * 1_000_003)
+    return written
+
+
+@case(moves="7n, of 2 bytes")
+def adam_float16_transposed(kernels: FirstOrder, make: Inputs) -> object:
+    dtypes = FLOAT16, FLOAT16, BFLOAT16, BFLOAT16
+    grad, *written = (make.sixteen_bit(dtype, 30, 70).T for dtype in dtypes)
+    kernels.step_strided(_coefficients(adam, make), grad, written, 0.3, 12345)
+    return written
 
 
 CASES = [case for formula in FORMULAS for case in _cases_for(formula)]

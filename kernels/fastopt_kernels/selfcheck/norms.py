@@ -1,6 +1,7 @@
 """Cases for reductions and scaling over tensors of n elements in all."""
 
 from fastopt_kernels.arrays import Array
+from fastopt_kernels.dtypes import BFLOAT16
 from fastopt_kernels.interface.norms import Norms
 from fastopt_kernels.selfcheck import Inputs, case
 
@@ -31,6 +32,14 @@ def scale_one(kernels: Norms, make: Inputs) -> object:
     tensor = make.normal(4200)
     kernels.scale([tensor], 0.3)
     return tensor
+
+
+@case(moves="3n, of 2 bytes")
+def clip_bfloat16(kernels: Norms, make: Inputs) -> object:
+    tensors = [make.sixteen_bit(BFLOAT16, size) for size in (4200, 301)]
+    norm = kernels.global_norm(tensors)
+    kernels.scale(tensors, 0.3)
+    return norm, tensors
 
 
 @case(moves="2n")

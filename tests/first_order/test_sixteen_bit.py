@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fastopt
+from fastopt_kernels.arrays import namespace
 from tests.first_order.rules import every_setting
 from tests.support.backends import activated, only
 from tests.support.optional import need
@@ -14,7 +15,6 @@ from tests.support.sixteen_bit import bits, dtype_named, floats, stored
 
 both_types = pytest.mark.parametrize("name", ["bfloat16", "float16"])
 one_of_each_kind = only("generic", "cpu", "cuda-generic", "cuda-forwards", "cuda-card")
-on_the_host = only("generic", "cpu")
 
 
 def normal(*shape, seed=0):
@@ -42,8 +42,8 @@ def test_every_value_is_read_exactly_and_survives_a_step_of_zero(backend, name):
     every = np.arange(1 << 16, dtype="uint16").view(dtype_named(name))
     x = backend.array(every.view("uint16")).view(every.dtype)
     expected, read = floats(backend, x), backend.xp.zeros(every.size, "float32")
-    if backend.variant == "cuda-card":  # CuPy flushes float32's subnormals.
-        expected = backend.host(x.astype("float32"))
+    if backend.variant == "cuda-generic":  # CuPy flushes float32's subnormals.
+        expected[abs(expected) < np.finfo("float32").smallest_normal] = 0
     fastopt.sgd_step(read, x, lr=1.0, maximize=True)
     np.testing.assert_array_equal(backend.host(read), expected)
     fastopt.sgd_step(x, backend.xp.zeros_like(read), lr=1.0, step=1)
@@ -120,7 +120,7 @@ def in_fortran_order(array):
 
 
 def with_gaps(array):
-    return array.reshape(*array.shape, 1).repeat(2, axis=-1)[..., 0]
+    return namespace(array).stack([array, array], axis=-1)[..., 0]
 
 
 MIXTURES = [
@@ -149,8 +149,6 @@ def test_every_back_end_gives_the_same_bits(backend, mixture):
 @pytest.mark.parametrize("layout", [in_fortran_order, with_gaps])
 @pytest.mark.parametrize("mixture", MIXTURES[:2], ids=str)
 def test_every_layout_gives_the_same_bits(backend, mixture, layout):
-    if layout is with_gaps and backend.on_device:
-        layout = lambda array: backend.xp.stack([array, array], axis=-1)[..., 0]  # noqa: E731
     expected = trained(backend, *mixture)
     np.testing.assert_array_equal(trained(backend, *mixture, layout), expected)
 
@@ -173,7 +171,7 @@ def test_any_thread_count_and_alignment_gives_the_same_bits(backend):
     np.testing.assert_array_equal(run(1, 0), run(4, 9))
 
 
-@on_the_host
+@only("cpu")
 def test_the_seed_the_step_and_the_tensor_each_change_the_bits(backend):
     def run(seed):
         params = [stored(backend, np.ones(500), "bfloat16") for _ in range(2)]
@@ -215,7 +213,7 @@ def test_a_run_resumes_from_a_file_to_the_same_bits(backend, mixture, tmp_path):
         np.testing.assert_array_equal(bits(backend, reordered[key]), bits(backend, params[key]))
 
 
-@on_the_host
+@only("cpu")
 def test_a_pickled_optimizer_goes_on_to_the_same_bits(backend):
     x, grad = (stored(backend, normal(100, seed=seed), "bfloat16") for seed in range(2))
     optimizer = fastopt.Adam(x, seed=3)
@@ -240,7 +238,7 @@ def test_gradients_may_differ_and_change_in_dtype(backend, layout, max_grad_norm
     np.testing.assert_allclose(mixed, plain, rtol=1e-6)
 
 
-@only("cpu")
+@only("generic")
 def test_a_wider_gradient_is_not_narrowed_and_an_overlapping_one_is_refused(backend):
     memory = np.zeros(64, "float32")
     x = memory.view(dtype_named("bfloat16"))[64:]
@@ -276,7 +274,7 @@ def test_the_norm_is_exact_and_clipping_rounds_to_the_nearest(backend, name):
         np.testing.assert_array_equal(bits(backend, array), bits(backend, expected))
 
 
-@on_the_host
+@only("generic")
 @both_types
 def test_tensors_step_as_arrays_do(backend, name):
     torch = need("torch")

@@ -163,6 +163,13 @@ def test_a_tensor_that_only_wraps_others_is_refused(backend, offset):
         patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
         with pytest.raises(TypeError, match=r"Sharded with no memory of its own.*to_local"):
             fastopt.global_norm(sharded)
+        if not offset:  # Another library may pass its capsule on, null pointer and all.
+            capsule = SimpleNamespace(
+                __dlpack_device__=lambda: (2, 0),
+                __dlpack__=lambda **_: torch._C._to_dlpack(sharded),
+            )
+            with pytest.raises(TypeError, match="with no memory of its own"):
+                fastopt.global_norm(capsule)
 
 
 @only("cuda-forwards", "cuda-card")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,7 @@ import numpy as np
 
 from fastopt._intake.call import FLOATS, Call, lies_like
 from fastopt._intake.overlap import Footprint
+from fastopt._intake.tensor_layouts import TensorLayouts
 from fastopt_kernels.arrays import Array, address, addresses_of, device_module, is_device_array
 from fastopt_kernels.dtypes import DType, arithmetic_dtype
 from fastopt_kernels.table import Column, Integers
@@ -118,6 +120,7 @@ class RepeatedInputs:
         self._fit_layouts: list[object] = [None] * len(names)
         self._dense_dtypes: list[DType | None] = [None] * len(names)  # As last read in full.
         self._cleared: dict[int, _Cleared] = {}  # The latest, by the first of their indices.
+        self._tensor_layouts: dict[int, TensorLayouts] = defaultdict(TensorLayouts)  # Likewise.
 
     def read(
         self,
@@ -163,7 +166,7 @@ class RepeatedInputs:
         last = last if last and last.indices == indices else None
         if last and last.are_the_same_cupy_arrays(values):
             return as_before(last)
-        layouts, starts = _locate(call, values)
+        layouts, starts = _locate(call, values, self._tensor_layouts[indices[0]])
         if last and starts == last.starts and layouts == last.layouts:
             return as_before(last)
         if layouts != pick(self._fit_layouts, indices) or not all(starts):
@@ -226,7 +229,9 @@ def _positions_of_each(dtypes: list[DType | None]) -> list[tuple[DType | None, l
     return list(positions.items())
 
 
-def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]:
+def _locate(
+    call: Call, values: Sequence[Any], tensor_layouts: TensorLayouts
+) -> tuple[list[object], list[int]]:
     """Each value's layout and address, or None and 0 unless all are of one familiar kind."""
     kinds = set(map(type, values))
     on_host, torch = call.device is None, sys.modules.get("torch")
@@ -239,9 +244,7 @@ def _locate(call: Call, values: Sequence[Any]) -> tuple[list[object], list[int]]
             return [(v.dtype, v.shape, v.strides) for v in values], [p.ptr for p in pointers]
     if torch and kinds == {torch.Tensor} and (on_host or call.is_led_by_tensor):
         with suppress(RuntimeError):  # A sparse tensor has no address.
-            fields = attrgetter("dtype", "shape", "is_cpu" if on_host else "device")
-            parts = [map(get, values) for get in (fields, torch.Tensor.stride, torch.Tensor.is_neg)]
             storages = map(torch.Tensor.untyped_storage, values)  # One may have been cut short.
-            parts.append(map(torch.UntypedStorage.nbytes, storages))
-            return list(zip(*parts, strict=True)), list(map(torch.Tensor.data_ptr, values))
+            layouts = tensor_layouts.of(values, list(map(torch.UntypedStorage.nbytes, storages)))
+            return layouts, list(map(torch.Tensor.data_ptr, values))
     return [None] * len(values), [0] * len(values)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastopt._intake.device_memory import has_only_cuda_interface
+from fastopt._intake.tensor_layouts import TensorLayouts
 from fastopt._intake.views import is_tensor
 from fastopt_kernels.arrays import DATA_OFFSET, NUMPY_STRUCT_IS_KNOWN, is_device_array
 
@@ -37,7 +38,7 @@ class Snapshot:
 
     Args:
         arrays: The caller's arrays.
-        slots: PyTorch tensors kept beside those. Only their address and size are watched.
+        slots: PyTorch tensors kept beside those. The size of their storage is not watched.
     """
 
     def __init__(self, arrays: Sequence[Any], slots: Sequence[Any] = ()) -> None:
@@ -64,9 +65,8 @@ class Snapshot:
             self._watch(lambda: [dict(array.__cuda_array_interface__) for array in foreign])
         if tensors := list(filter(is_tensor, arrays)):
             torch = sys.modules["torch"]
-            self._watch_each(torch.Tensor.data_ptr, [*tensors, *slots])
-            self._watch_each(torch.Tensor.numel, [*tensors, *slots])
-            self._watch_each(torch.Tensor.stride, tensors)
+            watched, layouts = [*tensors, *slots], TensorLayouts()
+            self._watch(lambda: layouts.of(watched, list(map(torch.Tensor.data_ptr, watched))))
             self._watch_each(torch.UntypedStorage.nbytes, [t.untyped_storage() for t in tensors])
 
     def holds(self, arrays: Sequence[Any]) -> bool:

@@ -20,14 +20,20 @@ class TensorLayouts:
 
     def __init__(self) -> None:
         self._layouts: list[object] = []
+        self._marks: list[int] = []
         self._are_alike: Callable[..., bool] | None = None
 
-    def of(self, tensors: Sequence[Any]) -> list[object]:
-        """One comparable value for each. The list must not be changed."""
-        are_alike = self._are_alike if len(tensors) == len(self._layouts) else None
-        if not (are_alike and are_alike(*tensors)):
-            self._layouts = [(_FIELDS(t), t.stride(), t.is_neg()) for t in tensors]
-            self._are_alike = _guard(tensors) if guards_work() else None
+    def of(self, tensors: Sequence[Any], marks: list[int]) -> list[object]:
+        """A comparable value for each tensor, in a list that must not be changed.
+
+        Args:
+            marks: One more number for each, such as its address, which becomes part of the value.
+        """
+        if not (marks == self._marks and self._are_alike and self._are_alike(*tensors)):
+            each = zip(tensors, marks, strict=True)
+            layouts: list[object] = [(_FIELDS(t), t.stride(), t.is_neg(), m) for t, m in each]
+            are_alike = _guard(tensors) if guards_work() else None
+            self._layouts, self._marks, self._are_alike = layouts, marks, are_alike
         return self._layouts
 
 

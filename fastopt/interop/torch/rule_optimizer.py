@@ -21,7 +21,6 @@ from fastopt.interop.torch.step_counts import as_number
 # PyTorch's choices of an implementation. There is only one here, and it has neither ability.
 _UNSUPPORTED = {"capturable": False, "differentiable": False}
 IMPLEMENTATION = {"foreach": None, "fused": None, **_UNSUPPORTED}
-_CONSTANTS = frozenset({float, int, bool, str})
 
 
 class GroupSettings(NamedTuple):
@@ -73,7 +72,11 @@ class RuleOptimizer(FusedOptimizer):
         for key in _UNSUPPORTED:
             if group.get(key):
                 raise ValueError(f"{key}=True is not supported; use torch.optim for that")
-        rule = self._rule_type.of(*[_plain(key, group[key]) for key in self._rule_type.SETTINGS])
+        keys = self._rule_type.SETTINGS
+        try:
+            rule = self._rule_type.of(*map(group.__getitem__, keys))
+        except TypeError:  # The rule takes no tensor that has dimensions, even of one element.
+            rule = self._rule_type.of(*[_plain(key, group[key]) for key in keys])
         lr = _checks.number("lr", _plain("lr", group["lr"]), at_least=0)
         return GroupSettings(lr, rule, group)
 
@@ -161,10 +164,10 @@ def _storage(group: Mapping[str, Any]) -> Storage:
 
 def _plain(name: str, setting: Any) -> Any:
     """A setting with each tensor in it read as a number."""
-    if type(setting) in _CONSTANTS:
+    if type(setting) is float:
         return setting
     if isinstance(setting, (tuple, list)):
-        return tuple([_plain(name, part) for part in setting])
+        return tuple(_plain(name, part) for part in setting)
     if isinstance(setting, torch.Tensor) and setting.numel() != 1:
         raise ValueError(f"Tensor {name} must be 1-element; got shape {tuple(setting.shape)}")
     return as_number(setting)

@@ -148,6 +148,15 @@ def test_a_count_of_any_kind_is_taken_up(count):
     assert params[1].item() == pytest.approx(-1 - 0.5**0.5 / 5)
 
 
+def test_a_count_that_moves_in_memory_is_followed():
+    optimizer = ours.Adam([param := with_gradient([0.0])])
+    optimizer.step()
+    count = optimizer.state[param]["step"]
+    count.data = count.data + 5
+    optimizer.step()
+    assert count.item() == 7
+
+
 def test_a_count_goes_on_where_float32_would_stick():
     optimizer = ours.Adam([param := with_gradient([0.0])])
     optimizer.step()

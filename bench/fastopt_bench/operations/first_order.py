@@ -184,12 +184,13 @@ def clipped_adamw(n: int, device: str = "cpu") -> Contest:
 
 _SPACINGS: dict[str, Callable[..., Any]] = {"geometric": np.geomspace, "even": np.linspace}
 _TENSORS = Size(200, tiny=2)
-_OVER_MANY = (Speedup(1.8, over="torch"), Speedup(1.3, over="torch", of=THROUGH_TORCH))
+_OVER_MANY = Speedup(1.8, over="torch")
+_through_torch = partial(Speedup, over="torch", of=THROUGH_TORCH)
 
 
 @operation(
-    Case(*_OVER_MANY, tensors=_TENSORS, spacing="geometric"),
-    Case(*_OVER_MANY, tensors=_TENSORS, spacing="even"),
+    Case(_OVER_MANY, _through_torch(1.5), tensors=_TENSORS, spacing="geometric"),
+    Case(_OVER_MANY, _through_torch(1.3), tensors=_TENSORS, spacing="even"),
     # XLA takes a quarter of a minute to compile a step of this many shapes.
     Case(tensors=_TENSORS, spacing="geometric", optax=True, long=True),
     Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),

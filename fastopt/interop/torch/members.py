@@ -16,6 +16,7 @@ from fastopt.interop.torch.step_counts import StepCounts, new_count
 Group = dict[str, Any]
 State = dict[str, Any]
 States = dict[torch.Tensor, State]
+_PARAMS, _STEP = itemgetter("params"), itemgetter("step")
 
 
 class Member(NamedTuple):
@@ -58,10 +59,12 @@ class Members:
         if any(map(is_distributed, self.params)):
             self.shards = Shards(self.params, [member.label for member in members])
 
-        self._holders = self._holders_among([member.state for member in members])
+        self._follow([member.state for member in members])
         self.tensors = Tensors(list(map(self._entry, members)), self._written()[len(members) :])
         # A rule that saves no count gets one that nobody else sees.
-        self.counts = StepCounts([m.state.get("step", new_count(m.label)) for m in members])
+        self.counts = StepCounts(
+            [m.state["step"] if "step" in m.state else new_count(m.label) for m in members]
+        )
         self.is_adopted = False
 
     def adopt(self, groups: list[Group], states: States) -> None:
@@ -69,38 +72,43 @@ class Members:
         for member in self._members:
             if member.new_keys:
                 states[member.param].update(member.state)
-        self._holders = self._holders_among([states.get(param, {}) for param in self.params])
-        self._containers = _containers(groups, states)
+        self._follow([states.get(param, {}) for param in self.params])
+        self._objects = self._objects_in(groups, states)
         self.is_new, self.is_adopted = [False] * len(self.params), True
 
     def hold(self, groups: list[Group], slots: list[Sequence[Slot]], states: States) -> bool:
         """Whether the optimizer still has the same tensors, in the same places in memory."""
-        containers = _containers(groups, states)
         try:
+            objects = self._objects_in(groups, states)
             return (
                 slots == self._slots
                 and [len(group["params"]) for group in groups] == self._group_sizes
-                and len(containers) == len(self._containers)
-                and all(map(is_, containers, self._containers))
+                and len(objects) == len(self._objects)
+                and all(map(is_, objects, self._objects))
+                and self.counts.are_in_place()
                 and self.tensors.snapshot.holds(self._written())
             )
-        except (KeyError, TypeError):  # An entry was deleted, or is no longer a tensor.
+        except KeyError:  # An entry was deleted.
             return False
 
-    def _holders_among(self, states: list[State]) -> list[tuple[Any, list[State]]]:
-        """For each key that a step writes, a getter and the states that have it."""
-        holders: dict[str, list[State]] = {}
+    def _follow(self, states: list[State]) -> None:
+        """Note which of the members' states have a count, and which have each slot."""
+        self._counted = [state for state in states if "step" in state]
+        self._holders: dict[str, list[State]] = {}
         for state, group_index in zip(states, self.group_indices, strict=True):
-            for key in ("step", *(slot.key for slot in self._slots[group_index])):
-                if key in state:
-                    holders.setdefault(key, []).append(state)
-        return [(itemgetter(key), them) for key, them in holders.items()]
+            for slot in self._slots[group_index]:
+                self._holders.setdefault(slot.key, []).append(state)
+
+    def _objects_in(self, groups: list[Group], states: States) -> list[object]:
+        """Comparing these by identity is far quicker than looking up each parameter's state."""
+        params = chain.from_iterable(map(_PARAMS, groups))
+        return [*params, *states, *states.values(), *map(_STEP, self._counted)]
 
     def _written(self) -> list[torch.Tensor]:
-        """The parameters, and then the tensors in their states."""
+        """The parameters, and then the slots."""
         written = list(self.params)
-        for getter, states in self._holders:
-            written += map(getter, states)
+        for key, states in self._holders.items():
+            written += map(itemgetter(key), states)
         return local_parts(written) if self.shards else written
 
     def _entry(self, member: Member) -> Entry:
@@ -118,8 +126,3 @@ def labels_of(groups: Sequence[Mapping[str, Any]]) -> list[list[str]]:
         else [f"parameter {position} of group {index}" for position in range(len(group["params"]))]
         for index, group in enumerate(groups)
     ]
-
-
-def _containers(groups: list[Group], states: States) -> list[object]:
-    """Comparing these by identity is far quicker than looking up each parameter's state."""
-    return [*chain.from_iterable(map(itemgetter("params"), groups)), *states, *states.values()]

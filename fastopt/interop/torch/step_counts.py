@@ -29,7 +29,7 @@ def as_number(value: object) -> object:
 
 
 class StepCounts:
-    """Reads and advances many counts at once, for as long as none of them moves in memory.
+    """Reads and advances many counts at once, for as long as they `are_in_place`.
 
     One PyTorch operation on each would cost more than the step of a small tensor. So an array is
     laid over the memory from the first count to the last, and only their places in it are touched.
@@ -37,14 +37,18 @@ class StepCounts:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
+        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
         self._memory: Array | None = None
         kinds = {(tensor.dtype, tensor.is_cpu) for tensor in tensors}
         if kinds in ({(torch.float32, True)}, {(torch.float64, True)}):
-            addresses = np.array([tensor.data_ptr() for tensor in tensors])
+            addresses = np.array(self._addresses)
             first = on_host("step", tensors[addresses.argmin()]).reshape(1)
             self._places, misaligned = np.divmod(addresses - addresses.min(), first.itemsize)
             if not misaligned.any():
                 self._memory = as_strided(first, (self._places.max() + 1,), (first.itemsize,))
+
+    def are_in_place(self) -> bool:
+        return list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
 
     def read(self) -> list[float]:
         if self._memory is None:

@@ -68,7 +68,7 @@ class LayerState(OwnsBuffers):
                 return _padded(factor.state(), factor.memory)
             return factor.state()
 
-        input_factor = of(self.H_a) if self.counts.steps or fixed_shapes else None
+        input_factor: Any = of(self.H_a) if self.counts.steps or fixed_shapes else None
         if not self.counts.steps and is_array(input_factor):
             input_factor[...] = 0  # It is never read, and may hold what a refused step left.
         return {

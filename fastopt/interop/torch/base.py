@@ -62,7 +62,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state in PyTorch's format. As there, it refers to the live tensors."""
-        with self._lock, self.register_state_dict_post_hook(type(self)._finish_saved, prepend=True):
+
+        def finish(_: object, saved: dict[str, Any]) -> None:
+            self._finish_saved(saved)
+
+        with self._lock, self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

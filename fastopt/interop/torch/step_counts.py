@@ -42,7 +42,7 @@ class StepCounts:
         kinds = {(tensor.dtype, tensor.is_cpu) for tensor in tensors}
         if kinds in ({(torch.float32, True)}, {(torch.float64, True)}):
             addresses = np.array(self._addresses)
-            first = on_host("step", tensors[addresses.argmin()]).reshape(1)
+            first = on_host("step", tensors[int(addresses.argmin())]).reshape(1)
             self._places, misaligned = np.divmod(addresses - addresses.min(), first.itemsize)
             if not misaligned.any():
                 self._memory = as_strided(first, (self._places.max() + 1,), (first.itemsize,))

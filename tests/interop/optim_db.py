@@ -298,5 +298,5 @@ def main(quick):
 
 if __name__ == "__main__":
     is_quick = "--quick" in sys.argv
-    with fastopt.use_backend("generic" if is_quick else "cpu"):
+    with fastopt.use_backend("generic" if is_quick else "auto"):
         main(is_quick)

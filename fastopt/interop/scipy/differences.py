@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastopt import _checks
 from fastopt._minimize.box import Box
 from fastopt._minimize.objective import real_number
 from fastopt_kernels.arrays import Array, ieee_silently
@@ -37,6 +38,7 @@ class FiniteDifferences:
         relative_step: Array | None,
         mapper: Callable[..., Iterable[Any]],
     ) -> None:
+        _checks.function("fun", fun)
         self._value_at = functools.partial(_value, fun, args)  # A process pool can pickle this.
         self._box, self._mapper = box, mapper
         self._absolute_step, self._relative_step = absolute_step, relative_step
@@ -88,8 +90,8 @@ class FiniteDifferences:
             point[index] = probe[index]
             return point
 
-        indices = np.flatnonzero(self.is_movable)
-        self.nfev += indices.size
+        indices = np.flatnonzero(self.is_movable).tolist()
+        self.nfev += len(indices)
         values = np.zeros(x.size)
         values[indices] = list(self._mapper(self._value_at, map(moved, indices)))
         return values

@@ -96,7 +96,7 @@ def _solve(
     monitor = Monitor(x0.clip(*box), box, given)
     keywords["callback"] = monitor if monitor.is_needed else None
     jac, disp, workers = given.pop("jac", None), given.pop("disp", False), given.pop("workers", 1)
-    steps = [_step(name, given.pop(name, None), x0) for name in _STEPS]
+    absolute, relative = (_step(name, given.pop(name, None), x0) for name in _STEPS)
     if given:
         message = f"fastopt's {method} does not use {', '.join(given)}"
         warnings.warn(message, OptimizeWarning, stacklevel=4)
@@ -107,7 +107,7 @@ def _solve(
         nfev, njev, gradient = result.nfev, counted.calls if counted else result.nfev, result.jac
     else:
         with _mapper(workers) as mapper:
-            estimate = FiniteDifferences(_checks.function("fun", fun), args, box, *steps, mapper)
+            estimate = FiniteDifferences(fun, args, box, absolute, relative, mapper)
             result = _minimize_by_differences(estimate, x0, keywords)
         nfev, njev = estimate.nfev, estimate.njev
         gradient = np.where(estimate.is_movable, result.jac, np.nan)

@@ -206,7 +206,7 @@ def minimize(
             objective.nfev = saved.count("nfev")
 
         def current() -> MinimizeState:
-            x, gradient = packing.unpack(descent.x.copy()), packing.unpack(descent.gradient.copy())
+            x, gradient = map(objective.as_given, (descent.x.copy(), descent.gradient.copy()))
             return MinimizeState(descent.nit, x, descent.value, gradient, objective.nfev)
 
         def after_iteration() -> None:

@@ -1,6 +1,7 @@
 """The caller's objective as `minimize` sees it: checked, counted, and on flat vectors."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Objective:
 
     Attributes:
         budget: How many calls of `fun` are allowed, if there is a limit.
+        as_given: Gives a flat vector as an array or tree like `x0`, without a copy.
     """
 
     def __init__(
@@ -44,9 +46,10 @@ class Objective:
         if not isinstance(args, tuple):
             raise TypeError(f"args must be a tuple, got {type(args).__name__}")
         self._args = args
-        self._packing, self._as_given_kind = packing, packing.call().result
+        self._packing = packing
         # One array needs no packing, which costs as much as a small problem's iteration.
         self._shape = packing.shapes[0] if packing.tree.root is None else None
+        self.as_given = packing.unpack if self._shape is None else _shaper(packing)
         self.budget: int | None = None
         self.nfev = 0
 
@@ -59,13 +62,13 @@ class Objective:
             raise OutOfEvaluations(f"reached maxfun = {self.budget} evaluations")
         self.nfev += 1
         if self._jac is None:
-            value, gradient = _pair(self._fun(self._as_given(point), *self._args))
+            value, gradient = _pair(self._fun(self.as_given(point), *self._args))
             value = real_number(value)
         else:
-            value = real_number(self._fun(self._as_given(point.copy()), *self._args))
+            value = real_number(self._fun(self.as_given(point.copy()), *self._args))
             # Outside the domain, `jac` might well raise.
             finite = math.isfinite(value)
-            gradient = self._jac(self._as_given(point), *self._args) if finite else None
+            gradient = self._jac(self.as_given(point), *self._args) if finite else None
         if gradient is None and not math.isfinite(value):
             return value, namespace(point).full(point.size, math.nan, dtype=point.dtype)
         if self._shape is None:
@@ -75,10 +78,12 @@ class Objective:
             gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=self._shape)
         return value, gradient.ravel()
 
-    def _as_given(self, point: Array) -> Any:
-        if self._shape is None:
-            return self._packing.unpack(point)
-        return self._as_given_kind(point.reshape(self._shape))
+
+def _shaper(packing: Packing) -> Callable[[Array], Any]:
+    call, (shape,) = packing.call(), packing.shapes
+    if call.is_led_by_tensor:
+        return lambda flat: call.result(flat.reshape(shape))
+    return operator.methodcaller("reshape", shape)
 
 
 def _pair(returned: Any) -> tuple[Any, Any]:

@@ -46,6 +46,7 @@ class SearchLine:
         self._projected = gradient if box is None else self._xp.empty_like(x)
         self.last, self.gradient_size = TrialStep(0.0, math.nan, math.nan), math.nan
         self.noise, self.fell_short, self.bend = 0.0, False, math.inf
+        self._least_noise = LEAST_NOISE[x.dtype]
         self._trials: list[TrialStep] = []
         self._direction: Array = None
         self._trial_gradient: Array = None  # The objective's own array, good until its next call.
@@ -81,7 +82,7 @@ class SearchLine:
         if ascent <= 0:  # Rounding has cost H its definiteness.
             return Failure.NO_DECREASE
         start = TrialStep(0.0, value, -ascent)
-        noise = max(noise, LEAST_NOISE[self._x.dtype] * abs(value))
+        noise = max(noise, self._least_noise * abs(value))
         for _ in range(3):
             self._trials = []
             found = self._find(start, step, noise)
@@ -132,16 +133,19 @@ class SearchLine:
             return TrialStep(step, math.nan, math.nan)
         self._placed = None
         value, self._trial_gradient = self.objective(self._point)
-        self.last = self._measure(step, value, self._trial_gradient)
+        if self._box is None:
+            ascent, self.gradient_size = self._kernels.measure_gradient(
+                self._trial_gradient, self._direction
+            )
+            self.last = TrialStep(step, value, -ascent)
+        else:
+            self.last = self._measure_in(self._box, step, value)
         self._trials.append(self.last)
         return self.last
 
-    def _measure(self, step: float, value: float, gradient: Array) -> TrialStep:
-        if self._box is None:
-            ascent, self.gradient_size = self._kernels.measure_gradient(gradient, self._direction)
-            return TrialStep(step, value, -ascent)
+    def _measure_in(self, box: Box, step: float, value: float) -> TrialStep:
         ascent, change, self.gradient_size = self._box_kernels.measure_projected(
-            self._x, self._direction, step, *self._box, gradient
+            self._x, self._direction, step, *box, self._trial_gradient
         )
         chord = Chord(self._foreseen, change) if step >= self.bend else None
         return TrialStep(step, value, -ascent if math.isfinite(change) else math.nan, chord)

@@ -8,7 +8,7 @@ from fastopt._minimize.box import Box
 from fastopt._minimize.line_search import Chord, Failure, TrialStep, Wolfe, strong_wolfe
 from fastopt._minimize.noise import LEAST_NOISE, observed_noise
 from fastopt_kernels.arrays import Array, is_device_array, namespace
-from fastopt_kernels.interface.box import BOX
+from fastopt_kernels.interface.box import BOX, ClippedPath
 from fastopt_kernels.interface.line import LINE
 
 # Just over 1, so that rounding cannot leave a variable short of the bound that it is to meet.
@@ -60,7 +60,8 @@ class SearchLine:
         x = self._x
         if self._box is None:
             return self._kernels.measure_gradient(gradient, x)[1]
-        _, change, size = self._box_kernels.measure_projected(x, x, 0.0, *self._box, gradient)
+        at_x = ClippedPath(x, x, 0.0, *self._box)
+        _, change, size = self._box_kernels.measure_projected(at_x, gradient)
         return size if math.isfinite(change) else math.nan
 
     def length_of(self, direction: Array) -> float:
@@ -101,8 +102,9 @@ class SearchLine:
         if self._box is None:
             self._kernels.take_step(x, s, step, self._gradient, self._trial_gradient, y)
         else:
+            path = ClippedPath(x, s, step, *self._box)
             self._box_kernels.take_clipped_step(
-                x, s, step, *self._box, self._gradient, self._trial_gradient, y, self._projected
+                path, self._gradient, self._trial_gradient, y, self._projected
             )
         return s, y, self._projected
 
@@ -118,8 +120,9 @@ class SearchLine:
                 self._x, self._direction, step, self._gradient, self._point
             )
         else:
+            path = ClippedPath(self._x, self._direction, step, *self._box)
             ascent, self._foreseen, rate = self._box_kernels.clipped_point(
-                self._x, self._direction, step, *self._box, self._gradient, self._point
+                path, self._gradient, self._point
             )
             self._overflowed = not math.isfinite(self._foreseen)
             self.bend = _REACH / rate if rate else math.inf
@@ -145,7 +148,7 @@ class SearchLine:
 
     def _measure_in(self, box: Box, step: float, value: float) -> TrialStep:
         ascent, change, self.gradient_size = self._box_kernels.measure_projected(
-            self._x, self._direction, step, *box, self._trial_gradient
+            ClippedPath(self._x, self._direction, step, *box), self._trial_gradient
         )
         chord = Chord(self._foreseen, change) if step >= self.bend else None
         return TrialStep(step, value, -ascent if math.isfinite(change) else math.nan, chord)

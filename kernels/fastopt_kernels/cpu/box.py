@@ -11,38 +11,27 @@ from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.sums import dot, total
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.formulas.box import clipped, is_held
+from fastopt_kernels.interface.box import ClippedPath
 
 register_jitable(clipped)
 register_jitable(is_held)
 
 
-def clipped_point(
-    x: Array, direction: Array, step: float, lower: Array, upper: Array, gradient: Array, out: Array
-) -> tuple[float, float, float]:
-    threads = thread_count(x.size, THREADED_FROM)
-    return _clipped_point((x, direction, step, lower, upper, gradient, out), threads)  # type: ignore[no-any-return]
+def clipped_point(path: ClippedPath, gradient: Array, out: Array) -> tuple[float, float, float]:
+    threads = thread_count(path.x.size, THREADED_FROM)
+    return _clipped_point((*path, gradient, out), threads)  # type: ignore[no-any-return]
 
 
-def measure_projected(
-    x: Array, direction: Array, step: float, lower: Array, upper: Array, new: Array
-) -> tuple[float, float, float]:
-    threads = thread_count(x.size, THREADED_FROM)
-    return _measure_projected((x, direction, step, lower, upper, new), threads)  # type: ignore[no-any-return]
+def measure_projected(path: ClippedPath, new: Array) -> tuple[float, float, float]:
+    threads = thread_count(path.x.size, THREADED_FROM)
+    return _measure_projected((*path, new), threads)  # type: ignore[no-any-return]
 
 
 def take_clipped_step(
-    x: Array,
-    direction: Array,
-    step: float,
-    lower: Array,
-    upper: Array,
-    gradient: Array,
-    new: Array,
-    y: Array,
-    projected: Array,
+    path: ClippedPath, gradient: Array, new: Array, y: Array, projected: Array
 ) -> None:
-    arguments = (x, direction, step, lower, upper, gradient, new, y, projected)
-    _take_clipped_step(arguments, thread_count(x.size, THREADED_FROM))
+    arguments = (*path, gradient, new, y, projected)
+    _take_clipped_step(arguments, thread_count(path.x.size, THREADED_FROM))
 
 
 @kernel

@@ -26,41 +26,30 @@ from fastopt_kernels.cuda.runtime import (
     thread_index,
 )
 from fastopt_kernels.formulas import box as formulas
+from fastopt_kernels.interface.box import ClippedPath
 
 _clipped = device_function(formulas.clipped)
 _is_held = device_function(formulas.is_held)
 
 
-def clipped_point(
-    x: Array, direction: Array, step: float, lower: Array, upper: Array, gradient: Array, out: Array
-) -> tuple[float, float, float]:
-    return _reduce(_place, x, direction, step, lower, upper, gradient, out)
+def clipped_point(path: ClippedPath, gradient: Array, out: Array) -> tuple[float, float, float]:
+    return _reduce(_place, path, gradient, out)
 
 
-def measure_projected(
-    x: Array, direction: Array, step: float, lower: Array, upper: Array, new: Array
-) -> tuple[float, float, float]:
-    return _reduce(_measure, x, direction, step, lower, upper, new)
+def measure_projected(path: ClippedPath, new: Array) -> tuple[float, float, float]:
+    return _reduce(_measure, path, new)
 
 
 def take_clipped_step(
-    x: Array,
-    direction: Array,
-    step: float,
-    lower: Array,
-    upper: Array,
-    gradient: Array,
-    new: Array,
-    y: Array,
-    projected: Array,
+    path: ClippedPath, gradient: Array, new: Array, y: Array, projected: Array
 ) -> None:
-    launch(_move, blocks_for(x.size), x, direction, step, lower, upper, gradient, new, y, projected)
+    launch(_move, blocks_for(path.x.size), *path, gradient, new, y, projected)
 
 
-def _reduce(function: Kernel, x: Array, *arguments: object) -> tuple[float, float, float]:
+def _reduce(function: Kernel, path: ClippedPath, *vectors: Array) -> tuple[float, float, float]:
     """Launch a kernel that ends in `_keep`, and wait for its two sums and its maximum."""
-    partials, summary = new_partials(x.size, 3), device_module().empty(3, np.float64)
-    launch(function, partials.shape[-1], x, *arguments, partials)
+    partials, summary = new_partials(path.x.size, 3), device_module().empty(3, np.float64)
+    launch(function, partials.shape[-1], *path, *vectors, partials)
     launch(_summarise, 1, partials, summary)
     first, second, largest = summary.get().tolist()
     return first, second, largest

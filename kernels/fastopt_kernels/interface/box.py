@@ -1,13 +1,23 @@
-"""The vector work of a line search in a box, along the path clip(x - step · direction)."""
+"""The vector work of a line search in a box."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface import Family
 
 
+class ClippedPath(NamedTuple):
+    """The point clip(x - step · direction, lower, upper). x is within those bounds."""
+
+    x: Array
+    direction: Array
+    step: float
+    lower: Array
+    upper: Array
+
+
 class BoxLine(Protocol):
-    """All arrays are contiguous vectors of one dtype and one length n >= 1, and x is in the box.
+    """All arrays are contiguous vectors of one dtype and one length n >= 1.
 
     A variable is *held* by a vector if it lies on a bound, and going against that vector would not
     take it inside. The *projected gradient* is the gradient, with zeros where it holds a variable.
@@ -15,14 +25,7 @@ class BoxLine(Protocol):
     """
 
     def clipped_point(
-        self,
-        x: Array,
-        direction: Array,
-        step: float,
-        lower: Array,
-        upper: Array,
-        gradient: Array,
-        out: Array,
+        self, path: ClippedPath, gradient: Array, out: Array
     ) -> tuple[float, float, float]:
         """Zero `direction` where it or the gradient holds x, and write the path's point to `out`.
 
@@ -31,9 +34,7 @@ class BoxLine(Protocol):
             reciprocal of the step at which the first variable meets a bound, or 0 if none does.
         """
 
-    def measure_projected(
-        self, x: Array, direction: Array, step: float, lower: Array, upper: Array, new: Array
-    ) -> tuple[float, float, float]:
+    def measure_projected(self, path: ClippedPath, new: Array) -> tuple[float, float, float]:
         """Measure the `new` gradient, which is that at the path's point.
 
         Returns:
@@ -42,16 +43,7 @@ class BoxLine(Protocol):
         """
 
     def take_clipped_step(
-        self,
-        x: Array,
-        direction: Array,
-        step: float,
-        lower: Array,
-        upper: Array,
-        gradient: Array,
-        new: Array,
-        y: Array,
-        projected: Array,
+        self, path: ClippedPath, gradient: Array, new: Array, y: Array, projected: Array
     ) -> None:
         """Move `x` to the very bits of the path's point, and copy `new` to `gradient`.
 

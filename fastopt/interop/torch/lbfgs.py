@@ -120,7 +120,7 @@ class LBFGS(torch.optim.Optimizer):
                     with suppress(TooFlat):
                         run.iterate(start)
                 finally:
-                    with uninterrupted():
+                    with uninterrupted(), torch.no_grad():  # Ctrl-C can leave autograd on.
                         flat.assign(start if run.point is None else run.point)
                         if run.point is not None:
                             evaluations = state.get("func_evals", 0) + run.evaluations

@@ -4,7 +4,6 @@
     python examples/interval_coverage.py paths [--steps N --lr RATE]
     python examples/interval_coverage.py bias    # needs scikit-learn
     python examples/interval_coverage.py sizes
-    python examples/interval_coverage.py bands
 
 docs/study-methods.md has the results.
 """
@@ -205,28 +204,10 @@ def of_sizes(args):
                 print_cells(noise.__name__, f"{size:,}", str(n), f"{bias:.0%}", *cells)
 
 
-def of_bands(args):
-    """The default study's curves, with the mean of all the replicates as the truth."""
-    coal = studies.ChangePoint(studies.coal_disasters())
-    options = {"lr": 0.02, "maximize": True, "n_variance_samples": 256, "record_every": 20}
-    options |= {"batched": True, "progress": False}
-    results = [
-        studies.compare(coal.batched_estimators, coal.x0, args.steps, seed=seed, **options)
-        for seed in range(args.repeats)
-    ]
-    print_header("estimator", "curve", "points held", "widest band")
-    for name in results[0]:
-        for quantity in QUANTITIES[:2]:
-            curves = np.array([result[name].curves[quantity][1:] for result in results])
-            value, low, high = curves.swapaxes(0, 1)
-            held = (low <= value.mean(axis=0)) & (value.mean(axis=0) <= high)
-            print_cells(name, quantity, f"{held.mean():.0%}", f"{(high / low).max():.0f}-fold")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     kinds = {"points": at_points, "paths": along_paths, "bias": on_awkward_estimators}
-    kinds |= {"sizes": of_sizes, "bands": of_bands}
+    kinds |= {"sizes": of_sizes}
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--repeats", type=int, default=400)
     parser.add_argument("--text-messages", metavar="CSV", help="74 rows of day,count")

@@ -259,16 +259,3 @@ def test_every_batched_call_has_the_same_rows(n_samples, batch_size, rows, calls
     assert_allclose(study["g"].mean_variance.value, np.ravel(drawn)[:n_samples].var(ddof=1))
     means = np.mean(drawn[: n_samples // rows], axis=1)
     assert_allclose(study["g"].step_variance.value, means.var(ddof=1))
-
-
-@pytest.mark.parametrize("reference", [np.ones_like, "a"])
-def test_a_large_study_holds_under_100_bytes_for_each_parameter_and_estimator(reference):
-    def grad(x, rng):
-        return rng.random(x.size, dtype="float32")
-
-    def study(x):
-        studies.measure({"a": grad, "b": grad}, x, n_samples=16, reference=reference, seed=0)
-
-    x = np.zeros(1_000_000, "float32")
-    study(x[:10])
-    assert peak_bytes(lambda: study(x)) < 2 * 100 * x.size

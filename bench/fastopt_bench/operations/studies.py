@@ -70,10 +70,19 @@ def study_command(steps: int) -> Contest:
         long=True,
         n=Size(1_000_000),
         samples=Size(64, tiny=8, power=0),
-    )
+        reference="exact",
+    ),
+    Case(
+        AtMost("bytes_per_parameter", 100),
+        once=True,
+        long=True,
+        n=Size(1_000_000),
+        samples=Size(16, tiny=8, power=0),
+        reference="estimator",
+    ),
 )
-def large_study(n: int, samples: int, dtype: str = "float32") -> Contest:
-    """`measure` of two normal estimators of n parameters, against an exact reference.
+def large_study(n: int, samples: int, reference: str, dtype: str = "float32") -> Contest:
+    """`measure` of two normal estimators of n parameters, with a reference.
 
     The bookkeeping is all the time outside the estimators, as a share of that inside them. The
     bytes are the peak, with the result, for each parameter and estimator.
@@ -88,7 +97,8 @@ def large_study(n: int, samples: int, dtype: str = "float32") -> Contest:
 
     def study(samples: int) -> None:
         with warnings.catch_warnings(action="ignore", category=studies.ReliabilityWarning):
-            options: dict[str, Any] = {"reference": np.copy, "seed": 0, "progress": False}
+            options: dict[str, Any] = {"seed": 0, "progress": False}
+            options["reference"] = np.copy if reference == "exact" else "a"
             studies.measure({"a": normal, "b": normal}, x, n_samples=samples, **options)
 
     def ours() -> Trial:

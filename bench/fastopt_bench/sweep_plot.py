@@ -29,7 +29,7 @@ def draw_sweeps(cases: Sequence[CaseResult]) -> Figure:
 
 def _draw_panel(axes: Any, cases: Sequence[CaseResult]) -> None:
     counts_bytes = all(case.bytes_moved for case in cases)
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         cases[0].subject: {"color": "black", "linewidth": 2.2, "zorder": 3},
         LIMIT: {"color": "#8a949e", "linestyle": "--", "marker": ""},
     }

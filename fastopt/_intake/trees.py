@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastopt._intake.views import is_array
 
 _DEEPEST = 64
@@ -159,6 +161,6 @@ def _holds_only_scalars(values: list[Any] | tuple[Any, ...], depth: int = 0) -> 
         if issubclass(kind, (list, tuple)):
             if not all(_holds_only_scalars(v, depth + 1) for v in values if type(v) is kind):
                 return False
-        elif entry is None or is_array(entry) or _is_mapping(entry) or getattr(entry, "ndim", 0):
+        elif entry is None or is_array(entry) or _is_mapping(entry) or np.ndim(entry) > 0:
             return False
     return True

@@ -67,6 +67,15 @@ def test_sparse_factors(kind, monkeypatch):
         assert_optimal(solve(given, b, blocks.at(1), intercept=True), A, b, blocks, intercept=True)
 
 
+@pytest.mark.parametrize("kind", ["l1", "chain"])
+def test_uncentred_columns_with_no_intercept_and_no_dense_factor(kind, monkeypatch):
+    monkeypatch.setattr(primal_dual.newton.preconditioners, "_LARGEST_DENSE", 0)
+    rng = np.random.default_rng(0)
+    A, b = FLAWS["uncentred"](rng.standard_normal((900, 300)), rng), rng.standard_normal(900)
+    blocks = random_blocks(kind, 300, rng)
+    assert_optimal(solve(A, b, blocks.at(0.3), maxiter=100), A, b, blocks)
+
+
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("name", ["diabetes", "wine", "breast_cancer"])
 def test_raw_data_sets_match_scikit_learn(name, intercept):
@@ -132,7 +141,7 @@ def test_timestamps(offset):
     assert fitted.success
     assert (fitted.x[0], fitted.fun) == pytest.approx((slope, least))
     by_hand = solve(np.c_[np.ones(100), stamps], b, L1(1e-3 / offset))
-    assert by_hand.success or offset > 1e9
+    assert by_hand.success or (offset > 2e9 and by_hand.status is SolverStatus.STALLED)
     assert not by_hand.success or by_hand.fun <= least + 1.1e-3
 
 

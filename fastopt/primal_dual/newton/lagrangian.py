@@ -75,8 +75,10 @@ class Lagrangian:
         self._caution, self._damping = 0.0 if is_near else _COLD_CAUTION, _FIRST_DAMPING
         self._leeway = _FIRST_LEEWAY
         self._pinned: Array | None = None
-        # A block whose columns are negligible still needs a σ that can hold it at zero.
-        holding = np.square(self._radii) / (problem.fun_at_zero or 1.0)
+        # Smoothing lowers a block's penalty by up to r²/2σ. However small its columns are, that
+        # must stay below F(0), and so must the sum over groups, or x would first wander far off.
+        sharers = 1 if problem.D.has_edges else 4 * problem.D.count
+        holding = sharers * np.square(self._radii) / (problem.fun_at_zero or 1.0)
         self._masses = problem.block_masses + np.minimum(holding, problem.largest_mass)
 
     @property

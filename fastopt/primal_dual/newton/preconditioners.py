@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.primal_dual.newton.columns import dot
 from fastopt.primal_dual.newton.differences import Differences
 from fastopt.primal_dual.newton.hessian import Hessian, Preconditioner
 from fastopt.primal_dual.newton.predictors import Predictors
@@ -17,6 +19,7 @@ _NARROW_BAND = 16
 _MOST_BAND_WORK = 2e12  # size·bandwidth². Beyond it, a sparse factor may fill in without bound.
 _MOST_GRAM_FILL = 50  # Terms in a sparse AᵀA, for each element of A.
 _LEAST_DAMPING = 1e-12
+_LEAST_SPREAD = 1e-8  # Of a sum of squares. With less, adding the means back would cancel.
 _ROUNDING = 4e-16
 
 
@@ -27,7 +30,27 @@ class Factoring(NamedTuple):
     cost: float
 
 
+def _around_means(H: Hessian, invert: Callable[[Hessian], Preconditioner]) -> Preconditioner:
+    """Apply a method that takes AᵀWA for diagonal to the columns' spreads, and add the means back.
+
+    Columns that are far from centred are nearly parallel, but only through one term of rank one.
+    """
+    A = H.A
+    if A.large_means is None:
+        return invert(H)
+    shares = np.where(A.norms2 > 0, A.spreads2 / A.norms2, 1.0)
+    without = invert(replace(H, masses=H.masses * np.maximum(shares, _LEAST_SPREAD)))
+    means = A.large_means * np.sqrt(A.n if H.weights is None else H.weights.sum())
+    image = without(means)
+    scaled = image / (1 + dot(means, image))
+    return lambda residual: without(residual) - scaled * dot(image, residual)
+
+
 def diagonal(H: Hessian) -> Preconditioner:
+    return _around_means(H, _diagonal)
+
+
+def _diagonal(H: Hessian) -> Preconditioner:
     """The inverse of H's diagonal, corrected in each group by Sherman and Morrison's formula."""
     D, s = H.D, H.softening
     inverse = 1 / ((1 + H.damping) * H.masses + D.sum_by_unknown(H.stiffness))
@@ -121,11 +144,14 @@ class _SparseFactor:
         self.is_banded = self.bandwidth <= _NARROW_BAND
 
     def __call__(self, H: Hessian) -> Preconditioner:
+        return self._factor(H) if self._with_gram else _around_means(H, self._factor)
+
+    def _factor(self, H: Hessian) -> Preconditioner:
         values, (rows, columns) = self._entries(H)
         try:
             solve = (self._banded if self.is_banded else self._general)(values, rows, columns)
         except (np.linalg.LinAlgError, RuntimeError):  # Rounding has made it singular.
-            return diagonal(H)
+            return _diagonal(H)
         extra = np.zeros(self._size - H.A.size)
         return lambda residual: solve(np.concatenate([residual, extra]))[: residual.size]
 

@@ -27,6 +27,7 @@ class Predictors:
 
     Attributes:
         norms2: Each column's sum of squares.
+        large_means: The columns' means, if some outweigh the spreads and no intercept takes them.
         stored: How many elements a product reads.
     """
 
@@ -36,12 +37,15 @@ class Predictors:
         self.size, self.stored = chosen.size + self.intercept, source.stored
         self.sparse = source.sparse
         self._is_whole = chosen.size == p and bool((chosen == np.arange(p)).all())
+        self.large_means: Array | None = None
         means, self.spreads2 = (moment[chosen] for moment in source.moments)
         if self.intercept:
             self.norms2 = np.append(self.spreads2, self.n)
             self.spreads2 = np.append(self.spreads2, 0.0)
         else:
             self.norms2 = self.spreads2 + self.n * means * means
+            if (self.norms2 > 2 * self.spreads2).any():
+                self.large_means = means
 
     def apply(self, x: Array) -> Array:
         coefficients = self.coefficients(x)

@@ -17,6 +17,7 @@ Report = Callable[[int, Array, Array, Certificate | None], bool]
 """Takes the step, x, y and, at a check, the certificate. It says whether to stop."""
 
 _PATIENCE = 60  # Steps without progress, after which a run has stalled.
+_MOST_RETRIES = 15  # After certificates that failed although the steps had converged.
 _FINEST_AIM = 1e-16
 _WITH_FACTORS = 1e-3
 _FEW = 2  # Blocks that may enter a solution which is then still near.
@@ -42,7 +43,7 @@ class Run:
         self.active, self.lam, self._plan, self._is_near = active, lam, plan, guess.is_near
         self.checked = certify(active, lam, guess.x[active.unknowns], guess.y[active.rows])
         self.checked_at = 0
-        self._aim = max(plan.tol, _FINEST_AIM)
+        self._aim, self._retries = max(plan.tol, _FINEST_AIM), 0
 
     def finish(self, report: Report) -> SolverStatus:
         """Step until a certificate holds, or the run must end for another reason.
@@ -64,7 +65,8 @@ class Run:
                 idle, nearest = 0, min(nearest, distance)
             is_settled = inner.is_settled()
             steers = distance <= 1 or (may_grow and is_settled)
-            stalled = idle > _PATIENCE or not math.isfinite(distance + inner.value)
+            stalled = idle > _PATIENCE or self._retries > _MOST_RETRIES
+            stalled = stalled or not math.isfinite(distance + inner.value)
             may_end = distance <= 1 or stalled
             due = steers or stalled or step % plan.check_every == 0 or step == plan.maxiter
             stopped = not due and plan.report_every_step and report(step, *self._point(inner), None)
@@ -80,7 +82,7 @@ class Run:
                 inner = self._lagrangian(grown, self._point(inner)[0], is_near)
                 nearest = math.inf
             elif distance <= 1:  # Rounding has gathered, or the distances were too hopeful.
-                self._aim = max(self._aim / 4, _FINEST_AIM)
+                self._aim, self._retries = max(self._aim / 4, _FINEST_AIM), self._retries + 1
                 inner.start(self.checked.x[self.active.unknowns], inner.multiplier)
             elif is_settled and infeasibility > 1:
                 inner.update_multiplier()

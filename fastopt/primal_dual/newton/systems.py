@@ -11,7 +11,7 @@ from fastopt_kernels.arrays import Array
 
 _ROUGH, _FINE = 0.15, 1e-3  # The share of the residual that may remain, without and with a factor.
 _CHEAP_FACTOR = 5  # This and the next three are in steps of conjugate gradients.
-_MOST_BEFORE_A_FACTOR, _MOST_WITH_A_FACTOR, _MOST_WITHOUT_ONE = 200, 50, 500
+_MOST_BEFORE_A_FACTOR, _MOST_WITH_A_FACTOR, _MOST_WITHOUT_ONE = 2_000, 50, 2_000
 
 
 class Systems:

@@ -16,6 +16,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import groups as formulas
@@ -72,6 +73,7 @@ def _norms(values: Array, starts: Array, width: int, norms: Array) -> None:
         norms[group] = norm
 
 
+@streaming
 @float64_kernel
 def _project(
     dual: Array, ascent: Array, step: float, starts: Array, radii: Array, width: int, out: Array
@@ -87,6 +89,7 @@ def _project(
             out[i] = (dual[i] + step * ascent[i]) * factor
 
 
+@streaming
 @float64_kernel
 def _clip(dual: Array, ascent: Array, step: float, radii: Array, out: Array) -> None:
     for i in range(thread_index(), out.size, grid_size()):

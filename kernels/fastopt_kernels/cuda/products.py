@@ -16,6 +16,7 @@ from fastopt_kernels.cuda.runtime import (
     float64_kernel,
     grid_size,
     launch,
+    streaming,
     thread_index,
 )
 from fastopt_kernels.formulas import products as formulas
@@ -69,6 +70,7 @@ def dense_gradient(matrix: Array, x: Array, b: Array, logistic: bool) -> tuple[A
     return z, dense_adjoint(matrix, loss_slope(z, b, logistic))
 
 
+@streaming
 @float64_kernel
 def _dense_rows(matrix: Array, x: Array, width: int, out: Array) -> None:
     row, lane = thread_index() // width, cuda.threadIdx.x & (width - 1)
@@ -81,6 +83,7 @@ def _dense_rows(matrix: Array, x: Array, width: int, out: Array) -> None:
         out[row] = total
 
 
+@streaming
 @float64_kernel
 def _dense_columns(matrix: Array, y: Array, sums: Array) -> None:
     bands, p = sums.shape
@@ -92,6 +95,7 @@ def _dense_columns(matrix: Array, y: Array, sums: Array) -> None:
         sums[band, column] = total
 
 
+@streaming
 @float64_kernel
 def _sparse_rows(
     values: Array, columns: Array, starts: Array, x: Array, width: int, out: Array

@@ -16,7 +16,7 @@ from fastopt.primal_dual.problem import SaddleProblem
 
 def solve_first_order(
     call: Call,
-    inputs: intake.Inputs,
+    inputs: intake.CheckedProblem,
     lam: float,
     method: PrimalDualMethod,
     plan: RunOptions,

@@ -20,7 +20,7 @@ from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array, namespace, to_host
 
 
-class Inputs(NamedTuple):
+class CheckedProblem(NamedTuple):
     """A checked problem. Its penalty is laid out for λ = 1, and `workers` is a Client or None."""
 
     A: Any
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
 
 def read_inputs(
     call: Call, A: Any, b: Any, penalty: Penalty, loss: str, intercept: bool, workers: Any
-) -> Inputs:
+) -> CheckedProblem:
     if not isinstance(penalty, Penalty):
         raise TypeError(
             "penalty must be made by L1, GroupLasso, LatentGroupLasso or GraphFusedLasso; "
@@ -46,7 +46,7 @@ def read_inputs(
     if not (n > 0 and p > 0):
         raise ValueError(f"A has shape {A.shape}; it must have a known, non-zero size")
     objective = loss_type(loss_type.targets(read_vector(call, "b", b, n)))
-    return Inputs(A, objective, penalty._structure(p), intercept, workers)
+    return CheckedProblem(A, objective, penalty._structure(p), intercept, workers)
 
 
 def _check_client(workers: Any, A: object) -> None:

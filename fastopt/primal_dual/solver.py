@@ -199,7 +199,7 @@ def _plan(tol: float, maxiter: int, check_every: int, report_every_step: bool) -
 
 
 @contextmanager
-def _fitter(call: Call, inputs: intake.Inputs) -> Iterator[Fitter]:
+def _fitter(call: Call, inputs: intake.CheckedProblem) -> Iterator[Fitter]:
     A, loss, structure, intercept, workers = inputs
     dtype = intake.working_dtype(A)
     if workers is None:

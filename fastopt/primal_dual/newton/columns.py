@@ -15,7 +15,7 @@ _FAR = 30  # A mean beyond so many spreads is subtracted before a product, not a
 EVERY_ROW = slice(None)
 
 
-class Moments(NamedTuple):
+class ColumnMoments(NamedTuple):
     """Each column's mean, and its sum of squares about that mean."""
 
     means: Array
@@ -33,7 +33,7 @@ class Columns(Protocol):
     stored: int
     sparse: bool
     centred: bool
-    moments: Moments
+    moments: ColumnMoments
 
     def apply(self, x: Array) -> Array:
         """Ax."""
@@ -71,7 +71,7 @@ class LocalColumns(Columns):
         far = np.flatnonzero(sums * means > _FAR**2 * spreads2)
         if far.size:
             means[far], spreads2[far] = self._moments_about_first_row(far)
-        self.moments = Moments(means, spreads2)
+        self.moments = ColumnMoments(means, spreads2)
         self._shifts = means.copy() if centred else np.zeros(p)
         self._far = far if centred else far[:0]
         self._shifts[self._far] = 0
@@ -137,14 +137,14 @@ class LocalColumns(Columns):
             for rows in bands(self.shape[0], self._far.size):
                 yield rows, self._band(rows, self._far) - means
 
-    def _moments_about_first_row(self, columns: Array) -> Moments:
+    def _moments_about_first_row(self, columns: Array) -> ColumnMoments:
         """These lose no digits to the mean, and a constant column's spread is exactly 0."""
         n, first = self.shape[0], self._band(slice(1), columns)[0]
         sums = squares = self._xp.zeros(columns.size)
         for rows in bands(n, columns.size):
             band = self._band(rows, columns) - first
             sums, squares = sums + band.sum(axis=0), squares + (band * band).sum(axis=0)
-        return Moments(to_host(first + sums / n), to_host(squares - sums * sums / n))
+        return ColumnMoments(to_host(first + sums / n), to_host(squares - sums * sums / n))
 
 
 def bands(n: int, width: int, fewest_rows: int = 1) -> list[slice]:

@@ -12,7 +12,7 @@ from fastopt.primal_dual.newton.columns import Columns, dot
 from fastopt.primal_dual.newton.differences import Differences
 from fastopt.primal_dual.newton.predictors import Predictors
 from fastopt.primal_dual.newton.regression import Regression
-from fastopt.primal_dual.newton.solver import Guess, Run
+from fastopt.primal_dual.newton.solver import Guess, NewtonRun
 from fastopt.primal_dual.newton.strengths import strongest
 from fastopt.primal_dual.newton.working_set import WorkingSet
 from fastopt.primal_dual.penalties import PenaltyStructure
@@ -58,7 +58,7 @@ class Fitter:
         self._require_safe_scales()
         self._heaviest = float(weights.max(initial=0.0))
         self._null: Guess | None = None
-        self._recent: list[Run] = []
+        self._recent: list[NewtonRun] = []
 
     def solve(
         self, lam: float, plan: RunOptions, start: Start, report: Callable[[Iterate], bool]
@@ -95,9 +95,11 @@ class Fitter:
                 return Guess(x1 + ahead * (x1 - x0), y1 + ahead * (y1 - y0), is_near=True)
         return Guess(x1, y1, is_near=lam > last.lam / 2)
 
-    def _run(self, active: WorkingSet | None, lam: float, guess: Guess, plan: RunOptions) -> Run:
+    def _run(
+        self, active: WorkingSet | None, lam: float, guess: Guess, plan: RunOptions
+    ) -> NewtonRun:
         require_safe_strength(lam * self._heaviest)
-        return Run(active or WorkingSet.around(self.problem, guess.x), lam, guess, plan)
+        return NewtonRun(active or WorkingSet.around(self.problem, guess.x), lam, guess, plan)
 
     def _first_guess(self, start: Start) -> Guess:
         A, loss = self.problem.A, self.problem.loss
@@ -115,7 +117,7 @@ class Fitter:
                 x[-1] = start.intercept + dot(self._columns.moments.means, A.coefficients(x))
         return Guess(x, y)
 
-    def _finish(self, run: Run, report: Callable[[Iterate], bool]) -> Termination:
+    def _finish(self, run: NewtonRun, report: Callable[[Iterate], bool]) -> Termination:
         shown: Iterate | None = None
 
         def translated(step: int, x: Array, y: Array, certificate: Certificate | None) -> bool:
@@ -165,6 +167,5 @@ def _differences(structure: PenaltyStructure, size: int) -> tuple[Differences, A
         return Differences(np.arange(m), np.full(m, size), sizes, size), np.ones(m)
     begins, lasts = matrix.indptr[:-1], matrix.indptr[1:] - 1
     second = np.where(lasts > begins, matrix.indices[lasts], size).astype(np.intp)
-    return Differences(matrix.indices[begins].astype(np.intp), second, sizes, size), matrix.data[
-        begins
-    ]
+    first = matrix.indices[begins].astype(np.intp)
+    return Differences(first, second, sizes, size), matrix.data[begins]

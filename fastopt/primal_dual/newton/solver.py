@@ -31,7 +31,7 @@ class Guess(NamedTuple):
     is_near: bool = False
 
 
-class Run:
+class NewtonRun:
     """One solve at one strength.
 
     Attributes:

@@ -10,7 +10,7 @@ from fastopt.primal_dual.newton.certificate import Certificate
 from fastopt.primal_dual.newton.columns import dot
 from fastopt.primal_dual.newton.predictors import Predictors, on_host
 from fastopt.primal_dual.newton.regression import Regression
-from fastopt.primal_dual.newton.solver import Guess, Run
+from fastopt.primal_dual.newton.solver import Guess, NewtonRun
 from fastopt.primal_dual.newton.working_set import WorkingSet
 from fastopt_kernels.arrays import Array
 
@@ -53,6 +53,6 @@ def strongest(problem: Regression, start: Array) -> tuple[float, Guess]:
 
 
 def _solved(problem: Regression, lam: float, x: Array) -> Certificate:
-    run = Run(WorkingSet.around(problem, x), lam, Guess(x, np.zeros(problem.D.rows)), _TIGHT)
+    run = NewtonRun(WorkingSet.around(problem, x), lam, Guess(x, np.zeros(problem.D.rows)), _TIGHT)
     run.finish(lambda *_: False)
     return run.checked

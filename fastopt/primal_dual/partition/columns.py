@@ -10,13 +10,13 @@ from fastopt._workers.actors import Actors
 from fastopt._workers.errors import portable
 from fastopt.primal_dual import intake
 from fastopt.primal_dual.context import Context, Subset
-from fastopt.primal_dual.newton.columns import Columns, LocalColumns, Moments
+from fastopt.primal_dual.newton.columns import ColumnMoments, Columns, LocalColumns
 from fastopt.primal_dual.partition.layout import even_cuts
 from fastopt.primal_dual.partition.placement import Placement, block_of
 from fastopt_kernels.arrays import Array
 
 
-class Request(NamedTuple):
+class ColumnsQuery(NamedTuple):
     """A member of `LocalColumns` to read, or with arguments to call."""
 
     name: str
@@ -31,7 +31,7 @@ class ColumnsActor:
         self._subset, self._centred = columns, centred
         self._columns: LocalColumns | None = None
 
-    def resume(self, request: Request) -> Any:
+    def resume(self, request: ColumnsQuery) -> Any:
         """The answer, or the exception that was raised."""
         try:
             with self._placement.call(self._block) as call:
@@ -50,17 +50,17 @@ class RemoteColumns(Columns):
     def __init__(self, actors: Actors, n: int, cuts: Array, centred: bool) -> None:
         self._actors, self._cuts, self.centred = actors, cuts, centred
         self.shape = n, int(cuts[-1])
-        pieces = self._ask_all(Request("moments"))
-        self.moments = Moments(*map(np.concatenate, zip(*pieces, strict=True)))
-        self.stored = sum(self._ask_all(Request("stored")))
-        self.sparse = self._ask_all(Request("sparse"))[0]
+        pieces = self._ask_all(ColumnsQuery("moments"))
+        self.moments = ColumnMoments(*map(np.concatenate, zip(*pieces, strict=True)))
+        self.stored = sum(self._ask_all(ColumnsQuery("stored")))
+        self.sparse = self._ask_all(ColumnsQuery("sparse"))[0]
 
     def apply(self, x: Array) -> Array:
         shares = np.split(x, self._cuts[1:-1])
-        return np.sum(self._ask([Request("apply", (share,)) for share in shares]), axis=0)
+        return np.sum(self._ask([ColumnsQuery("apply", (share,)) for share in shares]), axis=0)
 
     def adjoint(self, v: Array) -> Array:
-        return np.concatenate(self._ask_all(Request("adjoint", (v,))))
+        return np.concatenate(self._ask_all(ColumnsQuery("adjoint", (v,))))
 
     def normal(self, x: Array, shift: float) -> tuple[Array, Array]:
         z = self.apply(x) + shift
@@ -72,13 +72,13 @@ class RemoteColumns(Columns):
         distinct, places = np.unique(columns, return_inverse=True)
         shares = np.split(distinct, np.searchsorted(distinct, self._cuts[1:-1]))
         firsts = zip(shares, self._cuts[:-1], strict=True)
-        pieces = self._ask([Request("take", (rows, share - first)) for share, first in firsts])
+        pieces = self._ask([ColumnsQuery("take", (rows, share - first)) for share, first in firsts])
         return (hstack(pieces, format="csr") if self.sparse else np.hstack(pieces))[:, places]
 
-    def _ask_all(self, request: Request) -> list[Any]:
+    def _ask_all(self, request: ColumnsQuery) -> list[Any]:
         return self._ask([request] * (len(self._cuts) - 1))
 
-    def _ask(self, requests: list[Request]) -> list[Any]:
+    def _ask(self, requests: list[ColumnsQuery]) -> list[Any]:
         answers = self._actors.resume(requests)
         for answer in answers:
             if isinstance(answer, BaseException):

@@ -115,9 +115,9 @@ class Lagrangian:
         self._pin_collapsing(change)
         self._advance(d, length, point, promise=-slope / 2)
 
-    def is_settled(self) -> bool:
-        """Whether x is nearer the minimiser than an update of the multiplier would move it."""
-        return self._remaining <= self._leeway * self._rigidity * self.infeasibility**2
+    def is_settled(self, share: float) -> bool:
+        """Whether what remains to gain is within this share of what an update would change."""
+        return self._remaining <= share * self._leeway * self._rigidity * self.infeasibility**2
 
     def update_multiplier(self) -> None:
         growth = _EASY_GROWTH if len(self._values) == 2 else _GROWTH

@@ -20,6 +20,7 @@ _PATIENCE = 60  # Steps without progress, after which a run has stalled.
 _MOST_RETRIES = 15  # After certificates that failed although the steps had converged.
 _FINEST_AIM = 1e-16
 _WITH_FACTORS = 1e-3
+_BEFORE_GROWING = 0.15  # A rough point has too many non-zeros, which would swell the working set.
 _FEW = 2  # Blocks that may enter a solution which is then still near.
 
 
@@ -63,7 +64,7 @@ class NewtonRun:
             distance = max(imbalance, infeasibility)
             if distance < nearest / 2 or inner.is_lower:
                 idle, nearest = 0, min(nearest, distance)
-            is_settled = inner.is_settled()
+            is_settled = inner.is_settled(_BEFORE_GROWING if may_grow else 1.0)
             steers = distance <= 1 or (may_grow and is_settled)
             stalled = idle > _PATIENCE or self._retries > _MOST_RETRIES
             stalled = stalled or not math.isfinite(distance + inner.value)
@@ -75,8 +76,11 @@ class NewtonRun:
                 if status is not None or stalled:
                     return SolverStatus.STALLED if status is None else status
 
-            grown = self._grown() if steers else None
-            may_grow = not grown.is_whole if grown else may_grow and not steers
+            # A point that is no better than the last is too rough to choose a working set by.
+            chooses = distance <= 1 or (steers and self.checked.fun < self.active.fun)
+            grown = self._grown() if chooses else None
+            if chooses:
+                may_grow = grown is not None and not grown.is_whole
             if grown:
                 is_near = distance <= 1 and int(np.sum(self.checked.loads > 1 + 1e-6)) <= _FEW
                 inner = self._lagrangian(grown, self._point(inner)[0], is_near)

@@ -19,10 +19,8 @@ _LARGEST_SHARE = 0.5  # Of the unknowns. Beyond it, taking all spares the rounds
 class WorkingSet:
     """A problem with some blocks of anchors held at zero, and so every unknown in them.
 
-    Args:
-        fun: The objective at the point for which it was chosen.
-
     Attributes:
+        fun: The objective at the point for which it was chosen.
         held: A flag for each block.
         part: The problem that remains.
         unknowns, rows: The indices that it has in the whole.
@@ -37,7 +35,7 @@ class WorkingSet:
             held, is_free[:] = np.zeros_like(held), True
         self.whole, self.held, self.unknowns = whole, held, np.flatnonzero(is_free)
         self.is_whole = not held.any()
-        self._is_free, self._fun = is_free, fun
+        self._is_free, self.fun = is_free, fun
         if self.is_whole:
             rest, self.rows, blocks = D, np.arange(D.rows), np.arange(D.count)
         else:
@@ -62,7 +60,7 @@ class WorkingSet:
             return None
         D, held = self.whole.D, self.held.copy()
         wanted = max(_FEWEST_ROWS, int(np.count_nonzero(x)) // 2)
-        if D.is_disjoint and fun < self._fun:
+        if D.is_disjoint and fun < self.fun:
             held = D.norms(D.apply(x)) == 0
         else:
             wanted = max(wanted, self.unknowns.size // 2)
@@ -70,7 +68,7 @@ class WorkingSet:
         ranked = ranked[np.argsort(-loads[ranked], kind="stable")]
         count = 1 + int(np.searchsorted(np.cumsum(D.sizes[ranked]), wanted))
         held[ranked[: max(count, _FEWEST_BLOCKS)]] = False
-        return WorkingSet(self.whole, held, min(fun, self._fun))
+        return WorkingSet(self.whole, held, min(fun, self.fun))
 
     def in_whole(self, x: Array, y: Array) -> tuple[Array, Array]:
         """A point of the part as one of the whole problem."""

@@ -2,7 +2,7 @@
 
     python examples/lstm_bfloat16.py [--steps N] [--lr LR] [--seeds N]
 
-Weights, gradients and moments are stored in the named dtypes. The forward and backward passes widen
+Weights, gradients and moments are stored in the named dtype. The forward and backward passes widen
 them to float32, since many CPUs multiply bfloat16 slowly, so the runs differ only in their storage
 and their optimizer. A seed fixes the first weights, the batches and fastopt's rounding.
 """
@@ -22,14 +22,13 @@ def pytorch(params, lr, seed):
 
 
 def fastopt(params, lr, seed):
-    return AdamW(params, lr=lr, moment_dtype=torch.bfloat16, seed=seed)
+    return AdamW(params, lr=lr, seed=seed)
 
 
 RUNS = {
     "PyTorch, float32": (torch.float32, pytorch),
     "PyTorch, bfloat16": (torch.bfloat16, pytorch),
     "fastopt, bfloat16": (torch.bfloat16, fastopt),
-    "fastopt, bfloat16 moments": (torch.float32, fastopt),
 }
 
 
@@ -74,7 +73,7 @@ def main():
         baseline = baseline or mean(losses)
         state = [tensor for own in optimizer.state.values() for tensor in own.values()]
         print(
-            f"{name:26} held out {' '.join(f'{loss:.3f}' for loss in losses)}"
+            f"{name:18} held out {' '.join(f'{loss:.3f}' for loss in losses)}"
             f"  mean {mean(losses):.3f} ({mean(losses) / baseline - 1:+.1%})"
             f"  weights {kilobytes(model.parameters()):.0f} kB  optimizer {kilobytes(state):.0f} kB"
         )

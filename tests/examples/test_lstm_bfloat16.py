@@ -19,7 +19,7 @@ def test_stochastic_rounding_follows_float32_where_rounding_to_nearest_lags(monk
     with fastopt.use_backend("generic"):
         runpy.run_path(str(SCRIPT), run_name="__main__")
     printed = capsys.readouterr().out
-    wide, nearest, *ours = map(float, re.findall(r"mean (\S+)", printed))
-    assert ours == pytest.approx([wide, wide], abs=(nearest - wide) / 4)
+    wide, nearest, ours = map(float, re.findall(r"mean (\S+)", printed))
+    assert ours == pytest.approx(wide, abs=(nearest - wide) / 4)
     memory = list(map(int, re.findall(r"optimizer (\d+) kB", printed)))
-    assert memory[1:] == pytest.approx([memory[0] / 2] * 3, abs=1)
+    assert memory[1:] == pytest.approx([memory[0] / 2] * 2, abs=1)

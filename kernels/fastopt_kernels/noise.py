@@ -29,7 +29,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def role_multiplier(role: int) -> int:
-    return 0x846CA68B * pow(0x915F77F5, role) % (1 << 32)
+    return 0x846CA68B * pow(0x915F77F5, role, 1 << 32) % (1 << 32)
 
 
 def step_key(seed: int, step: int) -> int:

@@ -10,7 +10,7 @@ from tests.support.optional import need
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(<!-- not run: [^\n]* -->\n)?```python\n(.*?)```", re.DOTALL)
-OPTIONAL = ("torch", "jax", "dask", "distributed", "pandas", "matplotlib", "sklearn")
+OPTIONAL = ("torch", "ml_dtypes", "jax", "dask", "distributed", "pandas", "matplotlib", "sklearn")
 
 
 def examples(page):

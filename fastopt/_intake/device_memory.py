@@ -57,6 +57,12 @@ def interface_device(name: str, value: Any) -> int:
     return device
 
 
+def wait_for_producer(value: Any) -> None:
+    """Block the host until the stream that the interface names, if any, has done its work."""
+    if (stream := value.__cuda_array_interface__.get("stream")) is not None:
+        cupy().cuda.runtime.streamSynchronize(stream)
+
+
 def interface_view(name: str, value: Any, *, written: bool) -> Array:
     """`cupy.asarray` would write to a read-only array, and make the host wait for its stream."""
     interface = value.__cuda_array_interface__
@@ -67,8 +73,8 @@ def interface_view(name: str, value: Any, *, written: bool) -> Array:
         raise TypeError(f"{name} has dtype {dtype}; it must hold real numbers in native byte order")
     if written and is_read_only:
         raise ValueError(f"{name} is read-only; it must be writable")
-    if (stream := interface.get("stream")) is not None and not join(stream):
-        cupy().cuda.runtime.streamSynchronize(stream)
+    if (stream := interface.get("stream")) is not None:
+        join(stream)
     shape, strides = interface["shape"], interface.get("strides")
     device = interface_device(name, value)
     return view_at(address or 0, shape, dtype, strides, device=device, owner=value)

@@ -65,15 +65,15 @@ class DeviceScope:
         return pointer
 
 
-def join(owner: StreamOwner) -> bool:
-    """Say that the call uses an array of this stream. Return False if no call is on a device.
+def join(owner: StreamOwner) -> None:
+    """Say that the open call, if there is one, uses an array of this stream.
 
     The call's work then starts after what that stream holds now, and whatever is queued there
     later starts after the call's. DLPack gives only the first half. The host waits for neither.
+    A call joins each stream once, so what a callback returns needs a call of its own.
     """
     if (scope := _scope.get()) is not None:
         scope.join(owner)
-    return scope is not None
 
 
 def refuse_capture(stream: Any) -> None:

@@ -16,6 +16,7 @@ from fastopt._intake.device_memory import (
     interface_device,
     interface_view,
     view_at,
+    wait_for_producer,
 )
 from fastopt._intake.streams import join
 from fastopt_kernels import arrays
@@ -114,6 +115,8 @@ def on_host(name: str, value: Any, *, narrow: bool = False) -> Array:
     """An array from any library and device as NumPy's, sharing its memory if it is on the host."""
     if is_tensor(value):
         value = value.detach().cpu()
+    elif has_only_cuda_interface(value):
+        wait_for_producer(value)
     return arrays.to_host(view(name, value, written=False, narrow=narrow))
 
 

@@ -74,8 +74,10 @@ class Objective:
         if self._shape is None:
             return value, self._packing.pack("the gradient", gradient)
         if type(point) is not type(gradient) or not is_plain(gradient, self._shape, point.dtype):
-            call = self._packing.call()
-            gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=self._shape)
+            with self._packing.call() as call:
+                gradient = call.read("the gradient", gradient, dtype=point.dtype, shape=self._shape)
+                if len(call.stream_owners) > 1:  # Its own stream may reuse it once this call ends.
+                    gradient = gradient.copy()
         return value, gradient.ravel()
 
 

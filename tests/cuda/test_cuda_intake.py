@@ -216,6 +216,36 @@ def test_the_stream_that_an_interface_names_is_joined(backend, monkeypatch, stre
     assert [join[:2] for join in activity.joins] == joins
 
 
+@only("cuda-forwards")
+@pytest.mark.parametrize("library", ["torch", "interface"])
+def test_minimize_joins_the_stream_of_every_gradient(backend, cuda_tensor, library):
+    joins_so_far = []
+
+    def fun(x):
+        joins_so_far.append(len(activity.joins))
+        (point,) = backend.host(x)
+        if library == "torch":
+            return float(point**4), cuda_tensor([float(4 * point**3)])
+        return float(point**4), with_interface(backend.array([4 * point**3]), stream=TORCH_STREAM)
+
+    result = fastopt.minimize(fun, backend.array([3.0]), jac=True, maxiter=2)
+    assert result.nfev > 2 and joins_so_far == list(range(0, 2 * result.nfev, 2))
+    there_and_back = [(TORCH_STREAM, 0), (0, TORCH_STREAM)]
+    assert [join[:2] for join in activity.joins] == there_and_back * result.nfev
+
+
+@only("cuda-forwards")
+def test_a_value_that_is_read_on_the_host_waits_for_its_stream_every_time(backend, monkeypatch):
+    awaited = []
+    monkeypatch.setattr(backend.xp.cuda.runtime, "streamSynchronize", awaited.append)
+
+    def fun(x):
+        return with_interface(x**4, stream=0x50), 4 * x**3
+
+    result = fastopt.minimize(fun, backend.array([3.0]), jac=True, maxiter=2)
+    assert result.nfev > 2 and awaited == [0x50] * result.nfev
+
+
 @only("cuda-generic")
 @pytest.mark.parametrize(
     ("change", "error", "message"),

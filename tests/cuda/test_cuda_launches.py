@@ -143,6 +143,17 @@ def test_statistics_keep_their_accuracy_when_a_tile_starts_with_an_outlier(cuda_
     np.testing.assert_allclose(cuda_backend.host(stats.variance), expected, rtol=bound)
 
 
+@pytest.mark.parametrize("rows", [5, 40])
+def test_a_variance_beyond_the_range_is_infinite_and_one_below_it_is_not_negative(
+    cuda_backend, rows
+):
+    samples = np.random.default_rng(0).standard_normal((rows, 300)) * 1e200
+    samples[:, 1:] = np.outer(np.arange(rows) % 16 > 0, np.geomspace(1e-163, 1e-159, 299))
+    variances = cuda_backend.host(fastopt.gradient_stats(cuda_backend.array(samples)).variance)
+    assert variances[0] == fastopt.gradient_stats(samples).variance[0] == np.inf
+    assert variances.min() >= 0
+
+
 def test_a_reversed_axis_of_length_one_is_still_contiguous(cuda_backend):
     samples = cuda_backend.array([[3.0, 4.0]], "float32")[::-1]
     assert cuda_backend.host(fastopt.gradient_stats(samples).mean).tolist() == [3.0, 4.0]

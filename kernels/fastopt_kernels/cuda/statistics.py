@@ -197,7 +197,9 @@ def _load_column(
         squares += deviation * gain * deviation
         index = index + plan.lane_stride if i + 1 < count else first
     shift = total / count
-    return float(count), (pivot - origin) + shift, (squares - total * gain * shift) * _HEADROOM
+    # Fused, it stays infinite if the squares overflowed. If they underflowed, it can be negative.
+    spread = cuda.fma(-total * gain, shift, squares)
+    return float(count), (pivot - origin) + shift, 0.0 if spread < 0 else spread * _HEADROOM
 
 
 @device_function

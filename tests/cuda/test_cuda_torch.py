@@ -26,6 +26,8 @@ OPTIMIZERS = {
     "Adam": lambda model: optim.Adam(model.parameters(), lr=0.05),
     "AdamW": lambda model: optim.AdamW(two_groups(model), lr=0.05, max_grad_norm=0.1),
     "Adagrad": lambda model: optim.Adagrad(model.parameters(), lr=0.05),
+    "RMSprop": lambda model: optim.RMSprop(two_groups(model), momentum=0.5, centered=True),
+    "Lion": lambda model: optim.Lion(two_groups(model), lr=0.01, weight_decay=0.1),
     "YellowFin": lambda model: optim.YellowFin(model.parameters(), lr0=0.05),
     "KBFGS": lambda model: optim.KBFGS(model, lr=0.1),
     "LBFGS": lambda model: optim.LBFGS(model.parameters(), max_iter=2),
@@ -92,6 +94,37 @@ def test_a_checkpoint_that_was_moved_to_the_host_resumes_on_the_card(backend, na
         saved = torch.utils._pytree.tree_map(to_host, first.optimizer.state_dict())
         second.optimizer.load_state_dict(saved)
         np.testing.assert_array_equal(second.run(2), first.run(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("AdamW", "bfloat16"), ("Lion", "float16"), ("RMSprop", "float32")]
+)
+def test_16_bit_steps_on_a_card_round_as_on_the_host_across_a_checkpoint(backend, name, dtype):
+    def train(device):
+        rng = np.random.default_rng(0)
+
+        def normal(*shape):
+            values = torch.tensor(rng.standard_normal(shape), device=device)
+            return values.to(getattr(torch, dtype))
+
+        params, saved = [normal(40, 30), normal(7), normal(20, 30).T], None
+        for _ in range(3):
+            optimizer = getattr(optim, name)(params, lr=0.03, moment_dtype=torch.bfloat16)
+            if saved:
+                optimizer.load_state_dict(saved)
+            for param in params:
+                param.grad = normal(*param.shape)
+            optimizer.step()
+            saved = copy.deepcopy(optimizer.state_dict())
+        return torch.cat([param.flatten() for param in params]).double().cpu().numpy()
+
+    with fastopt.use_backend("generic"):
+        expected = train("cpu")
+    with card_of(backend), backend.expect(streams={cuda_tensors.STREAM}):
+        trained = train("cuda")
+    # A fused multiplication can tip a rounding, but other noise would tip a third of them.
+    assert np.mean(abs(trained - expected) > 1e-6) < 0.005
+    np.testing.assert_allclose(trained, expected, rtol=2**-7, atol=1e-3)
 
 
 def test_a_later_step_is_one_launch_that_neither_waits_nor_uploads(backend):

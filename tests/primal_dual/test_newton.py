@@ -43,6 +43,15 @@ def test_flawed_columns_give_the_optimum(kind, flaw, loss):
         assert_optimal(result, A, b, blocks, loss, intercept)
 
 
+@pytest.mark.parametrize("kind", PENALTIES)
+def test_careful_steps_alone_reach_the_optimum(kind, monkeypatch):
+    monkeypatch.setattr(primal_dual.newton.solver, "_CAREFUL_FROM", 0)
+    rng = np.random.default_rng(0)
+    A, b = FLAWS["scaled"](rng.standard_normal((40, 12)), rng), rng.standard_normal(40)
+    blocks = random_blocks(kind, 12, rng)
+    assert_optimal(solve(A, b, blocks.at(1)), A, b, blocks)
+
+
 @pytest.mark.parametrize("layout", ["C", "F", "sparse"])
 @pytest.mark.parametrize("loss", ["quadratic", "logistic"])
 @pytest.mark.parametrize("kind", PENALTIES)

@@ -1,5 +1,6 @@
 """Newton steps on the augmented Lagrangian of min f(Ax) + h(u) subject to u = Dx."""
 
+import functools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -102,15 +103,18 @@ class Lagrangian:
         self._y = self._prediction = D.projected(y, self._radii)
         self._begin(scores, D.apply(x))
 
-    def step(self, enough: Array) -> None:
-        """Take a Newton step, which need leave no smaller an imbalance than `enough`."""
-        pinned, self._pinned = self._pinned, None
+    def step(self, enough: Array, careful: bool) -> None:
+        """Take a Newton step, which need leave no smaller an imbalance than `enough`.
+
+        A careful one goes to the least value on its line. It is slower, but cannot cycle.
+        """
+        pinned, self._pinned = None if careful else self._pinned, None
         if pinned is not None and self._systems.uses_factors and self._try_pinned(pinned):
             return
         D, H = self._problem.D, self._hessian()
         d = self._systems.solve(H, -self.imbalance, enough)
         change, slope = D.apply(d.step), dot(self.imbalance, d.step)
-        length, point = self._search(d, change, slope)
+        length, point = (self._search_exactly if careful else self._search)(d, change, slope)
         self._prediction = D.projected(self.multiplier + H.bend(change), self._radii)
         self._pin_collapsing(change)
         self._advance(d, length, point, promise=-slope / 2)
@@ -241,15 +245,10 @@ class Lagrangian:
         minimiser, slopes keep the digits that values have lost: by convexity, the change over a
         length t is at most t·(φ′(t/2) + φ′(t))/2.
         """
-        D, loss, here = self._problem.D, self._problem.loss, self._point
+        here = self._point
         ceiling = (1 - _ROUNDING) * max(self._values)
         by_slopes = -slope < 1e-8 * here.value
-
-        def slope_at(t: float) -> float:
-            by_loss = loss.slopes(here.scores + t * d.image) - self._slopes
-            pull = D.projected(here.w + t * self._sigma * change, self._radii) - self.multiplier
-            return slope + dot(by_loss, d.image) + dot(pull, change)
-
+        slope_at = functools.partial(self._slope_at, d, change, slope)
         length = 1.0
         for _ in range(_MOST_HALVINGS):
             point = self._point_at(here.scores + length * d.image, here.u + length * change)
@@ -261,3 +260,19 @@ class Lagrangian:
                     return length, point
             length /= 2
         return 0.0, here
+
+    def _search_exactly(self, d: Direction, change: Array, slope: float) -> tuple[float, _Point]:
+        here, low, high = self._point, 0.0, 1.0
+        if self._slope_at(d, change, slope, high) > 0:
+            for _ in range(_MOST_HALVINGS):
+                middle = (low + high) / 2
+                is_past = self._slope_at(d, change, slope, middle) > 0
+                low, high = (low, middle) if is_past else (middle, high)
+        return high, self._point_at(here.scores + high * d.image, here.u + high * change)
+
+    def _slope_at(self, d: Direction, change: Array, slope: float, length: float) -> float:
+        """φ′ after a step of this length, given φ′(0)."""
+        D, loss, here = self._problem.D, self._problem.loss, self._point
+        by_loss = loss.slopes(here.scores + length * d.image) - self._slopes
+        pull = D.projected(here.w + length * self._sigma * change, self._radii) - self.multiplier
+        return slope + dot(by_loss, d.image) + dot(pull, change)

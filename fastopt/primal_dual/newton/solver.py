@@ -17,6 +17,7 @@ Report = Callable[[int, Array, Array, Certificate | None], bool]
 """Takes the step, x, y and, at a check, the certificate. It says whether to stop."""
 
 _PATIENCE = 60  # Steps without progress, after which a run has stalled.
+_CAREFUL_FROM = 10  # The same, after which steps are careful.
 _MOST_RETRIES = 15  # After certificates that failed although the steps had converged.
 _FINEST_AIM = 1e-16
 _WITH_FACTORS = 1e-3
@@ -58,7 +59,7 @@ class NewtonRun:
         inner = self._lagrangian(self._grown() or self.active, self.checked.x, self._is_near)
         step, idle, nearest, may_grow = 0, 0, math.inf, not self.active.is_whole
         while True:
-            inner.step(self._bearable_imbalance(inner) / 2)
+            inner.step(self._bearable_imbalance(inner) / 2, careful=idle >= _CAREFUL_FROM)
             step, idle = step + 1, idle + 1
             imbalance, infeasibility = self._distances(inner)
             distance = max(imbalance, infeasibility)
@@ -87,7 +88,9 @@ class NewtonRun:
                 nearest = math.inf
             elif distance <= 1:  # Rounding has gathered, or the distances were too hopeful.
                 self._aim, self._retries = max(self._aim / 4, _FINEST_AIM), self._retries + 1
-                inner.start(self.checked.x[self.active.unknowns], inner.multiplier)
+                multiplier = inner.multiplier
+                inner.update_multiplier()  # Its larger σ leaves less to be set to zero.
+                inner.start(self.checked.x[self.active.unknowns], multiplier)
             elif is_settled and infeasibility > 1:
                 inner.update_multiplier()
 

@@ -245,6 +245,77 @@ def test_odd_parameters_are_stepped_as_pytorch_steps_them(search):
     assert unused.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_parameter_that_is_frozen_in_mid_run_stays_while_the_rest_converge(search, set_to_none):
+    fit = Fit(line_search_fn=search, max_iter=5, tolerance_change=0)
+    fit.step()
+    hidden, *rest = fit.params
+    before = hidden.requires_grad_(False).clone()
+
+    def closure():
+        fit.optimizer.zero_grad(set_to_none)
+        loss = fit.loss(fit.params)
+        loss.backward()
+        return loss
+
+    for _ in range(10):
+        fit.optimizer.step(closure)
+    assert torch.equal(hidden, before)
+    assert max(param.grad.abs().max() for param in rest) < 1e-6
+
+
+def clamped_run(kind, **options):
+    """The closure of PyTorch's tutorial on style transfer, which keeps an image in range."""
+    image = torch.full((9,), 0.5, dtype=torch.float64, requires_grad=True)
+    target, optimizer, seen = torch.linspace(-1, 2, 9), kind([image], **options), []
+
+    def closure():
+        seen.append(image.data.clamp_(0, 1).clone())
+        optimizer.zero_grad()
+        loss = (image - target).square().sum() + image.diff().square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure), optimizer.step(closure)
+    return image, seen
+
+
+def test_fixed_steps_go_on_from_where_the_closure_clamps_the_parameters():
+    ours, theirs = (clamped_run(kind, max_iter=4) for kind in (interop.LBFGS, torch.optim.LBFGS))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_step_starts_from_where_the_closure_puts_the_parameters(search):
+    x = torch.tensor([9.0], requires_grad=True)
+
+    def closure():
+        x.data = x.data.clamp(max=0.5)
+        return barrier(x)
+
+    interop.LBFGS([x], line_search_fn=search, max_iter=0).step(closure)
+    assert x.item() == 0.5
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_the_closure_can_read_the_counters_and_save_the_run(search):
+    fit, saved = Fit(line_search_fn=search, max_iter=6, max_eval=99), []
+
+    def closure():
+        assert fit.optimizer.state[fit.optimizer._params[0]]["func_evals"] == fit.calls
+        saved.append(fit.optimizer.state_dict())
+        return fit.closure()
+
+    fit.optimizer.step(closure)
+    last = saved[-1]["state"][0]
+    assert last["n_iter"] == len(last["old_stps"]) == (5 if search else 4)
+    for state in saved[0], saved[-1]:
+        resumed = Fit()
+        resumed.take_over(fit, state)
+        assert resumed.step(2)[1] < fit.loss(fit.params)
+
+
 def barrier(x):
     x.grad = None
     loss = (50 * x - x.log()).sum()

@@ -111,21 +111,18 @@ class LBFGS(torch.optim.Optimizer):
         _checks.function("closure", closure)
         with self._lock:
             settings, flat = _Settings.of(self.param_groups), self._flat()
-            state = self.state[self.param_groups[0]["params"][0]]
+            state = self.state[self._params[0]]
             with flat.call() as call, ExitStack() as signals:
                 start = flat.values()
                 descent = self._descent(call, start, settings.history_size, state)
-                run = _Step(closure, flat, descent, settings, signals)
+                run = _Step(closure, flat, descent, state, settings, signals)
                 try:
                     with suppress(TooFlat):
                         run.iterate(start)
                 finally:
                     with uninterrupted(), torch.no_grad():  # Ctrl-C can leave autograd on.
                         flat.assign(start if run.point is None else run.point)
-                        if run.point is not None:
-                            evaluations = state.get("func_evals", 0) + run.evaluations
-                            state.update(func_evals=evaluations, n_iter=descent.nit)
-                            state["descent"] = descent
+                        run.publish()
             return run.first_loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,10 +154,15 @@ class LBFGS(torch.optim.Optimizer):
                 # PyTorch would round every tensor to the parameters' dtype.
                 super().load_state_dict({**state_dict, "state": {}})
                 if state:
-                    self.state[self.param_groups[0]["params"][0]] = state
+                    self.state[self._params[0]] = state
+
+    @property
+    def _params(self) -> list[torch.Tensor]:
+        """Named as in PyTorch, since scripts find their counters in `state[_params[0]]`."""
+        return self.param_groups[0]["params"]  # type: ignore[no-any-return]
 
     def _flat(self) -> FlatParameters:
-        return FlatParameters(self.param_groups[0]["params"])
+        return FlatParameters(self._params)
 
     def _descent(self, call: Call, x: Array, memory: int, state: dict[str, Any]) -> TorchDescent:
         """The run so far, converted if the dtype, the device or the history size is new."""
@@ -237,6 +239,7 @@ class _Step:
     """One call of `step`.
 
     Args:
+        state: The optimizer's, which the closure may read or save.
         signals: Holds Ctrl-C back whenever the closure is not running.
 
     Attributes:
@@ -248,14 +251,16 @@ class _Step:
         closure: Callable[[], Any],
         flat: FlatParameters,
         descent: TorchDescent,
+        state: dict[str, Any],
         settings: _Settings,
         signals: ExitStack,
     ) -> None:
         self._closure, self._flat, self._signals = closure, flat, signals
-        self._descent, self._settings = descent, settings
+        self._descent, self._state, self._settings = descent, state, settings
+        self._earlier_evaluations = state.get("func_evals", 0)
         self._line = ScaledLine(self._evaluate, descent, settings.lr, settings.tolerance_change)
         self._searches = settings.searches or descent.box is not None
-        self.evaluations = 0
+        self._evaluations = 0
         self.first_loss: Any = None
         self.point: Array | None = None
 
@@ -264,22 +269,33 @@ class _Step:
         if self._searches:
             descent.x[...] = start
             descent.start(line)
-            descent.unpaired_step = None
+            # The closure may have moved the parameters.
+            descent.x[...], descent.unpaired_step = self._flat.values(), None
+            if descent.box is not None:
+                descent.box.clip(descent.x)
         else:
-            descent.arrive(line, start, *self._evaluate(start))
-        self.point = descent.x
+            descent.arrive(line, *self._visit(start))
+        self.point, frozen = descent.x, self._flat.frozen()
         for remaining in reversed(range(settings.max_iter if settings.lr else 0)):
             value = descent.value
             if descent.gradient_size <= settings.tolerance_grad or not descent.gradient_size:
                 return
+            descent.hold(frozen)
             if not self._searches:
                 self._take_fixed_step(is_last=not remaining)
             elif descent.iterate(line) is not None:
                 return
             change = settings.tolerance_change
             stalled = line.move <= change or abs(descent.value - value) < change
-            if stalled or self.evaluations >= settings.max_eval:
+            if stalled or self._evaluations >= settings.max_eval:
                 return
+
+    def publish(self) -> None:
+        """Bring the optimizer's state up to the last whole iteration."""
+        self._state.update(func_evals=self._earlier_evaluations, n_iter=self._descent.nit)
+        if self.point is not None:
+            self._state["func_evals"] += self._evaluations
+            self._state["descent"] = self._descent
 
     def _take_fixed_step(self, *, is_last: bool) -> None:
         """The last is left for the next `step` to evaluate, as in PyTorch."""
@@ -287,20 +303,26 @@ class _Step:
         step, point = descent.fixed_step(self._line)
         if not math.isfinite(self._line.size_of(point)):
             raise _checks.NonFiniteError(f"the parameters overflowed in a fixed step{_ADVICE}")
-        evaluated = None if is_last else self._evaluate(point)
+        visited = None if is_last else self._visit(point)
         descent.unpaired_step, descent.nit = step, descent.nit + 1
-        if evaluated is None:
+        if visited is None:
             self.point = point
         else:
-            descent.arrive(self._line, point, *evaluated)
+            descent.arrive(self._line, *visited)
+
+    def _visit(self, point: Array) -> tuple[Array, float, Array]:
+        """Evaluate a point, and go on from where the closure leaves it: many clamp an image."""
+        value, gradient = self._evaluate(point)
+        return self._flat.values(), value, gradient
 
     def _evaluate(self, point: Array) -> tuple[float, Array]:
+        self.publish()
         self._signals.close()
         self._flat.assign(point)
         with torch.enable_grad():
             loss = self._closure()
         self._signals.enter_context(uninterrupted())
-        self.evaluations += 1
+        self._evaluations += 1
         value, gradient = _as_float(loss), self._flat.gradient()
         if self.point is None:
             self.first_loss = loss

@@ -74,6 +74,14 @@ class TorchDescent(Descent):
         super().__init__(x, LimitedInverse(call.xp, x.size, memory, x.dtype), box)
         self.unpaired_step: Array | None = None
 
+    def hold(self, parts: list[slice]) -> None:
+        """Keep the next step from moving variables that have no gradient, as old pairs would.
+
+        This is BFGS on the other variables, from their block of H.
+        """
+        for part in parts:
+            self._direction[part] = 0
+
     @ieee_silently
     def arrive(self, line: ScaledLine, x: Array, value: float, gradient: Array) -> None:
         """Make this the current point, and learn from the fixed step that led to it."""

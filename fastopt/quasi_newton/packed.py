@@ -84,7 +84,7 @@ class PackedInverse(OwnsBuffers):
         """Write H V to `out`. Both are (n, p), so for V H pass both transposed."""
         if self.is_empty:
             out[...] = V * self.gamma
-        elif V.shape[1] <= _MOST_IN_ONE_PASS:
+        elif 0 < V.shape[1] <= _MOST_IN_ONE_PASS:
             out[...] = self._products(V.T.copy(order="C")).T
         else:
             self._settle()
@@ -186,7 +186,7 @@ class PackedInverse(OwnsBuffers):
 
     def _settle(self) -> None:
         if len(self._pending):
-            self._products(self._no_vectors)
+            self._products(self._pending[:1])  # Any vector will do.
 
     def _kernels(self, family: Family[Kernels]) -> Kernels:
         return family.on(backend_for(on_device=self._on_device))

@@ -49,7 +49,7 @@ def test_every_product_is_that_of_the_textbook_matrix(backend, dtype, n, gamma):
     rng = np.random.default_rng(n)
     (S, Y), V = pairs(rng, 4, n, dtype), rng.standard_normal((n, 11)).astype(dtype)
     H, expected = filled(backend, S, Y, gamma=gamma), textbook(S, Y, gamma)
-    for operand in (V, V[:, :3], V[:, 0], V[:, :0]):
+    for operand in (V[:, :0], V, V[:, :3], V[:, 0]):
         found = backend.host(H @ backend.array(operand))
         assert found.dtype == dtype
         assert_close(found, expected @ operand, TOLERANCE[dtype])

@@ -41,14 +41,18 @@ def lanes_of(_: Any, like: Any) -> Any:
     """A value whose type makes `load_step` load vectors of such scalars."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        # An aligned variable makes LLVM align the stack. Otherwise a spilled register may straddle
-        # two pages, which can double the time. The empty assembly keeps the variable alive.
-        aligned = cgutils.alloca_once(builder, cgutils.int32_t)
-        aligned.align = 64
-        builder.asm(ir.FunctionType(ir.VoidType(), [aligned.type]), "", "r", [aligned], True)
+        align_stack(builder)
         return _broadcast(builder, values[0])
 
     return Lanes(like)(like), generate
+
+
+def align_stack(builder: Any) -> None:
+    """Otherwise a spilled register may straddle two pages, which can double the time."""
+    # An aligned variable makes LLVM do it. The empty assembly keeps the variable alive.
+    aligned = cgutils.alloca_once(builder, cgutils.int32_t)
+    aligned.align = 64
+    builder.asm(ir.FunctionType(ir.VoidType(), [aligned.type]), "", "r", [aligned], True)
 
 
 def _broadcast(builder: Any, value: Any) -> Any:

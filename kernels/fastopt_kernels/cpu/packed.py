@@ -13,14 +13,15 @@ from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.runtime import kernel, summing_kernel
+from fastopt_kernels.cpu.packed_rows import WIDTH, multiply_four, update_and_multiply_four
+from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.sums import dot
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.interface.packed import Triangle, row_start
 
 _THREADED_FROM = 3 << 15
 _ROWS_PER_BAND, _MOST_BANDS = 128, 64
-_COLUMNS = 512  # Of four rows, so many stay in the first-level cache from update to product.
+_COLUMNS = 512  # Of four rows, so many stay in the first-level cache from one vector to the next.
 _UNPACKED_ROWS = 16
 
 register_jitable(row_start)
@@ -84,67 +85,30 @@ def _sweep(
             for i in range(uint64(end_row)):
                 sums[k, i] = 0.0
         while row < end_row:
-            for start in range(0, row, _COLUMNS):
-                stop = min(start + _COLUMNS, row)
-                if len(factors):
-                    _update_four(lower, row, start, stop, factors)
+            edge = row - row % WIDTH
+            for start in range(0, edge, _COLUMNS):
+                stop = min(start + _COLUMNS, edge)
                 for k in range(vectors):
-                    _multiply_four(lower, row, start, stop, V[k], sums[k])
+                    if k == 0 and len(factors):
+                        update_and_multiply_four(lower, factors, V[k], sums[k], row, start, stop)
+                    else:
+                        multiply_four(lower, factors, V[k], sums[k], row, start, stop)
             height = (end_row - row) % 4 or 4
-            _corner(lower, row, row + height, factors, V, sums)
+            _corner(lower, row, row + height, edge, factors, V, sums)
             row += height
 
 
 @kernel
-def _four_starts(row: int) -> tuple[int, int, int, int]:
-    start = row_start(row)
-    return (
-        uint64(start),
-        uint64(start + row),
-        uint64(start + 2 * row + 1),
-        uint64(start + 3 * row + 3),
-    )
-
-
-@kernel
-def _update_four(lower: Array, row: int, start: int, stop: int, factors: Array) -> None:
-    r0, r1, r2, r3 = _four_starts(row)
-    s, w = factors[0], factors[1]
-    s0, s1, s2, s3 = s[row], s[row + 1], s[row + 2], s[row + 3]
-    w0, w1, w2, w3 = w[row], w[row + 1], w[row + 2], w[row + 3]
-    for j in range(uint64(start), uint64(stop)):
-        s_j, w_j = s[j], w[j]
-        lower[r0 + j] += s0 * w_j + w0 * s_j
-        lower[r1 + j] += s1 * w_j + w1 * s_j
-        lower[r2 + j] += s2 * w_j + w2 * s_j
-        lower[r3 + j] += s3 * w_j + w3 * s_j
-
-
-@summing_kernel
-def _multiply_four(lower: Array, row: int, start: int, stop: int, v: Array, sums: Array) -> None:
-    """One loop serves with and without an update, since two might order their sums differently."""
-    r0, r1, r2, r3 = _four_starts(row)
-    v0, v1, v2, v3 = v[row], v[row + 1], v[row + 2], v[row + 3]
-    sum0 = sum1 = sum2 = sum3 = 0.0
-    for j in range(uint64(start), uint64(stop)):
-        a, b, c, d, v_j = lower[r0 + j], lower[r1 + j], lower[r2 + j], lower[r3 + j], v[j]
-        sum0, sum1, sum2, sum3 = sum0 + a * v_j, sum1 + b * v_j, sum2 + c * v_j, sum3 + d * v_j
-        sums[j] += a * v0 + b * v1 + c * v2 + d * v3
-    sums[row] += sum0
-    sums[row + 1] += sum1
-    sums[row + 2] += sum2
-    sums[row + 3] += sum3
-
-
-@kernel
-def _corner(lower: Array, first: int, end: int, factors: Array, V: Array, sums: Array) -> None:
-    """The few entries whose row and column both lie in this range."""
-    for i in range(first + 1, end):
-        for j in range(first, i):
-            at = row_start(i) + j
+def _corner(
+    lower: Array, first_row: int, end_row: int, edge: int, factors: Array, V: Array, sums: Array
+) -> None:
+    """The few entries of these rows from the column `edge` to the diagonal."""
+    for i in range(uint64(first_row), uint64(end_row)):
+        for j in range(uint64(edge), i):
+            at = uint64(row_start(np.int64(i))) + j
             if len(factors):
                 lower[at] += factors[0, i] * factors[1, j] + factors[1, i] * factors[0, j]
-            for k in range(len(V)):
+            for k in range(uint64(len(V))):
                 sums[k, i] += lower[at] * V[k, j]
                 sums[k, j] += lower[at] * V[k, i]
 

@@ -23,7 +23,7 @@ def packed_pass(H: Triangle, factors: Array, V: Array) -> Array:
             j = entries - row_start(i)
             H.lower[row_start(first) : row_start(end)] += s[i] * w[j] + w[i] * s[j]
     products, wide = xp.empty(V.shape), V.astype("float64")
-    for first, end in _bands(n if len(V) else 0):
+    for first, end in _bands(n):
         band = _rows(H, first, end).astype("float64", copy=False)
         for product, v in zip(products, wide, strict=True):
             product[first:end] = band @ v

@@ -29,8 +29,8 @@ class Packed(Protocol):
     def packed_pass(self, H: Triangle, factors: Array, V: Array) -> Array:
         """In one pass, add s wᵀ + w sᵀ to `H.lower`, and multiply the new H by each row of V.
 
-        `factors` may have no rows, and so may V. A product has the same bits whether the update
-        was made in its own pass or in an earlier one.
+        `factors` may have no rows, but V must have one. A product has the same bits whether the
+        update was made in its own pass or in an earlier one.
 
         Returns:
             The products, in float64 and with V's shape.

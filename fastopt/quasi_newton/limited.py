@@ -14,7 +14,7 @@ from fastopt.quasi_newton.settings import float_dtype
 from fastopt.quasi_newton.status import STATUSES, UpdateStatus
 from fastopt_kernels.arrays import Array, ieee_silently, is_device_array, namespace, to_host
 from fastopt_kernels.formulas.pairs import UPDATED
-from fastopt_kernels.generic.lbfgs import compact_product, stored_pairs, two_loop_product
+from fastopt_kernels.generic.lbfgs import compact_product, stored_rows, two_loop_product
 from fastopt_kernels.interface.lbfgs import LBFGS, Ring
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
@@ -114,8 +114,7 @@ class LimitedInverse(OwnsBuffers):
             compact_product(self.ring, self.count, self.gamma, V, out, matmul)
         else:
             _, inverse, _, curvature, _ = self._in_use(self.count)
-            rows = stored_pairs(self.ring, self.count, self.dtype)
-            S, Y = rows[0::2], rows[1::2]
+            S, Y = (stored_rows(self.ring, slice(first, 2 * self.count, 2)) for first in (0, 1))
             with np.errstate(all="ignore"):
                 out[...] = two_loop_product(S, Y, inverse, curvature, self.gamma, V, matmul)
 

@@ -1,5 +1,7 @@
 """An L-BFGS that stores float64 pairs with the digits of float32."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,22 @@ def test_pairs_far_outside_the_range_of_float32_survive(backend, of_s, of_y):
         product = filled(backend, *scaled, history_dtype="float32") @ backend.array(S[0])
     expected = two_loop(rounded(S), rounded(Y), S[0])
     assert_close(np.ldexp(backend.host(product), of_y - of_s), expected, 1e-13)
+
+
+@pytest.mark.parametrize("stiffness", [1.0, 2.0**70], ids=["compact", "two-loop"])
+def test_a_matrix_product_widens_the_pairs_a_block_at_a_time(stiffness):
+    S = rounded(np.random.default_rng(3).normal(size=(10, 50_001)))
+    Y = rounded(S * np.linspace(1, 3, S.shape[1]))
+    S[0, 1:] = Y[0, 1:] = S[1:, 0] = Y[1:, 0] = 0
+    Y[0] *= stiffness
+    H, V = filled(HOST, S, Y, memory=10, history_dtype="float32"), S[:2] + 1
+    tracemalloc.start()
+    products = H @ V.T, (V @ H).T
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * (S.nbytes + Y.nbytes)
+    for product in products:
+        assert_close(product, two_loop(S, Y, V.T), 1e-12)
 
 
 def test_a_pair_is_judged_as_it_would_be_stored(backend):

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from fastopt_kernels.arrays import LARGEST, Array, ieee_silently, namespace, to_host
 from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, row_factor
+from fastopt_kernels.generic.rows import Rows
 from fastopt_kernels.generic.sums import euclidean_norm
 from fastopt_kernels.interface.lbfgs import Ring
 
@@ -30,7 +28,7 @@ def lbfgs_update(
     finite = xp.isfinite(s).all() & xp.isfinite(y).all() & xp.isfinite(grad).all()
     if narrow:
         s, y = _to_float32_digits(s), _to_float32_digits(y)
-    dots = (stored_pairs(ring, count, y.dtype) @ y).astype("float64")
+    dots = stored_rows(ring, slice(2 * count)).times(y[:, None], xp.matmul)[:, 0].astype("float64")
     dots[2 * slot : 2 * slot + 2] = 0
     border = xp.stack([ring.inverse[:count, :count] @ dots[0::2], dots[1::2]])
     border[:, slot : slot + 1] = 0
@@ -68,11 +66,8 @@ def _to_float32_digits(vector: Array) -> Array:
     return xp.ldexp(fraction.astype("float32").astype("float64"), exponent)
 
 
-@ieee_silently
-def stored_pairs(ring: Ring, count: int, dtype: np.dtype[Any]) -> Array:
-    """The rows in use, for vectors of this dtype. Those of a narrow ring are a float64 copy."""
-    rows = ring.rows[: 2 * count]
-    return rows if rows.dtype == dtype else rows * ring.scales[: 2 * count, None]
+def stored_rows(ring: Ring, which: slice) -> Rows:
+    return Rows(ring.rows[which], ring.scales[which])
 
 
 def lbfgs_product(ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
@@ -84,21 +79,21 @@ def compact_product(
     ring: Ring, count: int, gamma: float, V: Array, out: Array, matmul: Callable[..., Array]
 ) -> None:
     """Write H V to `out`. Both are (n, p), with any strides. If γ is 1, no copy of V is made."""
-    rows, inverse = stored_pairs(ring, count, V.dtype), ring.inverse[:count, :count]
-    dots = matmul(rows, V).astype("float64", copy=False)
+    rows, inverse = stored_rows(ring, slice(2 * count)), ring.inverse[:count, :count]
+    dots = rows.times(V, matmul).astype("float64", copy=False)
     Z = matmul(inverse, dots[0::2])
     middle = gamma * (matmul(ring.gram[:count, :count], Z) - dots[1::2])
     middle += ring.curvature[:count, None] * Z
     weights = namespace(V).empty(dots.shape, V.dtype)
     weights[0::2], weights[1::2] = matmul(inverse.T, middle), -gamma * Z
-    matmul(rows.T, weights, out=out)
+    rows.combined(weights, out, matmul)
     out += V if gamma == 1 else gamma * V
 
 
 @ieee_silently
 def two_loop_product(
-    S: Array,
-    Y: Array,
+    S: Rows,
+    Y: Rows,
     inverse: Array,
     curvature: Array,
     gamma: float | Array,
@@ -110,11 +105,11 @@ def two_loop_product(
     `inverse` and `curvature` are as in a `Ring`. V is projected before γ scales it, so a result
     far smaller than γ V keeps its digits.
     """
-    S, Y, V = (array.astype("float64", copy=False) for array in (S, Y, V))
-    Z = matmul(inverse, matmul(S, V))
-    product = matmul(Y.T, -Z)
+    xp, V = namespace(V), V.astype("float64", copy=False)
+    Z = matmul(inverse, S.times(V, matmul))
+    product = Y.combined(-Z, xp.empty(V.shape), matmul)
     product += V
     product *= gamma
-    middle = curvature[:, None] * Z - matmul(Y, product)
-    product += matmul(S.T, matmul(inverse.T, middle))
+    middle = curvature[:, None] * Z - Y.times(product, matmul)
+    product += S.combined(matmul(inverse.T, middle), xp.empty(V.shape), matmul)
     return product

@@ -6,6 +6,7 @@ import math
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
 from fastopt_kernels.generic.lbfgs import two_loop_product
+from fastopt_kernels.generic.rows import Rows
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
 
@@ -27,6 +28,7 @@ def lbfgs_hv(S: Array, Y: Array, v: Array, gamma: float) -> Array:
         inverse[:j, j] = -(inverse[:j, :j] @ R[:j, j]) / sy[j]
         inverse[j, j] = 1 / sy[j]
 
-    out = two_loop_product(S, Y, inverse, sy, initial, v.reshape(n, v.size // n), xp.matmul)
+    V = v.reshape(n, v.size // n)
+    out = two_loop_product(Rows(S), Rows(Y), inverse, sy, initial, V, xp.matmul)
     out *= xp.where(usable, 1.0, math.nan)
     return out.reshape(v.shape).astype(v.dtype, copy=False)

@@ -31,7 +31,9 @@ def true_temperature(points: torch.Tensor) -> torch.Tensor:
 class Rod(torch.nn.Module):
     """The network for u, the diffusivity, and the points at which they are judged."""
 
-    def __init__(self, seed: int = 0, width: int = 20, points: int = 256) -> None:
+    def __init__(
+        self, seed: int = 0, width: int = 20, points: int = 256, dtype: torch.dtype = torch.float64
+    ) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -43,12 +45,12 @@ class Rod(torch.nn.Module):
                 torch.nn.Tanh(),
                 torch.nn.Linear(width, 1),
             )
-            self.inside = torch.rand(points, 2, dtype=torch.float64, requires_grad=True)
-            readings, ends = torch.rand(2, 40, 2, dtype=torch.float64)
+            self.inside = torch.rand(points, 2, dtype=dtype, requires_grad=True)
+            readings, ends = torch.rand(2, 40, 2, dtype=dtype)
         ends[:, 0] = ends[:, 0].round()
         self.known = torch.cat([readings, ends])
         self.measured = true_temperature(self.known)
-        self.double()
+        self.to(dtype)
 
     def forward(self, points: torch.Tensor) -> Any:
         return self.network(2 * points - 1).squeeze(1)

@@ -1,7 +1,7 @@
 """The updates and products of BFGS and L-BFGS, and the dampings."""
 
 import itertools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from fastopt_bench.registry import GENERIC, Case, Contest, Rival, Size, Sweep, T
 from fastopt_bench.targets import AtMost, ShareOfLimit, Speedup
 
 Floats = NDArray[Any]
+Dtype = Literal["float32", "float64"]
 
 _NEAR_BLAS = AtMost("seconds", 1.2, times="blas")
 _ON_A_CARD = (ShareOfLimit(0.9), Speedup(3, over=GENERIC))
@@ -23,7 +24,7 @@ def _at_most_vectors(count: int, n: int) -> AtMost:
     return AtMost("extra_bytes", 8 * n * (count + 0.1) + 10_000)
 
 
-def _pairs(m: int, n: int, dtype: str = "float64") -> tuple[Floats, Floats]:
+def _pairs(m: int, n: int, dtype: Dtype) -> tuple[Floats, Floats]:
     """Steps on a quadratic whose Hessian is diagonal, with a condition number of 10."""
     S = normal((m, n), dtype, seed=0)
     return S, S * np.linspace(0.3, 3, n, dtype=dtype)
@@ -96,7 +97,7 @@ def _torch_two_loop(S: Floats, Y: Floats, v: Floats, device: str, *, prepared: b
     Case(n=Size(1000, power=2), dtype="float32"),
     Case(*_ON_A_CARD, n=Size(10_000, power=2), device="cuda"),
 )
-def bfgs_update(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
+def bfgs_update(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
     """One update of a dense n × n inverse Hessian, in place."""
     S, Y = _pairs(8, n, dtype)
 
@@ -137,7 +138,7 @@ def bfgs_update(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
     Case(Speedup(8, over="scipy"), n=Size(4000, power=2)),
     Case(*_ON_A_CARD, n=Size(10_000, power=2), device="cuda"),
 )
-def bfgs_operator(n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
+def bfgs_operator(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
     """An update of a BFGS, and then a product with it."""
     S, Y = _pairs(8, n, dtype)
     v = normal(n, dtype, seed=1)
@@ -192,7 +193,7 @@ def bfgs_operator(n: int, dtype: str = "float64", device: str = "cpu") -> Contes
     Case(m=10, n=Size(100_000), dtype="float32"),
     Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
-def lbfgs_product(m: int, n: int, dtype: str = "float64", device: str = "cpu") -> Contest:
+def lbfgs_product(m: int, n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
     """H @ v for an LBFGS that holds m pairs."""
     S, Y = _pairs(m, n, dtype)
     v = normal(n, dtype, seed=1)
@@ -261,9 +262,9 @@ def float32_history_product(m: int, n: int, device: str = "cpu") -> Contest:
     Case(_at_most_vectors(0, 2_000_000), m=10, n=Size(2_000_000)),
     Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
-def lbfgs_update(m: int, n: int, device: str = "cpu") -> Contest:
-    """Storing a float64 pair in an LBFGS that is full."""
-    S, Y = _pairs(m + 1, n)
+def lbfgs_update(m: int, n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
+    """Storing a pair in an LBFGS that is full."""
+    S, Y = _pairs(m + 1, n, dtype)
 
     def ours() -> Trial:
         H, s, y = _filled(device, S[:m], Y[:m], m), copy_to(device, S[m]), copy_to(device, Y[m])
@@ -273,7 +274,7 @@ def lbfgs_update(m: int, n: int, device: str = "cpu") -> Contest:
     return Contest(
         ours,
         generic=True,
-        limit=byte_limit(*passes, dtype="float64", device=device),
+        limit=byte_limit(*passes, dtype=dtype, device=device),
         exact=lambda: _two_loop(S[1:], Y[1:], S[0]),
     )
 
@@ -284,10 +285,10 @@ def lbfgs_update(m: int, n: int, device: str = "cpu") -> Contest:
     Case(m=10, n=Size(2_000_000), long=True),
     Case(*_ON_A_CARD, m=10, n=Size(5_000_000), device="cuda"),
 )
-def lbfgs_hv(m: int, n: int, device: str = "cpu") -> Contest:
-    """H v from m bare float64 pairs, with everyone's set-up counted."""
-    S, Y = _pairs(m, n)
-    v = normal(n, "float64", seed=1)
+def lbfgs_hv(m: int, n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
+    """H v from m bare pairs, with everyone's set-up counted."""
+    S, Y = _pairs(m, n, dtype)
+    v = normal(n, dtype, seed=1)
 
     def ours() -> Trial:
         arrays = [copy_to(device, array) for array in (S, Y, v)]
@@ -303,7 +304,7 @@ def lbfgs_hv(m: int, n: int, device: str = "cpu") -> Contest:
         ours,
         rivals=[*host_rivals, _torch_two_loop(S, Y, v, device, prepared=False)],
         generic=True,
-        limit=byte_limit(*_product_passes(m, n), dtype="float64", device=device),
+        limit=byte_limit(*_product_passes(m, n), dtype=dtype, device=device),
         exact=lambda: _two_loop(S, Y, v),
     )
 
@@ -320,9 +321,9 @@ def _damped(vector: Floats, target: Floats, probe: Floats, mu: float) -> Floats:
     Case(n=Size(2_000_000)),
     Case(*_ON_A_CARD, n=Size(100_000_000), device="cuda"),
 )
-def modified_damping(n: int, device: str = "cpu") -> Contest:
-    """Modified damping of a float64 pair that needs it."""
-    s, y = normal((2, n), "float64", seed=0)
+def modified_damping(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contest:
+    """Modified damping of a pair that needs it."""
+    s, y = normal((2, n), dtype, seed=0)
 
     def ours() -> Trial:
         pair = copy_to(device, s), copy_to(device, y)
@@ -336,7 +337,7 @@ def modified_damping(n: int, device: str = "cpu") -> Contest:
         ours,
         rivals=[Rival("numpy", lambda: Trial(numpy))] if device == "cpu" else [],
         generic=True,
-        limit=byte_limit(*passes, dtype="float64", device=device),
+        limit=byte_limit(*passes, dtype=dtype, device=device),
         exact=numpy,
     )
 
@@ -348,11 +349,13 @@ def modified_damping(n: int, device: str = "cpu") -> Contest:
     Case(H="lbfgs", n=Size(1_000_000)),
     Case(*_ON_A_CARD, H="lbfgs", n=Size(5_000_000), device="cuda"),
 )
-def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
-    """Powell's damping and then modified damping in float64, with H dense or of 10 pairs."""
+def double_damping(
+    H: Literal["dense", "lbfgs"], n: int, dtype: Dtype = "float64", device: str = "cpu"
+) -> Contest:
+    """Powell's damping and then modified damping, with H dense or of 10 pairs."""
     m = 10
-    S, Y = _pairs(m, n)
-    s, y = normal((2, n), "float64", seed=1)
+    S, Y = _pairs(m, n, dtype)
+    s, y = normal((2, n), dtype, seed=1)
 
     def ours() -> Trial:
         operator = _filled(device, S, Y, m)
@@ -374,6 +377,6 @@ def double_damping(H: str, n: int, device: str = "cpu") -> Contest:
         ours,
         rivals=[Rival("numpy", numpy)] if H == "dense" else [],
         generic=True,
-        limit=byte_limit(*product, sums[0], blend, sums[1], blend, dtype="float64", device=device),
+        limit=byte_limit(*product, sums[0], blend, sums[1], blend, dtype=dtype, device=device),
         exact=lambda: both_stages(_two_loop(S, Y, y)),
     )

@@ -1,6 +1,6 @@
 """Whole L-BFGS runs beside `torch.optim.LBFGS`: with a float32 history, and on a network."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -79,17 +79,21 @@ def float32_history_minimize(n: int) -> Contest:
         long=True,
     )
 )
-def physics_informed(digits: int, seeds: int) -> Contest:
+def physics_informed(
+    digits: int, seeds: int, dtype: Literal["float32", "float64"] = "float64"
+) -> Contest:
     """Training examples/physics_informed.py to a loss of 10^-digits, from each of a few seeds.
 
     The evaluations that one seed needs vary by a third with the rounding, so they are summed.
     """
 
     def prepare(name: str, bounded: bool = False) -> Trial:
+        import torch
+
         from examples import physics_informed as example
 
         def train(seed: int, steps: int) -> tuple[float, int]:
-            rod = example.Rod(seed)
+            rod = example.Rod(seed, dtype=getattr(torch, dtype))
             optimizer = example.make_optimizer(rod, name, bounded=bounded)
             return example.train(rod, optimizer, 10.0**-digits, steps)
 

@@ -1,9 +1,11 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from scipy.optimize import (
     Bounds,
+    LbfgsInvHessProduct,
     LinearConstraint,
     OptimizeResult,
     OptimizeWarning,
@@ -209,6 +211,59 @@ def test_central_differences_take_over_where_forward_ones_are_too_coarse(name, f
     result = solve(name, fun, x0=[0.5, 0.75, 2.0], jac=None)
     assert result.success, result.message
     np.testing.assert_allclose(result.x, 1, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fun", "x0", "solution"),
+    [
+        (rosen, np.array([-1.2, 1], "float32"), 1),
+        (lambda x: np.float32(1000 + np.sum((x - 1) ** 2)), [0.0, 0.0], 1),
+        (lambda x: 1e13 + np.sum((x - 1) ** 2), [0.0, 0.0], 1),
+    ],
+    ids=["its error cancels the gradient", "lost in float32", "lost in a large value"],
+)
+def test_an_estimate_of_zero_is_not_taken_on_trust(name, fun, x0, solution):
+    np.testing.assert_allclose(solve(name, fun, x0, jac=None).x, solution, atol=0.05)
+
+
+def test_differences_shorten_for_small_variables():
+    data = np.random.default_rng(0).normal(3e-5, 1e-5, 200)
+
+    def negative_log_likelihood(p):
+        return np.log(p[1]) + np.mean((data - p[0]) ** 2) / (2 * p[1] ** 2)
+
+    bounds = [(None, None), (1e-12, None)]
+    result = solve("lbfgs", negative_log_likelihood, [0, 1], None, bounds=bounds)
+    np.testing.assert_allclose(result.x, [data.mean(), data.std()], rtol=1e-6)
+
+
+def test_a_variable_that_changes_nothing_still_converges(name):
+    result = solve(name, lambda x: (x[0] - 1) ** 2, [0.0, 5.0], jac=None)
+    assert result.success and result.x[1] == 5 and result.nfev < 40
+
+
+def test_no_success_without_the_calls_to_confirm_it(name):
+    result = solve(name, lambda x: np.float32(x @ x), jac=None, options={"maxfun": 5})
+    assert (result.status, result.nfev) == (1, 4)
+
+
+def test_a_float32_start_keeps_to_bounds_that_float32_cannot_hold():
+    bounds, seen = [(0.3, 0.3), (0, 1)], set()
+    solve("lbfgs", lambda x: seen.add(float(x[0])) or x @ x, np.ones(2, "f4"), None, bounds=bounds)
+    assert seen == {0.3}
+
+
+@pytest.mark.parametrize("maxiter", [2, 5])
+def test_hess_inv_has_its_pairs_oldest_first(maxiter):
+    points = [X0]
+    H = solve("lbfgs", callback=points.append, options={"maxiter": maxiter, "maxcor": 3}).hess_inv
+    steps = np.diff(points, axis=0)[-3:]
+    changes = np.diff([rosenbrock(np.array(x))[1] for x in points], axis=0)[-3:]
+    scales = H.sk[:, :1] / steps[:, :1]
+    np.testing.assert_allclose([H.sk / scales, H.yk / scales], [steps, changes])
+    theirs = LbfgsInvHessProduct(H.sk, H.yk)
+    np.testing.assert_allclose([H.n_corrs, *H.rho], [theirs.n_corrs, *theirs.rho])
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(H)) @ np.eye(3), H.todense())
 
 
 @pytest.mark.parametrize("maxfun", [4, 30, 31])

@@ -12,6 +12,11 @@ from fastopt._minimize.box import Box
 from fastopt._minimize.objective import real_number
 from fastopt_kernels.arrays import Array, ieee_silently
 
+_SMALL = 0.1  # Below this, |x| may be the scale on which the function changes.
+_NARROWEST = 1e-6
+_WIDENING = 100.0
+_WIDEST = 0.1  # No step is widened beyond this share of max(1, |x|).
+
 
 class FiniteDifferences:
     """Gives a function's value and its estimated gradient, and never calls it outside a box.
@@ -45,6 +50,9 @@ class FiniteDifferences:
         self.is_movable = box.lower < box.upper
         self.is_central = False
         self.nfev = self.njev = 0
+        self._widths = np.ones(box.lower.shape)  # The factor on each variable's step.
+        self._may_narrow = absolute_step is None and relative_step is None
+        self._needs_widening = np.zeros(box.lower.shape, bool)
 
     @property
     def calls_per_gradient(self) -> int:
@@ -58,7 +66,35 @@ class FiniteDifferences:
             return value, None
         self.njev += 1
         probes = self._probes(x)
-        return value, self._derivatives(x, value, probes, [self._values(x, p) for p in probes])
+        values = [self._values(x, probe) for probe in probes]
+        self._needs_widening = self._is_short(x, probes[0]) & np.equal(values, value).all(axis=0)
+        return value, self._derivatives(x, value, probes, values)
+
+    def refine(self, x: Array, *, has_stalled: bool) -> bool:
+        """Go over to a better estimate, if there is one.
+
+        After forward differences come central ones. Then come longer steps for the variables whose
+        last steps did not change the value at all, since they may have been lost in rounding.
+        Otherwise a run that has stalled gets, once, steps that shrink with a small |x|.
+        """
+        if not self.is_central:
+            self.is_central = True
+            return bool(self.is_movable.any())
+        if self._needs_widening.any():
+            self._widths[self._needs_widening] *= _WIDENING
+            return True
+        is_small = self.is_movable & (abs(x) < _SMALL)
+        if not (has_stalled and is_small.any() and self._may_narrow):
+            return False
+        self._widths[is_small], self._may_narrow = np.maximum(abs(x[is_small]), _NARROWEST), False
+        return True
+
+    @ieee_silently
+    def _is_short(self, x: Array, probe: Array) -> Array:
+        """Whether each variable's step could be widened."""
+        lower, upper = self._box
+        longest = np.minimum(_WIDEST * np.maximum(1, abs(x)), upper - lower)
+        return self.is_movable & (_WIDENING * abs(probe - x) <= longest) & (probe != x)
 
     @ieee_silently
     def _probes(self, x: Array) -> list[Array]:
@@ -72,6 +108,7 @@ class FiniteDifferences:
         elif self._relative_step is not None:
             step = self._relative_step * x
         step = np.where((x + step).astype(x.dtype) == x, scaled, step)  # Lost in rounding.
+        step = step * self._widths
 
         def fits(move: Array) -> Array:
             return (lower <= x + move) & (x + move <= upper)

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import numpy as np
 from scipy.optimize import OptimizeResult, OptimizeWarning
-from scipy.sparse.linalg import aslinearoperator
 
 from fastopt import _checks
 from fastopt._intake import Call, Packing
@@ -20,7 +19,7 @@ from fastopt._minimize.driver import MinimizeResult, minimize
 from fastopt._status import SolverStatus
 from fastopt.interop.scipy.differences import FiniteDifferences
 from fastopt.interop.scipy.monitor import Monitor
-from fastopt.quasi_newton.lbfgs import LBFGS
+from fastopt.interop.scipy.pairs import PairsOperator
 from fastopt.quasi_newton.limited import LimitedInverse
 
 # The numbers that SciPy's own BFGS gives.
@@ -31,6 +30,8 @@ _STATUS_CODES = {
     SolverStatus.NON_FINITE: 3,
     SolverStatus.STOPPED: 99,
 }
+_DOUBTFUL = (SolverStatus.CONVERGED, SolverStatus.STALLED)
+_CUT_SHORT = (SolverStatus.OUT_OF_BUDGET, SolverStatus.STOPPED)
 _PASSED_ON = ("gtol", "maxls", "c1", "c2", "constraints", "history_dtype", "hess_inv0")
 _LIMITS = ("maxiter", "maxfun")
 _STEPS = ("eps", "finite_diff_rel_step")
@@ -47,8 +48,8 @@ def lbfgs(
     """L-BFGS, to pass as `method=` to `scipy.optimize.minimize` in place of "L-BFGS-B".
 
     It takes that method's bounds and options, and without `jac` it takes finite differences.
-    `ftol` applies only if it is given. The result's `hess_inv` is a `LinearOperator` with a
-    `todense` method. See `fastopt.minimize`.
+    `ftol` applies only if it is given. The result's `hess_inv` is a `LinearOperator` with
+    `todense`, `sk` and `yk`. See `fastopt.minimize`.
 
     Example:
         >>> import fastopt
@@ -88,6 +89,8 @@ def _solve(
     given = {name: value for name, value in options.items() if value is not None}
     x0 = Call().read("x0", x0)
     keywords = {"method": method, "memory": memory, **_keywords(given, x0.size)}
+    if "bounds" in given:  # As in SciPy. No float32 need lie between two bounds.
+        x0 = x0.astype("float64", copy=False)
     box = read_box(given.pop("bounds", None), Packing("x0", x0))
     if box is None:
         box = Box(*(np.broadcast_to(x0.dtype.type(end), x0.shape) for end in (-np.inf, np.inf)))
@@ -143,7 +146,10 @@ class _CountedGradient:
 def _minimize_by_differences(
     estimate: FiniteDifferences, x0: Any, keywords: dict[str, Any]
 ) -> MinimizeResult:
-    """Take forward differences, and go on with central ones if those have proved too coarse."""
+    """Take forward differences, and go on with better ones wherever the run converges or stalls.
+
+    An estimate's error can cancel the gradient far from any minimum, so success is checked too.
+    """
     maxfun = _checks.count("maxfun", keywords.pop("maxfun", sys.maxsize))
 
     def run(spent: int, resume: MinimizeResult | None) -> MinimizeResult:
@@ -152,25 +158,24 @@ def _minimize_by_differences(
         message = result.message.replace(f"maxfun = {max(budget, 1)} ", f"maxfun = {maxfun} ")
         return dataclasses.replace(result, message=message)
 
-    forward = run(0, None)
-    # A difference of exactly zero may only mean that the step was lost in rounding.
-    is_doubtful = forward.success and not forward.jac[estimate.is_movable].all()
-    estimate.is_central = True
-    is_affordable = estimate.nfev + estimate.calls_per_gradient <= maxfun
-    if not ((forward.status is SolverStatus.STALLED or is_doubtful) and is_affordable):
-        return forward
-    central = run(forward.nfev - 1, forward)  # Its first gradient is outside `minimize`'s budget.
-    return central if central.success or central.nit > forward.nit else forward
+    result = run(0, None)
+    while result.status in _DOUBTFUL and estimate.refine(result.x, has_stalled=not result.success):
+        if estimate.nfev + estimate.calls_per_gradient > maxfun:
+            if result.success:
+                message = f"reached maxfun = {maxfun} evaluations before confirming the gradient"
+                status = SolverStatus.OUT_OF_BUDGET
+                return dataclasses.replace(result, success=False, status=status, message=message)
+            break
+        refined = run(result.nfev - 1, result)  # Its first gradient is outside `minimize`'s budget.
+        # At a sharp minimum longer steps give the worse estimate, which leads nowhere.
+        if refined.success or refined.fun < result.fun or refined.status in _CUT_SHORT:
+            result = refined
+    return result
 
 
 def _hess_inv(result: MinimizeResult) -> Any:
     inverse = result._descent.inverse
-    if not isinstance(inverse, LimitedInverse):
-        return result.hess_inv
-    pairs = LBFGS._wrapping(inverse)  # This run is never resumed, so they need no copy.
-    operator = aslinearoperator(pairs)
-    operator.todense = pairs.todense
-    return operator
+    return PairsOperator(inverse) if isinstance(inverse, LimitedInverse) else result.hess_inv
 
 
 def _keywords(given: dict[str, Any], size: int) -> dict[str, Any]:

@@ -27,6 +27,12 @@ class Packing:
 
     def __init__(self, name: str, model: Any) -> None:
         self.tree = Tree(name, model)
+        self.device: int | None
+        if type(model) is np.ndarray and model.dtype in FLOATS:  # It needs none of the checks.
+            self.shapes, self.slices, self.size = [model.shape], [slice(0, model.size)], model.size
+            self.dtype, self.device = model.dtype, None
+            self._leader = {name: np.zeros(1, model.dtype)}
+            return
         leaves = dict(zip(self.tree.labels(name), self.tree.leaves(name, model), strict=True))
         with Call(**leaves) as call:
             self.shapes = [call.read(*leaf, any_layout=True).shape for leaf in leaves.items()]

@@ -14,6 +14,8 @@ from fastopt._intake.trees import is_branch
 from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
 from fastopt_kernels.formulas.box import is_held
 
+_INSET = 0.9
+
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
@@ -48,9 +50,14 @@ class Box(NamedTuple):
         return namespace(x).where(is_held(x, gradient, *self), 0, gradient)
 
     @ieee_silently
-    def clipped_gradient_size(self, x: Array, gradient: Array) -> float:
-        """max|clip(x - gradient) - x|, in a form that does not cancel for a large x."""
-        return float(abs(gradient.clip(x - self.upper, x - self.lower)).max())
+    def inset(self, x: Array) -> Box:
+        """The box that reaches from x most of the way to each bound."""
+        return Box(*((x + _INSET * (side - x)).clip(*self) for side in self))
+
+    @ieee_silently
+    def clipped_gradient(self, x: Array, gradient: Array) -> Array:
+        """x - clip(x - gradient), in a form that does not cancel for a large x."""
+        return gradient.clip(x - self.upper, x - self.lower)
 
 
 def read_box(bounds: Any, packing: Packing) -> Box | None:

@@ -38,14 +38,15 @@ class Descent:
     def __init__(
         self, x0: Array, inverse: SelfScalingInverse | LimitedInverse, box: Box | None = None
     ) -> None:
+        xp = namespace(x0)
         self.shape: tuple[int, ...] = x0.shape
         self.x: Array = x0.reshape(-1).copy()
         self.value = self.gradient_size = math.nan
-        self.gradient: Array = namespace(x0).zeros_like(self.x)
+        self.gradient: Array = xp.zeros(x0.size, x0.dtype)
         self.inverse, self.box = inverse, box
         self.nit = 0
         # H · gradient, so that the search goes the opposite way. Unused while H is empty.
-        self._direction: Array = namespace(x0).zeros_like(self.x)
+        self._direction: Array = xp.zeros(x0.size, x0.dtype)
         # How far a steepest-descent search looks first.
         self._stride = 1.0
         # The largest difference of two values that the searches have found to be noise.
@@ -78,7 +79,8 @@ class Descent:
         The line search lets slopes decide where values cannot, so it would follow rounding errors
         for ever. A slow run goes longer between lows, and gets more patience.
         """
-        return self.nit - self._last_improved > max(_PATIENCE, self._last_improved // 5)
+        waited = self.nit - self._last_improved
+        return waited > _PATIENCE and waited > self._last_improved // 5
 
     def iterate(self, line: SearchLine) -> Failure | None:
         """Move to the next point, or say why that is impossible."""
@@ -96,12 +98,9 @@ class Descent:
                 self._stride = line.last.step * length
             self.inverse.clear()
 
-        self.value, self.gradient_size, self._noise = (
-            line.last.value,
-            line.gradient_size,
-            line.noise,
-        )
         s, y, projected = line.take_step()
+        self.value, self._noise = line.last.value, line.noise
+        self.gradient_size = line.gradient_size
         if line.last.step == line.bend < _LEAST_SHARE * step:
             self.inverse.apply(projected, self._direction)
         else:

@@ -186,7 +186,7 @@ def minimize(
     saved = None if resume is None else _saved_run(resume, family, packing, bounds is not None)
 
     with packing.call() as call:
-        start = packing.pack("x0", x0)
+        start = packing.pack("x0", x0) if packing.tree.root else call.read("x0", x0)
         if saved is None and not call.xp.isfinite(start).all():
             raise ValueError("x0 has an infinite or NaN entry; it must be finite")
         inverse: SelfScalingInverse | LimitedInverse
@@ -194,8 +194,7 @@ def minimize(
             inverse = _dense_inverse(call.xp, packing, hess_inv0 if saved is None else None)
         else:
             inverse = _limited_inverse(call.xp, packing, memory, history_dtype, saved)
-        shape = packing.shapes[0] if packing.tree.root is None else start.shape
-        descent = Descent(start.reshape(shape), inverse, box)
+        descent = Descent(start, inverse, box)
         del start
         if saved is not None:
             descent.load(saved)
@@ -209,10 +208,7 @@ def minimize(
             x, gradient = map(objective.as_given, (descent.x.copy(), descent.gradient.copy()))
             return MinimizeState(descent.nit, x, descent.value, gradient, objective.nfev)
 
-        def after_iteration() -> None:
-            if callback is not None:
-                callback(current())
-
+        after_iteration = None if callback is None else lambda: callback(current())
         status, message = run_until_stopped(descent, line, after_iteration, gtol, maxiter)
         last = current()
     return MinimizeResult(

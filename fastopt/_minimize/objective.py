@@ -62,8 +62,11 @@ class Objective:
             raise OutOfEvaluations(f"reached maxfun = {self.budget} evaluations")
         self.nfev += 1
         if self._jac is None:
-            value, gradient = _pair(self._fun(self.as_given(point), *self._args))
-            value = real_number(value)
+            returned = self._fun(self.as_given(point), *self._args)
+            if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+                raise _not_a_pair(returned)
+            value, gradient = returned
+            value = float(value) if isinstance(value, float) else real_number(value)
         else:
             value = real_number(self._fun(self.as_given(point.copy()), *self._args))
             # Outside the domain, `jac` might well raise.
@@ -85,16 +88,14 @@ def _shaper(packing: Packing) -> Callable[[Array], Any]:
     call, (shape,) = packing.call(), packing.shapes
     if call.is_led_by_tensor:
         return lambda flat: call.result(flat.reshape(shape))
-    return operator.methodcaller("reshape", shape)
+    return operator.methodcaller("reshape", shape) if len(shape) != 1 else lambda flat: flat
 
 
-def _pair(returned: Any) -> tuple[Any, Any]:
-    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-        found = type(returned).__name__
-        if isinstance(returned, (tuple, list)):
-            found += f" of length {len(returned)}"
-        raise TypeError(f"with jac=True, fun must return (value, gradient); got {found}")
-    return returned[0], returned[1]
+def _not_a_pair(returned: Any) -> TypeError:
+    found = type(returned).__name__
+    if isinstance(returned, (tuple, list)):
+        found += f" of length {len(returned)}"
+    return TypeError(f"with jac=True, fun must return (value, gradient); got {found}")
 
 
 def real_number(value: Any) -> float:

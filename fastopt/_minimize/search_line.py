@@ -15,8 +15,16 @@ from fastopt_kernels.interface.line import LINE
 _REACH = 1 + 2.0**-50
 
 
+class _UndefinedOnBound(Exception):
+    """A trial that took a variable to its bound had no finite value or slope."""
+
+
 class SearchLine:
     """Searches from a run's current point, and moves that point to where a search has ended.
+
+    Many objectives, such as log x, are undefined on a bound itself. Backing off would hold every
+    variable to the step of the one that is nearest its bound, so such a search starts again in a
+    slightly smaller box.
 
     Args:
         objective: Gives the value and the flat gradient at a flat point, which it may keep.
@@ -39,6 +47,7 @@ class SearchLine:
         wolfe: Wolfe,
     ) -> None:
         self.objective, self._box, self._wolfe = objective, box, wolfe
+        self._limits = box  # What the latest search was clipped to: the box, or an inset of it.
         self._x, self._gradient, self._xp = x, gradient, namespace(x)
         backend = backend_for(on_device=is_device_array(x))
         self._kernels, self._box_kernels = LINE.on(backend), BOX.on(backend)
@@ -76,21 +85,27 @@ class SearchLine:
             value: That at x.
             noise: The noise that has been observed in values so far.
         """
-        self._direction, self.noise = direction, noise
+        self._direction, self.noise, self._limits = direction, noise, self._box
+        try:
+            return self._search(step, value, noise)
+        except _UndefinedOnBound:
+            return self._search(self.last.step, value, noise)
+
+    def _search(self, step: float, value: float, noise: float) -> Failure | None:
         ascent = self._place(step)
         if not math.isfinite(ascent):
             return Failure.NON_FINITE
         if ascent <= 0:  # Rounding has cost H its definiteness.
             return Failure.NO_DECREASE
-        start = TrialStep(0.0, value, -ascent)
+        start, wolfe = TrialStep(0.0, value, -ascent), self._wolfe
         noise = max(noise, self._least_noise * abs(value))
         for _ in range(3):
             self._trials = []
             found = self._find(start, step, noise)
-            ran_out = len(self._trials) >= self._wolfe.max_trials
-            self.fell_short = ran_out and self.last.slope < self._wolfe.curvature * start.slope
-            if isinstance(found, TrialStep) and not ran_out:
-                break
+            ran_out = len(self._trials) >= wolfe.max_trials
+            self.fell_short = ran_out and self.last.slope < wolfe.curvature * start.slope
+            if not ran_out and isinstance(found, TrialStep):
+                return None
             if not (observed := observed_noise(start, self._trials)) > noise:
                 break
             self.noise = noise = observed
@@ -99,13 +114,16 @@ class SearchLine:
     def take_step(self) -> tuple[Array, Array, Array]:
         """Move to the last trial. Give s (in the direction's memory), y and the projected g."""
         x, s, step, y = self._x, self._direction, self.last.step, self._y
-        if self._box is None:
+        if self._box is None or self._limits is None:
             self._kernels.take_step(x, s, step, self._gradient, self._trial_gradient, y)
-        else:
-            path = ClippedPath(x, s, step, *self._box)
-            self._box_kernels.take_clipped_step(
-                path, self._gradient, self._trial_gradient, y, self._projected
-            )
+            return s, y, self._projected
+        path = ClippedPath(x, s, step, *self._limits)
+        self._box_kernels.take_clipped_step(
+            path, self._gradient, self._trial_gradient, y, self._projected
+        )
+        if self._limits is not self._box:  # The sides of an inset hold no variable.
+            self._projected[...] = self._box.projected(x, self._gradient)
+            self.gradient_size = self.size_of(self._gradient)
         return s, y, self._projected
 
     def _find(self, start: TrialStep, step: float, noise: float) -> TrialStep | Failure:
@@ -115,12 +133,12 @@ class SearchLine:
         """Form a trial point. The same pass gives gradient · direction at x."""
         self._point = self._trial_gradient = None  # Their memory can serve the next ones.
         self._point = self._xp.empty(self._x.size, self._x.dtype)
-        if self._box is None:
+        if self._limits is None:
             ascent, self._overflowed = self._kernels.trial_point(
                 self._x, self._direction, step, self._gradient, self._point
             )
         else:
-            path = ClippedPath(self._x, self._direction, step, *self._box)
+            path = ClippedPath(self._x, self._direction, step, *self._limits)
             ascent, self._foreseen, rate = self._box_kernels.clipped_point(
                 path, self._gradient, self._point
             )
@@ -136,13 +154,16 @@ class SearchLine:
             return TrialStep(step, math.nan, math.nan)
         self._placed = None
         value, self._trial_gradient = self.objective(self._point)
-        if self._box is None:
+        if self._limits is None:
             ascent, self.gradient_size = self._kernels.measure_gradient(
                 self._trial_gradient, self._direction
             )
             self.last = TrialStep(step, value, -ascent)
         else:
-            self.last = self._measure_in(self._box, step, value)
+            self.last = self._measure_in(self._limits, step, value)
+            if self._limits is self._box and step >= self.bend and not self.last.is_finite:
+                self._limits = self._limits.inset(self._x)
+                raise _UndefinedOnBound
         self._trials.append(self.last)
         return self.last
 

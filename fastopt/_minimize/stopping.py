@@ -1,7 +1,11 @@
 """The loop of `minimize`: when it stops, and what it then says."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
+
+from fastopt._minimize.box import Box
 from fastopt._minimize.descent import Descent
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.objective import OutOfEvaluations
@@ -14,30 +18,45 @@ _STUCK = (SolverStatus.STALLED, SolverStatus.NON_FINITE)
 def run_until_stopped(
     descent: Descent,
     line: SearchLine,
-    after_iteration: Callable[[], None],
+    after_iteration: Callable[[], object] | None,
     gtol: float,
     maxiter: int,
 ) -> tuple[SolverStatus, str]:
-    """Iterate a run that has been started, and give its status and message.
-
-    A variable that is merely near a bound does not count as held, so active ones end exactly on
-    theirs, whatever the units. Only a run that can get no further is judged as SciPy judges all,
-    by max|clip(x - g) - x|: the objective may have no value on the bound itself.
-    """
+    """Iterate a run that has been started, and give its status and message."""
     status, reason = _iterate(descent, line, after_iteration, gtol, maxiter)
     size, box = descent.gradient_size, descent.box
-    if status in _STUCK and box is not None and descent.is_finite:
-        clipped_size = box.clipped_gradient_size(descent.x, descent.gradient)
-        if clipped_size <= gtol:
-            status, reason, size = SolverStatus.CONVERGED, "converged beside a bound", clipped_size
+    if status in _STUCK and box is not None and _is_as_near_as_can_be(descent, box, line, gtol):
+        return SolverStatus.CONVERGED, (
+            f"converged beside a bound on which the objective is undefined (gtol = {gtol:.3g})"
+        )
     measure = "max|g|" if box is None else "max|projected g|"
     return status, f"{reason} ({measure} = {size:.3g}, gtol = {gtol:.3g})"
+
+
+def _is_as_near_as_can_be(descent: Descent, box: Box, line: SearchLine, gtol: float) -> bool:
+    """Whether all that a stuck run lacks is a negligible step to a bound that has no finite result.
+
+    SciPy judges every run by the length of that step, max|clip(x - g) - x|, and so finds a minimum
+    anywhere in a narrow box. The step must also promise no gain, or log x would have one beside 0.
+    """
+    x, gradient = descent.x, descent.gradient
+    with np.errstate(all="ignore"):
+        step = box.clipped_gradient(x, gradient)
+        is_negligible = abs(step).max() <= gtol and (step * gradient).max() <= gtol
+        on_bound = (x - gradient).clip(*box)
+    if not (descent.is_finite and is_negligible):
+        return False
+    try:
+        value, gradient = line.objective(on_bound)
+    except OutOfEvaluations:
+        return False
+    return not (math.isfinite(value) and math.isfinite(line.size_of(gradient)))
 
 
 def _iterate(
     descent: Descent,
     line: SearchLine,
-    after_iteration: Callable[[], None],
+    after_iteration: Callable[[], object] | None,
     gtol: float,
     maxiter: int,
 ) -> tuple[SolverStatus, str]:
@@ -55,18 +74,23 @@ def _iterate(
             failure = descent.iterate(line)
         except OutOfEvaluations as error:
             return SolverStatus.OUT_OF_BUDGET, str(error)
-        if failure is Failure.NON_FINITE:
-            return SolverStatus.NON_FINITE, (
-                "every step downhill gives an infinite or NaN result: the objective may be "
-                "unbounded below, or lowest at the edge of its domain"
-            )
-        if failure is Failure.NO_DECREASE:
-            return SolverStatus.STALLED, (
-                "the line search found no lower point: the gradient may be wrong or discontinuous, "
-                f"or gtol too small for this objective in {descent.x.dtype}"
-            )
+        if failure is not None:
+            return _explained(failure, descent)
         try:
-            after_iteration()
+            if after_iteration is not None:
+                after_iteration()
         except StopIteration:
             return SolverStatus.STOPPED, "`callback` raised `StopIteration`"
     return SolverStatus.CONVERGED, "converged"
+
+
+def _explained(failure: Failure, descent: Descent) -> tuple[SolverStatus, str]:
+    if failure is Failure.NON_FINITE:
+        return SolverStatus.NON_FINITE, (
+            "every step downhill gives an infinite or NaN result: the objective may be "
+            "unbounded below, or lowest at the edge of its domain"
+        )
+    return SolverStatus.STALLED, (
+        "the line search found no lower point: the gradient may be wrong or discontinuous, "
+        f"or gtol too small for this objective in {descent.x.dtype}"
+    )

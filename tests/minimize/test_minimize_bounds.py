@@ -208,6 +208,36 @@ def test_an_infinite_slope_on_the_bound():
     assert result.success and 0 < result.x[0] < 1e-10
 
 
+def test_being_near_a_bound_is_not_convergence():
+    def wrong_sign(x):
+        return np.sum((x - 8e-6) ** 2) * 1e5, (8e-6 - x) * 2e5
+
+    @np.errstate(all="ignore")
+    def unbounded_below(x):
+        return np.log(x[0]), 1 / x
+
+    assert not fastopt.minimize(wrong_sign, [3e-6], jac=True, bounds=Bounds(0)).success
+    assert not fastopt.minimize(unbounded_below, [3.0], jac=True, bounds=Bounds(0)).success
+
+
+def test_an_objective_that_is_undefined_on_its_bounds_does_not_jam():
+    costs = np.linspace(0, 8, 30)
+
+    @np.errstate(all="ignore")
+    def entropy(x):  # The last variable's bound is an ordinary one, and active.
+        logs = np.log(x[:-1])
+        return x[:-1] @ (logs + costs) + x[-1], np.append(logs + 1 + costs, 1)
+
+    def run(**arguments):
+        fun = inside(entropy, 0, np.inf)
+        return fastopt.minimize(fun, np.ones(31), jac=True, bounds=Bounds(0), **arguments)
+
+    result = run()
+    assert result.success and result.nfev < 500
+    np.testing.assert_allclose(result.x, [*np.exp(-1 - costs), 0], rtol=2e-5)
+    np.testing.assert_array_equal(run(resume=run(maxiter=3)).x, result.x)
+
+
 def test_float32_keeps_inside_bounds_that_it_cannot_hold():
     lower, upper = np.array([1e-60, -0.1, -1e300, 0.1]), np.array([1, 0.1, 1e300, 0.1])
     fun = inside(lambda x: (x[0] - x[1], [1, -1, 0, 0]), [*lower[:3], 0], [*upper[:3], 1])

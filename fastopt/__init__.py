@@ -1,6 +1,6 @@
 """Optimizer mathematics as fast functions on plain arrays."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from fastopt import compat, interop, primal_dual, studies
 from fastopt._backend import use_backend

@@ -253,14 +253,14 @@ def test_a_float32_start_keeps_to_bounds_that_float32_cannot_hold():
     assert seen == {0.3}
 
 
-@pytest.mark.parametrize("maxiter", [2, 5])
-def test_hess_inv_has_its_pairs_oldest_first(maxiter):
-    points = [X0]
-    H = solve("lbfgs", callback=points.append, options={"maxiter": maxiter, "maxcor": 3}).hess_inv
+@pytest.mark.parametrize(("maxiter", "history_dtype"), [(2, None), (5, None), (5, "float32")])
+def test_hess_inv_has_its_pairs_oldest_first(maxiter, history_dtype):
+    points, options = [X0], {"maxiter": maxiter, "maxcor": 3, "history_dtype": history_dtype}
+    H = solve("lbfgs", callback=points.append, options=options).hess_inv
     steps = np.diff(points, axis=0)[-3:]
     changes = np.diff([rosenbrock(np.array(x))[1] for x in points], axis=0)[-3:]
     scales = H.sk[:, :1] / steps[:, :1]
-    np.testing.assert_allclose([H.sk / scales, H.yk / scales], [steps, changes])
+    np.testing.assert_allclose([H.sk / scales, H.yk / scales], [steps, changes], rtol=2e-7)
     theirs = LbfgsInvHessProduct(H.sk, H.yk)
     np.testing.assert_allclose([H.n_corrs, *H.rho], [theirs.n_corrs, *theirs.rho])
     np.testing.assert_allclose(pickle.loads(pickle.dumps(H)) @ np.eye(3), H.todense())

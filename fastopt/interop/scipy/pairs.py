@@ -6,7 +6,6 @@ from scipy.sparse.linalg import LinearOperator
 from fastopt.quasi_newton.lbfgs import LBFGS
 from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.generic.lbfgs import stored_pairs
 
 
 class PairsOperator(LinearOperator):  # type: ignore[misc]
@@ -51,6 +50,8 @@ class PairsOperator(LinearOperator):  # type: ignore[misc]
         return self
 
     def _pairs(self) -> Array:
-        inverse = self._inverse
-        rows = stored_pairs(inverse.ring, inverse.count, inverse.dtype)
+        inverse, used = self._inverse, slice(2 * self._inverse.count)
+        rows = inverse.ring.rows[used]
+        if inverse.is_narrow:
+            rows = rows * inverse.ring.scales[used, None]
         return np.roll(rows, -2 * inverse.next_slot, axis=0)

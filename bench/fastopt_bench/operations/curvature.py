@@ -329,16 +329,16 @@ def modified_damping(n: int, dtype: Dtype = "float64", device: str = "cpu") -> C
         pair = copy_to(device, s), copy_to(device, y)
         return Trial(lambda: fastopt.modified_damping(*pair, mu=0.5)[:2])
 
-    def numpy() -> tuple[Floats, Floats]:
+    def numpy(s: Floats, y: Floats) -> tuple[Floats, Floats]:
         return s.copy(), _damped(y, s, s, 0.5)
 
     passes = Sweep(n, reads=2), Sweep(n, reads=2, writes=2)
     return Contest(
         ours,
-        rivals=[Rival("numpy", lambda: Trial(numpy))] if device == "cpu" else [],
+        rivals=[Rival("numpy", lambda: Trial(lambda: numpy(s, y)))] if device == "cpu" else [],
         generic=True,
         limit=byte_limit(*passes, dtype=dtype, device=device),
-        exact=numpy,
+        exact=lambda: numpy(s.astype("float64"), y.astype("float64")),
     )
 
 

@@ -62,6 +62,7 @@ def team_run(starts: Array, width: int) -> tuple[int, int, int]:
     return run, starts[run] + (cuda.threadIdx.x & (width - 1)), starts[run + 1]
 
 
+@streaming
 @float64_kernel
 def _norms(values: Array, starts: Array, width: int, norms: Array) -> None:
     group, first, end = team_run(starts, width)

@@ -90,6 +90,7 @@ def _add_rows(rows: Array, table: Array, changes: Array) -> None:
         changes[j] = changed
 
 
+@streaming
 @float64_kernel
 def _measure(
     rows: Array, seen: int, table: Array, target: Array, edges: Array, partials: Array

@@ -109,6 +109,7 @@ def _sparse_rows(
         out[row] = total
 
 
+@streaming
 @float64_kernel
 def _slopes(z: Array, b: Array, logistic: bool, out: Array) -> None:
     for i in range(thread_index(), z.size, grid_size()):

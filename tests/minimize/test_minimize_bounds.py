@@ -208,6 +208,16 @@ def test_an_infinite_slope_on_the_bound():
     assert result.success and 0 < result.x[0] < 1e-10
 
 
+def test_a_step_stops_short_of_a_bound_that_has_no_value(backend):
+    def fun(x):
+        return (x[0] + x[1] / 100 if x[0] else np.nan), np.array([1, 0.01])
+
+    x0 = backend.array(np.array([0.5, 0.5]))
+    result = fastopt.minimize(on(backend, fun), x0, jac=True, bounds=Bounds(0), maxiter=1)
+    assert not result.success and "= 1," in result.message  # The inset's side holds no variable.
+    np.testing.assert_allclose(backend.host(result.x)[0], 0.05)
+
+
 def test_being_near_a_bound_is_not_convergence():
     def wrong_sign(x):
         return np.sum((x - 8e-6) ** 2) * 1e5, (8e-6 - x) * 2e5

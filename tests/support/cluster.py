@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager
 
 from tests.support.optional import need
 
+_shared = ExitStack()
+
 
 @contextmanager
 def local_cluster(n_workers=2, *, threads_per_worker=1, restart=False):
@@ -46,11 +48,16 @@ def local_cluster(n_workers=2, *, threads_per_worker=1, restart=False):
 
 @functools.cache
 def shared_client():
-    """One cluster of two workers for the whole test run. Do not kill its workers."""
-    stack = ExitStack()
-    client = stack.enter_context(local_cluster())
-    atexit.register(stack.close)
+    """One cluster of two workers, which tests share. Do not kill its workers."""
+    client = _shared.enter_context(local_cluster())
+    atexit.register(close_shared_client)  # Before Dask's own handlers, which were added earlier.
     return client
+
+
+def close_shared_client():
+    """End that cluster and its threads in this process. The next `shared_client` starts another."""
+    shared_client.cache_clear()
+    _shared.close()
 
 
 def worker_pids(client):

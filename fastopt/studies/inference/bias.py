@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt.studies.estimate import BIASED_BELOW
-from fastopt.studies.inference.confidence import is_dominated
+from fastopt.studies.inference.confidence import is_dominated, unskewed
 from fastopt.studies.inference.moments import Moments
 from fastopt.studies.inference.residuals import Residuals
 from fastopt.studies.inference.sizes import Sizes
@@ -164,19 +164,15 @@ class _ComponentTest:
     def _p_values(self, gap: Array, moments: Moments, n: Array, units: int) -> Array:
         """Each component's t-test, with Bonferroni's correction, on rows worth n in so many units.
 
-        Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and
-        a small spread at once. To first order t ≈ z + a(2z² + 1)/6 for a normal z, with
-        a = skew / √n (Cornish and Fisher). The sample's own skew is least reliable just when it
-        matters, so a is set to the most that the kurtosis allows, since skew² ≤ kurtosis − 1, and
-        z is solved for.
+        The sample's own skew is least reliable just when it matters, so the most that the kurtosis
+        allows is taken: skew² ≤ kurtosis − 1. The mean's is √n times smaller.
         """
         from scipy.special import stdtr
 
         variance, kurtosis = moments.variance, moments.kurtosis
         skew = np.sqrt(np.maximum(kurtosis - 1, 0) / n)
         skew *= np.where(_is_dominated(moments), _SKEW_ALLOWANCE_IF_DOMINATED, 1)
-        excess = np.maximum(gap / np.sqrt(variance / n) - skew / 6, 0)
-        z = 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
+        z = unskewed(gap / np.sqrt(variance / n), skew)
         z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
         return np.minimum(1, 2 * self._size * stdtr(units - 1, -z))
 
@@ -203,11 +199,12 @@ class _ComponentTest:
     @functools.cached_property
     def _spikes(self) -> tuple[int, float]:
         """How many components hold a few draws that stand out, and the median size of those."""
-        found = []
+        # The kurtosis of n samples is below n − 1, however far one of them stands out.
+        found, least = [], min(_SPIKY_KURTOSIS, (self._residuals.moments.count - 1) / 2)
         for block in self._blocks:
             some = self._residuals.columns(block)
             kurtosis = some.moments.kurtosis
-            spiky = (_worth(some) / kurtosis < _FEW_DRAWS) & (kurtosis > _SPIKY_KURTOSIS)
+            spiky = (_worth(some) / kurtosis < _FEW_DRAWS) & (kurtosis > least)
             found.append(np.sqrt(some.variance[spiky] * kurtosis[spiky]))
         spikes = np.concatenate(found)
         return len(spikes), float(np.median(spikes)) if len(spikes) else 0.0

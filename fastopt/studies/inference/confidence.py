@@ -158,6 +158,16 @@ def student(n: int) -> float:
     return float(stdtrit(n - 1, 1 - _TAIL))
 
 
+def unskewed(t: Array, skew: Array) -> Array:
+    """The normal z that gives this t statistic, if the mean has this skew.
+
+    Skew is what makes a t-test cry wolf: samples that miss a long tail have a shifted mean and a
+    small spread at once. To first order t ≈ z + skew · (2z² + 1) / 6 (Cornish and Fisher).
+    """
+    excess = np.maximum(t - skew / 6, 0)
+    return 2 * excess / (1 + np.sqrt(1 + 4 / 3 * skew * excess))
+
+
 def student_p_value(t: float, n: int) -> float:
     """The two-sided p-value of a mean of n that is t standard errors above zero."""
     from scipy.special import stdtr

@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastopt.studies.inference.confidence import student, student_p_value
+from fastopt.studies.inference.confidence import student, student_p_value, unskewed
 from fastopt.studies.intervals import UNKNOWN, Interval
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.moments import RowSums
+
+_SKEW = 6.0  # That of a lognormal variable with σ = 1. The skew along a mean is not measured.
 
 
 def unbiased_square(mean_square: float, sums: RowSums, n: int) -> float:
@@ -122,7 +124,12 @@ class SquaredLength(NamedTuple):
         return Interval(estimate, min(max(low, 0), estimate), high)
 
     def p_value(self) -> float:
-        """The chance of so large a value were μ zero, with all the noise in one direction."""
+        """The chance of so large a value were μ zero, with all the noise in one direction.
+
+        Noise that lies along the mean may be skewed, and is allowed for as far as it does.
+        """
         if not (self.value > 0 and self.across):
             return 1.0
-        return student_p_value(math.sqrt(self.value / self.across + 1), self.units)
+        share = min(self.along / self.value / self.across, 1)
+        t = math.sqrt(self.value / self.across + 1)
+        return student_p_value(unskewed(t, share * _SKEW / math.sqrt(self.units)), self.units)

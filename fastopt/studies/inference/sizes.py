@@ -20,6 +20,7 @@ from fastopt_kernels.arrays import Array
 
 # With noise in fewer directions, skew matters, and only the test of each component allows for it.
 _MANY_DIRECTIONS = 8
+_ENOUGH_UNITS = 16  # Fewer can show neither the noise's directions nor an uneven tail.
 
 
 class Sizes(NamedTuple):
@@ -57,7 +58,8 @@ def sizes_at_point(lengths: Lengths, variance: Evidence, size: int) -> Sizes:
     if bias is None or reference is None:
         return Sizes(noise_scale)
     squared = bias.interval(variance.widening)
-    testable = bias.directions >= _MANY_DIRECTIONS and variance.is_even
+    is_spread = bias.units >= _ENOUGH_UNITS and bias.directions >= _MANY_DIRECTIONS
+    testable = is_spread and variance.is_even
     relative = _root(_over(squared, reference.interval()))
     return Sizes(noise_scale, squared, relative, bias.p_value() if testable else 1.0)
 

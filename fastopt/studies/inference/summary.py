@@ -33,12 +33,16 @@ def summarise(
         term_size: For `bias_test`. It calls the reference, so it is asked only before a conviction.
     """
     estimates, messages, term_size = {}, [], functools.cache(term_size)
+    # A long tail in the reference misleads the test of the bias's length as the estimator's would.
+    reference = findings.get(settings["reference"])
+    is_even = reference is None or reference.evidence[0].is_even
     for name, found in findings.items():
         test = BiasTest(math.nan)
         if found.residuals is not None:
-            test = bias_test(found.residuals, found.sizes, 0.0, layout.describe)
+            sizes = found.sizes if is_even else found.sizes._replace(p_value=1.0)
+            test = bias_test(found.residuals, sizes, 0.0, layout.describe)
             if test.p_value < BIASED_BELOW and term_size():
-                test = bias_test(found.residuals, found.sizes, term_size(), layout.describe)
+                test = bias_test(found.residuals, sizes, term_size(), layout.describe)
         is_reference = name == settings["reference"]
         baseline = findings[settings["baseline"]]
         estimates[name] = _estimate(found, baseline, test, layout, is_reference)

@@ -15,8 +15,8 @@ from tests.support.study_helpers import normal, normal_rows, small_samples
 pytestmark = small_samples
 
 
-def verdicts(grad, x, reference, n, repeats=20, **others):
-    options = {"n_samples": n, "reference": reference, "batched": True}
+def verdicts(grad, x, reference, n, repeats=20, batch_size=None, **others):
+    options = {"n_samples": n, "reference": reference, "batched": True, "batch_size": batch_size}
     results = (studies.measure({"g": grad, **others}, x, seed=s, **options) for s in range(repeats))
     return Counter(result["g"].bias_verdict for result in results)
 
@@ -114,6 +114,32 @@ def test_rare_features_do_not_hide_a_bias_in_the_others():
 def test_long_tails_are_no_sign_of_bias(draw, mean):
     found = verdicts(lambda x, rng, k: draw(rng, (k, 30)), np.zeros(30), lambda x: x + mean, 100)
     assert found["biased"] <= 1
+
+
+@pytest.mark.parametrize("n", [4, 6, 10])
+def test_long_tails_in_many_components_excuse_a_handful_of_samples(n):
+    def skewed(x, rng, k):
+        return rng.lognormal(-2, 2, (k, 300))
+
+    assert verdicts(skewed, np.zeros(300), np.ones_like, n, batch_size=1)["biased"] <= 1
+
+
+def test_a_long_tail_in_the_reference_is_no_sign_of_a_thin_bias():
+    def heavy(x, rng, k):
+        return rng.lognormal(-2, 2, (k, 1)) * rng.normal(1, 6, (k, 300))
+
+    def calm(x, rng, k):
+        return rng.normal(1, 0.1, (k, 300))
+
+    found = verdicts(calm, np.zeros(300), "heavy", 16, repeats=60, batch_size=1, heavy=heavy)
+    assert found["biased"] == 0
+
+
+def test_skewed_noise_that_all_components_share_is_no_sign_of_a_thin_bias():
+    def shared(x, rng, k):
+        return rng.lognormal(-1.125, 1.5, (k, 1)) + 3 * rng.standard_normal((k, 300))
+
+    assert verdicts(shared, np.zeros(300), np.ones_like, 64, repeats=100)["biased"] <= 1
 
 
 def test_a_few_samples_of_one_long_tail_are_seldom_convicted():

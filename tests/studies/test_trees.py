@@ -139,9 +139,17 @@ def test_the_reports_show_the_leaves():
     need("matplotlib")
     panel = result.plot().axes[-1]
     assert [label.get_text() for label in panel.get_xticklabels()] == NAMES
-    assert_array_equal(
-        panel.lines[0].get_ydata(), [leaf.mean_variance.value for leaf in leaves.values()]
-    )
+    variances = [leaf.mean_variance.value or np.nan for leaf in leaves.values()]
+    assert_array_equal(panel.lines[0].get_ydata(), variances)
+
+
+def test_a_leaf_of_mere_rounding_does_not_flatten_the_plot():
+    need("matplotlib")
+    x = {"weight": 1.0, "head": 0.1, "bias": 1e-8, "unused": 0.0}
+    result = study("measure", lambda x, rng: {k: v * rng.normal() for k, v in x.items()}, x)
+    panel = result.plot().axes[-1]
+    assert 1e-3 < panel.get_ylim()[0] < 1e-2
+    assert panel.collections[-1].get_offsets()[:, 0].tolist() == [2, 3]
 
 
 def test_the_table_keeps_to_the_noisiest_of_many_leaves():

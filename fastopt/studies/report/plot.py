@@ -18,6 +18,9 @@ _TITLES = {
 }
 _ON_LINEAR_SCALE = ("objective", "relative_bias")  # These reach zero.
 _MOST_LEAF_LABELS = 40
+# A bias before BatchNorm, for one, has only rounding for its gradient. So small a share of the
+# largest leaf's variance would flatten all the others on a logarithmic axis.
+_NEGLIGIBLE_LEAF = 1e-10
 # Okabe and Ito's colours, with dashes as well, so that curves stay apart for every reader.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.", ":")
@@ -82,6 +85,7 @@ def _draw_intervals(panel: Any, study: StudyFigures, quantity: str) -> None:
     intervals = [getattr(estimate, quantity) or UNKNOWN for estimate in study.values()]
     if quantity == "relative_bias":
         panel.xaxis.set_major_formatter(_as_percent)
+        panel.locator_params(axis="x", nbins=4)
     elif all(interval.value > 0 for interval in intervals):
         panel.set_xscale("log")
         panel.locator_params(axis="x", numticks=5)
@@ -98,10 +102,18 @@ def _draw_leaves(panel: Any, study: StudyFigures) -> None:
         value, low, high = np.array([leaf.mean_variance for leaf in estimate.leaves.values()]).T
         # Side by side, since estimators often agree in some leaves.
         places = np.arange(len(names)) + 0.5 * ((index + 0.5) / len(study) - 0.5)
+        negligible = value <= _NEGLIGIBLE_LEAF * np.nanmax(value)
+        value[negligible] = low[negligible] = high[negligible] = np.nan
         panel.plot(places, value, color=_colour(index), marker="o", markersize=4, ls="")
         panel.vlines(places, low, high, color=_colour(index))
         if (value > 0).any():
             panel.set_yscale("log", nonpositive="mask")
+        if negligible.any():
+            at_foot = places[negligible], np.full(negligible.sum(), 0.02)
+            foot = panel.get_xaxis_transform()
+            panel.scatter(*at_foot, color=_colour(index), marker="v", s=16, transform=foot)
+            panel.set_title("▼ zero, or nearly", loc="right", fontsize="small")
+    panel.set_xlim(-0.5, len(names) - 0.5)
     labelled = range(0, len(names), -(-len(names) // _MOST_LEAF_LABELS))
     labels = [_plain(printable(names[index])) for index in labelled]
     panel.set_xticks(labelled, labels, rotation=30, ha="right", rotation_mode="anchor")

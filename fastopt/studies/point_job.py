@@ -23,18 +23,19 @@ from fastopt_kernels.arrays import Array, ieee_silently
 
 # Samples are reduced in chunks whose size depends only on the size of x. These fix the bits.
 _CHUNK_ELEMENTS = 1 << 18
-_ROWS, _BATCHED_ROWS = (4, 64), (8, 1024)  # The fewest and the most.
+_ROWS, _BATCHED_CHUNK_ROWS = (4, 64), (4, 1024)  # The fewest and the most.
+_CALL_ROWS = (8, 1024)  # Those of the largest batch that is chosen by default.
 _FEWEST_CALLS = 32  # Only separate calls are surely independent, and intervals need many.
 _PIECES_PER_WORKER = 4
 
 
 def default_batch_size(plan: StudyPlan, n_samples: int) -> int:
-    return min(1 << max(1, (n_samples // _FEWEST_CALLS).bit_length() - 1), _rows(plan))
+    return min(1 << max(1, (n_samples // _FEWEST_CALLS).bit_length() - 1), _rows(plan, _CALL_ROWS))
 
 
-def _rows(plan: StudyPlan) -> int:
-    """How many samples a chunk should have."""
-    fewest, most = _BATCHED_ROWS if plan.batched else _ROWS
+def _rows(plan: StudyPlan, limits: tuple[int, int]) -> int:
+    """How many samples make a chunk's worth of elements."""
+    fewest, most = limits
     return min(max(_CHUNK_ELEMENTS // plan.layout.size, fewest), most)
 
 
@@ -61,8 +62,9 @@ class PointJob(StudyJob):
         self.plan, self.total, self._x, self._seed, self._step = plan, n_samples, x, seed, step
         self._settings = plan.settings(seed, n_samples=n_samples, batch_size=batch_size)
         # A batched file without a `batch_size` was drawn with one call for each chunk.
-        self._call_rows = batch_size or (_rows(plan) if plan.batched else 1)
-        self._chunk_rows = self._call_rows * max(1, _rows(plan) // self._call_rows)
+        self._call_rows = batch_size or (_rows(plan, _CALL_ROWS) if plan.batched else 1)
+        rows = _rows(plan, _BATCHED_CHUNK_ROWS if plan.batched else _ROWS)
+        self._chunk_rows = self._call_rows * max(1, rows // self._call_rows)
         self.most_workers = -(-n_samples // self._call_rows)
         self.exact = plan.exact_gradient(x)
         self.sums: dict[str, PointSums] = {}

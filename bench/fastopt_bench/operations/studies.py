@@ -72,6 +72,15 @@ def study_command(steps: int) -> Contest:
         samples=Size(64, tiny=8, power=0),
         reference="exact",
     ),
+    # With few samples, setting up the sums and summarising them count for much.
+    Case(
+        AtMost("bookkeeping_share", 0.5),
+        once=True,
+        long=True,
+        n=Size(1_000_000),
+        samples=Size(16, tiny=4, power=0),
+        reference="exact",
+    ),
     Case(
         AtMost("bytes_per_parameter", 100),
         once=True,

@@ -63,23 +63,18 @@ def study_command(steps: int) -> Contest:
 
 
 @operation(
-    Case(
-        AtMost("bytes_per_parameter", 100),
-        AtMost("bookkeeping_share", 0.5),
-        once=True,
-        long=True,
-        n=Size(1_000_000),
-        samples=Size(64, tiny=8, power=0),
-        reference="exact",
-    ),
-    # With few samples, setting up the sums and summarising them count for much.
-    Case(
-        AtMost("bookkeeping_share", 0.5),
-        once=True,
-        long=True,
-        n=Size(1_000_000),
-        samples=Size(16, tiny=4, power=0),
-        reference="exact",
+    *(
+        Case(
+            AtMost("bytes_per_parameter", 100),
+            AtMost("bookkeeping_share", 0.5),
+            once=True,
+            long=True,
+            n=Size(1_000_000),
+            samples=Size(samples, tiny=samples // 8, power=0),
+            reference="exact",
+        )
+        # With 16, setting up the sums and summarising them count for much.
+        for samples in (16, 64)
     ),
     Case(
         AtMost("bytes_per_parameter", 100),

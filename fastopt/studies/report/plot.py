@@ -17,6 +17,7 @@ _TITLES = {
     "relative_bias": "relative bias",
 }
 _ON_LINEAR_SCALE = ("objective", "relative_bias")  # These reach zero.
+_WIDE_SPAN = 100  # A shorter logarithmic axis may label its minor ticks, which overlap.
 _MOST_LEAF_LABELS = 40
 # A bias before BatchNorm, for one, has only rounding for its gradient. So small a share of the
 # largest leaf's variance would flatten all the others on a logarithmic axis.
@@ -83,12 +84,13 @@ def _draw_curves(panel: Any, study: StudyFigures, quantity: str) -> None:
 
 def _draw_intervals(panel: Any, study: StudyFigures, quantity: str) -> None:
     intervals = [getattr(estimate, quantity) or UNKNOWN for estimate in study.values()]
-    if quantity == "relative_bias":
-        panel.xaxis.set_major_formatter(_as_percent)
-        panel.locator_params(axis="x", nbins=4)
-    elif all(interval.value > 0 for interval in intervals):
+    values = np.array([interval.value for interval in intervals])
+    if quantity not in _ON_LINEAR_SCALE and values.max() > _WIDE_SPAN * values.min() > 0:
         panel.set_xscale("log")
         panel.locator_params(axis="x", numticks=5)
+    else:
+        panel.xaxis.set_major_formatter(_as_percent if quantity == "relative_bias" else "{x:g}")
+        panel.locator_params(axis="x", nbins=4)
     for index, (value, low, high) in enumerate(intervals):
         panel.plot([low, high], [index, index], color=_colour(index), marker="|")
         panel.plot(value, index, color=_colour(index), marker="o", markersize=4)

@@ -242,9 +242,11 @@ def _bias(study: StudyFigures, estimate: Estimate) -> str:
     # Beside a reference of length zero, a bias has no relative size.
     if size is None or not math.isfinite(size.value):
         return word
-    if verdict == "biased":
+    if verdict == "biased" and size.low != 0:
         return f"{word} by {_interval(size, _percent)}"
-    return f"{word}, at most {_percent(size.high)}" if math.isfinite(size.high) else word
+    # One component may prove a bias whose length is lost in the noise of the others.
+    link = " by" if verdict == "biased" else ","
+    return f"{word}{link} at most {_percent(size.high)}" if math.isfinite(size.high) else word
 
 
 def _percent(share: float) -> str:

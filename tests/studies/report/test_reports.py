@@ -44,6 +44,14 @@ def test_the_table_shows_figures_verdicts_and_warnings():
     assert "Warning: 'g': a few samples" in str(studies.measure({"g": normal}, [0.0], n_samples=5))
 
 
+def test_a_proven_bias_that_is_lost_in_other_noise_is_not_given_as_zero():
+    def grad(x, rng):
+        return x + rng.normal([0.01, 0], [0.001, 10])
+
+    study = studies.measure({"g": grad}, [9.0, 9.0], n_samples=100, reference=np.copy, seed=0)
+    assert f"BIASED by at most {100 * study['g'].relative_bias.high:.3g}%" in str(study)
+
+
 def test_the_verdict_is_in_the_table_and_on_every_exported_row():
     estimators = {
         "sound": normal,

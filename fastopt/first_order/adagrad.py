@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
-from fastopt.first_order.settings import FLAG, NOT_NEGATIVE, POSITIVE, one_of, optional
+from fastopt.first_order.settings import FLAG, NOT_NEGATIVE, one_of, optional
 from fastopt_kernels.formulas import first_order as formulas
 
 EpsMode: TypeAlias = Literal["outside", "inside"]
@@ -17,13 +17,14 @@ class AdagradRule(Rule):
         "lr_decay": NOT_NEGATIVE,
         "weight_decay": NOT_NEGATIVE,
         "initial_accumulator_value": NOT_NEGATIVE,
-        "eps": optional(POSITIVE),
+        "eps": optional(NOT_NEGATIVE),
         "eps_mode": one_of("outside", "inside"),
         "maximize": FLAG,
     }
 
     def reconcile(self) -> None:
-        self.eps: float = self.eps or {"outside": 1e-10, "inside": 1e-7}[self.eps_mode]
+        usual = {"outside": 1e-10, "inside": 1e-7}[self.eps_mode]
+        self.eps: float = usual if self.eps is None else self.eps
 
     def slots(self) -> list[Slot]:
         return [Slot("sum", self.initial_accumulator_value, sums_squares=True)]
@@ -67,7 +68,7 @@ def adagrad_step(
         grad_sq_sum: G, written. PyTorch starts it at zero, and optax at 0.1. Beyond the
             dtype's range it is stored as `adam_moments` stores v.
         lr: The learning rate.
-        eps: ε, above zero.
+        eps: ε. If it is 0, an element whose gradients have all been 0 stays where it is.
         eps_mode: Which of the two formulas.
         lr_decay: Divides lr by 1 + (step − 1) · lr_decay. It needs `step`.
         weight_decay: Adds weight_decay · x to the gradient.

@@ -6,7 +6,7 @@ import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
-from fastopt.first_order.settings import DECAY, FLAG, NOT_NEGATIVE, POSITIVE, one_of
+from fastopt.first_order.settings import DECAY, FLAG, NOT_NEGATIVE, one_of
 from fastopt_kernels.formulas import first_order as formulas
 
 EpsMode: TypeAlias = Literal["corrected", "uncorrected"]
@@ -26,7 +26,7 @@ class AdamRule(Rule):
     KIND = "Adam"
     SETTINGS: ClassVar = {
         "betas": _betas,
-        "eps": POSITIVE,
+        "eps": NOT_NEGATIVE,
         "eps_mode": one_of("corrected", "uncorrected"),
         "weight_decay": NOT_NEGATIVE,
         "decoupled_weight_decay": FLAG,
@@ -137,7 +137,7 @@ def adam_step(
         step: t, counting from 1.
         lr: The learning rate.
         betas: β₁ and β₂, each in [0, 1).
-        eps: ε, above zero.
+        eps: ε. If it is 0, an element whose gradients have all been 0 stays where it is.
         eps_mode: Which of the two formulas.
         weight_decay: Adds weight_decay · x to the gradient.
         decoupled_weight_decay: Instead shrink x by lr · weight_decay · x, as AdamW does.

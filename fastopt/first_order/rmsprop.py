@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
-from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE, POSITIVE
+from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
 
 
@@ -13,9 +13,9 @@ class RMSpropRule(Rule):
     KIND = "RMSprop"
     SETTINGS: ClassVar = {
         "alpha": FRACTION,
-        "eps": POSITIVE,
+        "eps": NOT_NEGATIVE,
         "weight_decay": NOT_NEGATIVE,
-        "momentum": FRACTION,
+        "momentum": NOT_NEGATIVE,
         "centered": FLAG,
         "maximize": FLAG,
     }
@@ -75,9 +75,9 @@ def rmsprop_step(
         square_avg: v, written, as `adam_moments` writes its v. It starts at zero.
         lr: The learning rate.
         alpha: α, in [0, 1].
-        eps: ε, above zero.
+        eps: ε. If it is 0, an element whose gradients have all been 0 stays where it is.
         weight_decay: Adds weight_decay · x to the gradient.
-        momentum: In [0, 1].
+        momentum: Usually below 1.
         momentum_buffer: z, written. It starts at zero. Give it exactly when momentum is not 0.
         grad_avg: m, written. It starts at zero. Give it for the centered form.
         maximize: Negate the gradient first.

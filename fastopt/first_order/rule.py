@@ -47,8 +47,8 @@ class Rule(CheckedSettings):
 
     def __init__(self, given: Mapping[str, Any] | SavedFields) -> None:
         super().__init__(given)
-        self._suits_any_dtype = getattr(self, "eps", 1) > 1e-38 and all(
-            value < _MODERATE for value in self.as_dict().values() if type(value) is float
+        self._suits_any_dtype = all(
+            abs(value) < _MODERATE for value in self.as_dict().values() if type(value) is float
         )
 
     def slots(self) -> Sequence[Slot]:
@@ -60,13 +60,11 @@ class Rule(CheckedSettings):
         raise NotImplementedError
 
     def coefficients(self, lr: float, step: int, dtype: np.dtype[Any]) -> Coefficients:
-        """`formula`, or a refusal if a number would narrow to infinity, or `eps` to zero."""
+        """`formula`, or a refusal if a number would narrow to infinity."""
         coefficients = self.formula(lr, step)
-        if self._suits_any_dtype and lr < _MODERATE:
+        if self._suits_any_dtype and abs(lr) < _MODERATE:
             return coefficients
         given = {"lr": lr, **self.as_dict()}
-        if (eps := given.get("eps", 1)) <= float(np.finfo(dtype).smallest_subnormal) / 2:
-            raise ValueError(f"eps is {eps:g}, which rounds to zero in {dtype}; it must be larger")
         for name, value in [*given.items(), *cast(Any, coefficients)._asdict().items()]:
             if type(value) is float and abs(value) > LARGEST[dtype]:
                 cause = "" if name in given else f"lr is {lr:g}, so the step's "

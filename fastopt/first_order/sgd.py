@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from fastopt import _checks
 from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
-from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE
+from fastopt.first_order.settings import FLAG, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
 
 
 class SGDRule(Rule):
     KIND = "SGD"
     SETTINGS: ClassVar = {
-        "momentum": FRACTION,
-        "dampening": FRACTION,
+        "momentum": NOT_NEGATIVE,
+        "dampening": _checks.number,
         "weight_decay": NOT_NEGATIVE,
         "nesterov": FLAG,
         "maximize": FLAG,
@@ -65,8 +66,8 @@ def sgd_step(
         grad: g, only read.
         momentum_buffer: z, written. It starts at zero. Give it exactly when momentum is not 0.
         lr: The learning rate.
-        momentum: In [0, 1].
-        dampening: In [0, 1]. It needs `step`.
+        momentum: Usually below 1.
+        dampening: Usually in [0, 1]. It needs `step`.
         weight_decay: Adds weight_decay · x to the gradient.
         nesterov: Look ahead along the momentum.
         maximize: Negate the gradient first.

@@ -24,6 +24,7 @@ from fastopt_kernels.table import Column
 
 CoefficientsFor: TypeAlias = Callable[[Any, np.dtype[Any]], Coefficients]
 RoundingFor: TypeAlias = Callable[[Any], tuple[int, int]]  # Gives the seed, and the step from 1.
+NormOfSome: TypeAlias = Callable[[Iterable[int]], float]  # Of the gradients with these indices.
 
 
 class StepInfo(NamedTuple):
@@ -45,6 +46,10 @@ class Guard(CheckedSettings):
         "max_grad_norm": optional(partial(POSITIVE, finite=False)),
         "skip_nonfinite": FLAG,
     }
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
 
     def admits(self, norm: float) -> bool:
         """Whether a step may go ahead. A norm that is not finite is skipped, or else an error."""
@@ -89,6 +94,16 @@ class _Batch(NamedTuple):
         slots = {key: column.take(positions) for key, column in self.slots.items()}
         indices = pick(self.indices, positions)
         return _Batch(dense, self.rounds, indices, self.params.take(positions), slots)
+
+
+class _Prepared(NamedTuple):
+    """A batch's step, with nothing left to check."""
+
+    batch: _Batch
+    grads: Column
+    coefficients: list[Coefficients]
+    choices: list[int]  # Each tensor's position in `coefficients`.
+    noise_keys: Array | None
 
 
 def share_dense_layout(param: Array, slots: Sequence[Array]) -> bool:
@@ -173,19 +188,19 @@ class Tensors:
         *,
         rounding: RoundingFor | None = None,
         grad_scale: float = 1.0,
-        norm_of: Callable[[PendingStep], float] | None = None,
+        norm_of: Callable[[NormOfSome], float] | None = None,
     ) -> StepInfo:
         """Read the gradients, clip or skip as the guard says, and `PendingStep.apply` the rule.
 
-        The gradients count as multiplied by `grad_scale`, in their norm too. `norm_of` replaces
-        `PendingStep.norm`, where these tensors are only a part of those that the guard covers.
+        The gradients count as multiplied by `grad_scale`, in their norm too. `norm_of` gives
+        the whole norm from `PendingStep.norm`, where these tensors are only one process's part.
         """
-        guarded = guard.max_grad_norm is not None or guard.skip_nonfinite
+        guarded = guard.needs_norm
         norm = None
         with self.call() as call:
             pending = self.read(call, grads, measured=guarded)
             if guarded:
-                norm = (norm_of or PendingStep.norm)(pending) * grad_scale
+                norm = (norm_of(pending.norm) if norm_of else pending.norm()) * grad_scale
                 if not guard.admits(norm):
                     return StepInfo(False, norm)
                 grad_scale *= clip_factor(norm, guard.max_grad_norm or math.inf)
@@ -204,14 +219,16 @@ class Tensors:
             zeros: The indices of parameters that get a gradient of zero in place of None.
         """
         call.join(self._stream_owners)
-        moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
+        moving, is_complete = list(self._torch_params.values()), not _has_none(grads)
+        if not is_complete:
+            moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
         grads = list(grads)
         for index in zeros:
             grads[index] = call.xp.zeros_like(self.params[index])
         work = []
         for batch in self._batches:
             given = pick(grads, batch.indices)
-            if any(map(operator.is_, given, repeat(None))):
+            if not is_complete and _has_none(given):
                 present = [i for i, grad in enumerate(given) if grad is not None]
                 batch, given = batch.take(present, batch.dense), pick(given, present)
             if not given:
@@ -264,17 +281,7 @@ class PendingStep(NamedTuple):
 
         The dtype is the arithmetic's. 16-bit tensors also need `rounding(keys[i])`.
         """
-        prepared = []  # Coefficients can be refused, so all are made before anything is written.
-        for batch, grads in self.work:
-            distinct, choices = _distinct(pick(keys, batch.indices))
-            coefficients = [rule(key, arithmetic_dtype(batch.params.dtype)) for key in distinct]
-            noise_keys = None
-            if batch.rounds:
-                if rounding is None:
-                    raise TypeError("this optimizer needs float32 or float64 parameters")
-                step_keys = [step_key(*rounding(key)) for key in distinct]
-                noise_keys = tensor_keys(step_keys, choices, pick(self.numbers, batch.indices))
-            prepared.append((batch, grads, coefficients, choices, noise_keys))
+        prepared = self.prepare(keys, rule, rounding)
         if self.torch_params:
             mark_changed(self.torch_params)
         kernels = FIRST_ORDER.on(self.call.backend)
@@ -287,6 +294,23 @@ class PendingStep(NamedTuple):
                 noise_key = 0 if noise_keys is None else int(noise_keys[i])
                 kernels.step_strided(coefficients[choice], grad, arrays, grad_scale, noise_key)
 
+    def prepare(
+        self, keys: Sequence[Hashable], rule: CoefficientsFor, rounding: RoundingFor | None
+    ) -> list[_Prepared]:
+        """The part of `apply` that can be refused. It writes nothing."""
+        prepared = []
+        for batch, grads in self.work:
+            distinct, choices = _distinct(pick(keys, batch.indices))
+            coefficients = [rule(key, arithmetic_dtype(batch.params.dtype)) for key in distinct]
+            noise_keys = None
+            if batch.rounds:
+                if rounding is None:
+                    raise TypeError("this optimizer needs float32 or float64 parameters")
+                step_keys = [step_key(*rounding(key)) for key in distinct]
+                noise_keys = tensor_keys(step_keys, choices, pick(self.numbers, batch.indices))
+            prepared.append(_Prepared(batch, grads, coefficients, choices, noise_keys))
+        return prepared
+
     def _work_of(self, indices: Iterable[int] | None) -> list[tuple[_Batch, Column]]:
         if indices is None:
             return self.work
@@ -296,6 +320,10 @@ class PendingStep(NamedTuple):
             for batch, grads in self.work
             if (positions := [i for i, index in enumerate(batch.indices) if index in wanted])
         ]
+
+
+def _has_none(values: list[Any]) -> bool:
+    return any(map(operator.is_, values, repeat(None)))  # `in` would compare the arrays' elements.
 
 
 def _distinct(keys: list[Hashable]) -> tuple[list[Hashable], list[int]]:

@@ -127,6 +127,26 @@ def test_16_bit_steps_on_a_card_round_as_on_the_host_across_a_checkpoint(backend
     np.testing.assert_allclose(trained, expected, rtol=2**-7, atol=1e-3)
 
 
+def test_parameters_on_two_devices_are_clipped_together_and_step_together(backend):
+    def stepped(*devices):
+        params = [torch.zeros(1, device=device) for device in devices]
+        for param, value in zip(params, (3.0, 4.0, 12.0), strict=True):
+            param.grad = torch.full_like(param, value)
+        groups = [{"params": params[::2]}, {"params": params[1], "lr": 2.0}]
+        optimizer = optim.SGD(groups, lr=1.0, momentum=0.5, max_grad_norm=6.5)
+        optimizer.step()
+        assert optimizer.last_step == (True, pytest.approx(13))
+        optimizer.param_groups[1]["lr"] = 1e39
+        with pytest.raises(ValueError, match="overflows"):
+            optimizer.step()
+        params[1].grad = params[2].grad = None
+        optimizer.step()
+        return [param.cpu().item() for param in params]
+
+    with card_of(backend):
+        assert stepped("cpu", "cuda", "cpu") == pytest.approx([-5.25, -4, -6])
+
+
 def test_a_later_step_is_one_launch_that_neither_waits_nor_uploads(backend):
     with card_of(backend):
         training = Training(OPTIMIZERS["Adam"], "cuda")

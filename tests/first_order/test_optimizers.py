@@ -191,7 +191,7 @@ def test_a_gradient_whose_layout_changes_between_steps_is_still_read_rightly():
         (lambda x: fastopt.Adam([]), ValueError, "params is empty"),
         (lambda x: fastopt.Adam([x, x[1:]]), ValueError, r"params\[1\] overlaps params\[0\]"),
         (lambda x: fastopt.Adam({"w": [1.0]}), TypeError, r"params\['w'\] is written in place"),
-        (lambda x: fastopt.Adam(x, eps=1e-60), ValueError, "rounds to zero in float32"),
+        (lambda x: fastopt.Adam(x, eps=1e60), ValueError, "overflows float32"),
         (lambda x: fastopt.Adam(x, max_grad_norm=0), ValueError, "max_grad_norm"),
         (lambda x: fastopt.Adam({"w": x}).step({"v": x}), ValueError, r"missing \['w'\]"),
         (lambda x: fastopt.SGD(x, lr=lambda step: -1).step([1, 1]), ValueError, r"lr\(1\) must"),

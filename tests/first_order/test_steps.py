@@ -166,8 +166,7 @@ def test_a_setting_held_in_a_tensor_is_read_afresh():
         ("adam", {"betas": (0.9, 1.0)}, ValueError, r"betas\[1\] must be .* below 1"),
         ("adam", {"betas": [np.nan, 0.9]}, ValueError, r"betas\[0\]"),
         ("adam", {"betas": 0.9}, TypeError, "betas must be a pair"),
-        ("adam", {"eps": 0.0}, ValueError, "eps must be .* above 0"),
-        ("adam", {"eps": 1e-50}, ValueError, "rounds to zero in float32"),
+        ("adam", {"eps": -1e-8}, ValueError, "eps must be .* at least 0"),
         ("adam", {"eps_mode": "hat"}, ValueError, "eps_mode must be one of"),
         ("adam", {"weight_decay": -0.1}, ValueError, "weight_decay"),
         ("adam", {"maximize": "no"}, TypeError, "maximize must be True or False"),
@@ -178,9 +177,8 @@ def test_a_setting_held_in_a_tensor_is_read_afresh():
         ("sgd", {}, ValueError, "momentum must be above 0"),
         ("sgd", {"momentum": 0.9, "dampening": 0.1, "step": None}, ValueError, "needs step"),
         ("sgd", {"momentum": 0.9, "dampening": 0.1, "nesterov": True}, ValueError, "nesterov"),
-        ("sgd", {"momentum": 1.5}, ValueError, "momentum must be"),
+        ("sgd", {"momentum": -0.5}, ValueError, "momentum must be"),
         ("adagrad", {"lr_decay": 0.1, "step": None}, ValueError, "lr_decay needs step"),
-        ("adagrad", {"eps": 1e-50, "eps_mode": "inside"}, ValueError, "rounds to zero"),
     ],
 )
 def test_bad_settings_are_refused_before_any_write(name, keywords, error, message):
@@ -188,6 +186,16 @@ def test_bad_settings_are_refused_before_any_write(name, keywords, error, messag
     with pytest.raises(error, match=message):
         getattr(fastopt, f"{name}_step")(*arrays, **{"step": 1, "lr": 0.1, **keywords})
     assert (arrays == 1).all()
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-60])
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "RMSprop"])
+def test_without_eps_a_zero_gradient_moves_nothing(backend, name, eps):
+    x = backend.xp.zeros(2, "float32")
+    keywords = {"alpha": 0.0} if name == "RMSprop" else {}
+    with np.errstate(all="raise"):
+        getattr(fastopt, name)(x, lr=0.5, eps=eps, **keywords).step([0.0, 1e-12])
+    assert x.tolist() == [0, pytest.approx(-0.5)]
 
 
 def test_momentum_needs_its_buffer():

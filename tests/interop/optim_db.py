@@ -1,7 +1,7 @@
 """PyTorch's own optimizer configurations, put through our classes with PyTorch's as the control.
 
-`python -m tests.interop.optim_db` prints the counts, and `--quick` compiles nothing. It needs a
-process of its own, since importing PyTorch's test suite changes global settings.
+`python -m tests.interop.optim_db` prints the counts, and `--quick` compiles nothing and samples
+the checks. It needs a process of its own, since importing PyTorch's tests changes global settings.
 """
 
 import copy
@@ -272,13 +272,15 @@ def error_outcome(name, case):
     return "accepted" if is_pytorchs_limit else f"FAILED {name} accepts {given.desc}"
 
 
-def checks_for(keywords, quick):
-    """One refusal is enough. To be quick, most checks skip the flags that select nothing here."""
+def checks_for(keywords, quick, turn):
+    """One refusal is enough. To be quick, the configurations take turns at most of the checks."""
     if keywords.get("capturable") or keywords.get("differentiable"):
         return [state_before_a_step]
-    if quick and (keywords.get("foreach") or keywords.get("fused")):
-        return [loading_from_pytorch, loading_into_pytorch]
-    return CHECKS
+    if not quick:
+        return CHECKS
+    if keywords.get("foreach") or keywords.get("fused"):  # These select nothing here.
+        return [(loading_from_pytorch, loading_into_pytorch)[turn % 2]]
+    return dict.fromkeys([float64_steps, *CHECKS[turn % 4 :: 4]])
 
 
 def main(quick):
@@ -288,9 +290,13 @@ def main(quick):
     warnings.simplefilter("ignore")
     counts = Counter()
     for name, info in INFOS.items():
+        turns = Counter()  # For each implementation.
         for keywords in configurations(info):
+            kind = tuple(bool(keywords.get(flag)) for flag in ("capturable", *info.supported_impls))
+            turns[kind] += 1
             counts["configurations"] += 1
-            counts.update(outcome(check, name, keywords) for check in checks_for(keywords, quick))
+            checks = checks_for(keywords, quick, turns[kind])
+            counts.update(outcome(check, name, keywords) for check in checks)
         errors = info.optim_error_inputs_func("cpu", torch.float32)
         counts.update(error_outcome(name, case) for case in errors)
     print(json.dumps(counts, indent=1))

@@ -1,6 +1,6 @@
-"""One of two processes that train a sharded model, and compare it with a whole one.
+"""Two processes that train a sharded model, and compare it with a whole one.
 
-Run as `python -m tests.interop.sharded_training RANK FOLDER`.
+Run as `python -m tests.interop.sharded_training FOLDER`.
 """
 
 import copy
@@ -96,7 +96,7 @@ def replicas_round_alike(mesh):
 
 def main(rank, folder):
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, int(rank))
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
     clipped = partial(ours.AdamW, lr=0.1, max_grad_norm=0.05)
     fsdp_trains_and_resumes_as_one_process_does(clipped, mesh, f"{folder}/adamw")
@@ -113,4 +113,5 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # Forking spares the second process the imports, which take longer than the training.
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), nprocs=2, start_method="fork")

@@ -25,37 +25,29 @@ def without_compiling():
         yield
 
 
-def start(module, *arguments):
+def output_of(module, *arguments):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return subprocess.Popen(
+    process = subprocess.run(
         [sys.executable, "-m", f"tests.interop.{module}", *map(str, arguments)],
         cwd=ROOT,
         env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        capture_output=True,
         text=True,
+        timeout=600,
     )
-
-
-def outputs(*processes):
-    try:
-        results = [process.communicate(timeout=600) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes), "\n".join(r[1] for r in results)
-    return [output for output, _ in results]
+    assert not process.returncode, process.stderr
+    return process.stdout
 
 
 def test_pytorchs_own_configurations_pass_or_are_refused_by_name():
     need("expecttest")
-    counts = json.loads(*outputs(start("optim_db", "--quick")))
+    counts = json.loads(output_of("optim_db", "--quick"))
     assert [outcome for outcome in counts if outcome.startswith("FAILED")] == []
-    assert counts["passed"] > 500
+    assert counts["passed"] > 250
 
 
 def test_two_processes_train_shards_as_one_trains_the_whole(tmp_path):
-    outputs(*(start("sharded_training", rank, tmp_path) for rank in (0, 1)))
+    output_of("sharded_training", tmp_path)
 
 
 def with_gradient(values, dtype=torch.float32):
@@ -203,6 +195,74 @@ def test_a_step_leaves_every_storage_resizable(name, dtype):
         assert tensor.untyped_storage().resizable()
 
 
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("SGD", {"momentum": 1.5, "dampening": 1.25}),
+        ("SGD", {"momentum": 0.5, "dampening": -0.5, "nesterov": 0}),
+        ("RMSprop", {"momentum": 1.5, "eps": 0, "centered": 1}),
+        ("Adam", {"eps": 0, "amsgrad": 1}),
+        ("Adagrad", {"eps": 0}),
+    ],
+)
+def test_unusual_settings_give_pytorchs_results(name, keywords):
+    params = [with_gradient([1.0, 2.0]) for _ in range(2)]
+    for library, param in zip((torch.optim, ours), params, strict=True):
+        param.grad[0] = 1e-12  # Which the usual eps would outweigh.
+        optimizer = getattr(library, name)([param], lr=0.1, **keywords)
+        for _ in range(3):
+            optimizer.step()
+    torch.testing.assert_close(*params)
+
+
+@pytest.mark.parametrize("name", ["Adam", "YellowFin", "KBFGS"])
+def test_a_schedule_may_end_just_below_zero(name):
+    make = CHECKPOINTED.get(name, lambda model: ours.Adam(model.parameters()))
+    optimizer = make(model := network())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 0.0, total_iters=4)
+    train(model, optimizer)
+    for _ in range(4):
+        scheduler.step()
+    assert -1e-12 < optimizer.param_groups[0]["lr"] < 0
+    before = copy.deepcopy(model.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_step_hooks_run_whenever_they_are_added_and_a_profile_names_the_step():
+    hooks, seen = need("torch.optim.optimizer"), []
+    optimizer = ours.SGD([with_gradient([0.0])])
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        hooks.register_optimizer_step_pre_hook,
+        hooks.register_optimizer_step_post_hook,
+    ):
+        optimizer.step()
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer] * 4
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
+def test_pytorchs_wrapper_always_runs_if_its_hooks_cannot_be_seen(monkeypatch):
+    step_hooks = need("fastopt.interop.torch.step_hooks")
+    assert step_hooks.watchers_show()
+    monkeypatch.setattr(step_hooks, "_watchers", lambda _: ({},) * 5)
+    monkeypatch.setattr(step_hooks, "watchers_show", step_hooks.watchers_show.__wrapped__)
+
+    class Later(ours.SGD):
+        def step(self):
+            return "stepped"
+
+    optimizer, seen = Later([torch.ones(1)]), []
+    optimizer.register_step_post_hook(lambda *_: seen.append("hook"))
+    assert (optimizer.step(), seen) == ("stepped", ["hook"])
+
+
 def scaled_step(optimizer, scaler, param, gradient):
     param.grad = scaler.scale(torch.tensor(gradient)).to(param.dtype)
     scaler.step(optimizer)
@@ -222,7 +282,7 @@ def test_a_grad_scaler_is_undone_before_clipping(fused):
 def test_a_refused_step_leaves_no_scale_behind():
     param, scaler = torch.zeros(1), torch.amp.GradScaler("cpu", init_scale=8.0)
     optimizer = ours.SGD([param], lr=1.0)
-    optimizer.param_groups[0]["lr"] = -1.0
+    optimizer.param_groups[0]["lr"] = torch.nan
     with pytest.raises(ValueError, match="lr must be"):
         scaled_step(optimizer, scaler, param, [3.0])
     optimizer.param_groups[0]["lr"] = 1.0

@@ -378,7 +378,7 @@ def test_passes_that_cannot_be_followed_are_refused_by_name():
 
     for closure, error, message in [
         (descending(model, lambda: model[1](model(x))), ValueError, "layer '1' is used twice"),
-        (descending(model, lambda: model[1].forward(x)), ValueError, "layer '1' has a gradient"),
+        (descending(model, lambda: model[1].forward(x)), ValueError, "no linear layer's gradient"),
         (descending(model, lambda: model[: next(depths)](x)), ValueError, "layer '1' got"),
         (twice_backward, ValueError, "layer '1' is differentiated twice"),
         (lambda: model(x).sum(), ValueError, "must run backward"),

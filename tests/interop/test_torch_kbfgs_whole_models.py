@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+import fastopt
 from tests.kbfgs.kbfgs_support import frozen
 from tests.support.optional import need
 
@@ -64,6 +65,40 @@ def test_adam_steps_all_but_the_plain_linear_layers_by_the_first_passs_gradients
         assert not model.block.linear1.weight.equal(twin.block.linear1.weight)
         for scheduler in schedulers:
             scheduler.step()
+
+
+class SharedDecoder(nn.Module):
+    """It uses one layer's weight, and not its bias, without calling the layer."""
+
+    def __init__(self, normed):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder, self.decoder = nn.Linear(5, 4), nn.Linear(4, 5)
+        self.norm = nn.LayerNorm(4, elementwise_affine=normed)
+
+    def forward(self, tokens):
+        return self.norm(self.encoder(torch.eye(5)[tokens])) @ self.decoder.weight.T
+
+
+@pytest.mark.parametrize("normed", [False, True], ids=["one group", "two groups"])
+def test_adam_steps_a_layer_whose_weight_is_used_directly(normed, tmp_path):
+    model, twin = SharedDecoder(normed), SharedDecoder(normed)
+    optimizer = KBFGS(model, lr=0.05, adam_lr=0.01)
+    told = KBFGS(twin, lr=0.05, adam_lr=0.01, adam_params=twin.decoder.parameters())
+    for step in range(4):
+        if step == 2:
+            fastopt.save_state(tmp_path / "state", optimizer.state_dict())
+            optimizer = KBFGS(model, lr=1.0)
+            optimizer.load_state_dict(fastopt.load_state(tmp_path / "state"))
+        optimizer.step(partial(next_token, model))
+        told.step(partial(next_token, twin))
+    assert frozen(list(model.parameters())) == frozen(list(twin.parameters()))
+    assert [counts.steps for counts in optimizer.counts.values()] == [4, 0]
+
+    saved = optimizer.state_dict()
+    saved["state"][2] = {key: saved["state"][2][key] for key in ("step", "curvature")}
+    with pytest.raises(ValueError, match="its moments were not loaded"):
+        optimizer.load_state_dict(saved)
 
 
 def test_a_layer_that_is_called_twice_is_told_where_to_go():

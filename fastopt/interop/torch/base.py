@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -9,12 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
+from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.tensors import Guard, Slot, StepInfo
 from fastopt.interop.torch.members import Group, Member, Members, State, States, labels_of
 from fastopt.interop.torch.saved import checked_copy, copy_like, portable, with_tensors
-from fastopt.interop.torch.step_counts import new_count
+from fastopt.interop.torch.step_counts import as_number, new_count
+from fastopt.interop.torch.step_hooks import hooked_when_watched
 
 GradientOf = Callable[[torch.Tensor], torch.Tensor | None]
 _OWN_GRADIENT = attrgetter("grad")
@@ -27,7 +30,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         last_step: The `StepInfo` of the latest step, since `step` returns the closure's loss.
     """
 
-    _FIRST_GROUP: ClassVar = 0  # Those before it are a subclass's own to step.
+    _FIRST_GROUP: ClassVar = 0  # Those before it are a subclass's own to save and load.
     _STATE_FROM_THE_START: ClassVar = False
     _STEPS_WITHOUT_GRADIENT: ClassVar = False  # Whether a parameter with state always takes part.
     _guard: Guard
@@ -43,7 +46,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
         if shared := [name for name in Guard.SETTINGS if name in param_group]:
             raise ValueError(f"{shared[0]} covers all groups; pass it to the optimizer")
-        slots = self._slots(self._checked_group({**self.defaults, **param_group}))
+        group = {**self.defaults, **param_group}
+        slots = self._slots(self._checked_group(group))
+        _checks.number("lr", current_lr(group), at_least=0)
         super().add_param_group(param_group)
         if self._STATE_FROM_THE_START:
             labels = labels_of(self.param_groups)[-1]
@@ -91,6 +96,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    profile_hook_step: Any = staticmethod(hooked_when_watched)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_guard": self._guard, "_lock": self._lock}
 
@@ -99,6 +106,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _checked_group(self, group: Mapping[str, Any]) -> Any:
         """A group's settings, which a scheduler may have changed, or a refusal."""
         raise NotImplementedError
+
+    def _stepped_groups(self) -> list[Group]:
+        """One for each of `param_groups`, with the settings by which the rule steps it."""
+        return self.param_groups
 
     def _slots(self, settings: Any) -> Sequence[Slot]:
         """What a group with these settings keeps beside each parameter."""
@@ -120,7 +131,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Tracing would reach into Numba.
     def _step_members(self, gradient_of: GradientOf) -> None:
         with self._lock, uninterrupted():
-            groups = self.param_groups[self._FIRST_GROUP :]
+            groups = self._stepped_groups()
             settings = list(map(self._checked_group, groups))
             members = self._current_members(groups, list(map(self._slots, settings)), gradient_of)
             grads = list(map(gradient_of, members.params)) if members else []
@@ -144,12 +155,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return self._members
             staying = set(self._members.params)
         self._members, chosen = None, []
-        labels = labels_of(self.param_groups)
-        number = sum(map(len, labels[: self._FIRST_GROUP]))
+        labels, number = labels_of(self.param_groups), 0
         for index, group in enumerate(groups):
-            for param, label in zip(
-                group["params"], labels[self._FIRST_GROUP + index], strict=True
-            ):
+            for param, label in zip(group["params"], labels[index], strict=True):
                 state = self.state.get(param, {})
                 stays = param in staying or (state and self._STEPS_WITHOUT_GRADIENT)
                 if stays or gradient_of(param) is not None:
@@ -217,6 +225,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Finish a load, before any post-hooks run."""
         self.state.update(states)
         self._members = None
+
+
+def current_lr(group: Mapping[str, Any]) -> float:
+    """It may be below zero, where rounding can leave the end of a schedule such as `LinearLR`."""
+    lr = group["lr"]
+    if type(lr) is float and math.isfinite(lr):
+        return lr
+    return _checks.number("lr", one_element("lr", lr))
+
+
+def one_element(name: str, setting: Any) -> Any:
+    """A setting, read as a number if it is a tensor."""
+    if isinstance(setting, torch.Tensor) and setting.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element; got shape {tuple(setting.shape)}")
+    return as_number(setting)
 
 
 def _form(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[object, ...]:

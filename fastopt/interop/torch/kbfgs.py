@@ -13,12 +13,13 @@ from fastopt._atomic import uninterrupted
 from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.adam import AdamRule, plain_adam
-from fastopt.first_order.tensors import Guard
-from fastopt.interop.torch.base import FusedOptimizer
+from fastopt.first_order.tensors import Guard, Slot
+from fastopt.interop.torch.base import FusedOptimizer, current_lr
 from fastopt.interop.torch.kbfgs_hooks import LayerHooks
 from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights
-from fastopt.interop.torch.members import Group, States
+from fastopt.interop.torch.members import Group, State, States, labels_of
 from fastopt.interop.torch.rule_optimizer import RuleOptimizer
+from fastopt.interop.torch.saved import checked_copy
 from fastopt.interop.torch.step_counts import as_number, new_count
 from fastopt.kbfgs.engine import Engine
 from fastopt.kbfgs.passes import LayerPass
@@ -27,6 +28,7 @@ from fastopt.kbfgs.settings import Rates, checked_rates
 from fastopt.kbfgs.state import LayerState, UpdateCounts
 
 Gradients = dict[torch.Tensor, torch.Tensor | None]
+_ADAM = plain_adam((0.9, 0.999), 1e-8, "corrected", maximize=False)
 
 
 class KBFGS(RuleOptimizer):
@@ -40,11 +42,12 @@ class KBFGS(RuleOptimizer):
 
     Args:
         model: Adam takes its convolutions, norms, embeddings and attention, and any linear layer
-            that is tied to another, is reparametrized, or has a `forward` of its own.
+            that is tied to another, is reparametrized, has a `forward` of its own, or whose weight
+            is used without calling it.
         lr: The learning rate. See `fastopt.KBFGS` for this, the other keywords and the recurrence.
         adam_lr: Adam's learning rate.
         adam_params: More parameters for Adam: those of a linear layer that is called twice in a
-            pass, or whose weight is used without calling it, and any outside the model.
+            pass, and any outside the model.
 
     Example:
         >>> import torch
@@ -86,7 +89,7 @@ class KBFGS(RuleOptimizer):
             raise TypeError(
                 f"model must be an nn.Module, not its parameters; got {type(model).__name__}"
             )
-        rates = _rates({"lr": lr, "damping": damping, "weight_decay": weight_decay})._asdict()
+        rates = checked_rates(*map(as_number, (lr, damping, weight_decay)))._asdict()
         adam_lr = _checks.number("adam_lr", as_number(adam_lr), at_least=0)
         chosen = dict.fromkeys(_parameters("adam_params", adam_params))
         self._model, self._layers = model, trained_layers(model, chosen)
@@ -98,8 +101,9 @@ class KBFGS(RuleOptimizer):
         trainable = dict.fromkeys(p for p in model.parameters() if p.requires_grad) | chosen
         groups = [{"params": list(linear), **rates, **self._engine.settings.saved()}]
         if others := [parameter for parameter in trainable if parameter not in linear]:
-            adam = plain_adam((0.9, 0.999), 1e-8, "corrected", maximize=False)
-            groups.append({"params": others, "lr": adam_lr, **adam.as_dict()})
+            groups.append({"params": others, "lr": adam_lr, **_ADAM.as_dict()})
+        else:  # Only a pass can show that Adam has a layer to step, too late for a new group.
+            groups[0]["adam_lr"] = adam_lr
         self._guard = Guard({"max_grad_norm": None, "skip_nonfinite": True})
         FusedOptimizer.__init__(self, groups, {})
         self.defaults = rates  # Only now, or Adam's group would be given them.
@@ -168,6 +172,19 @@ class KBFGS(RuleOptimizer):
         ours = ("_model", "_layers", "_engine")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
+    def _stepped_groups(self) -> list[Group]:
+        """Adam's settings for the linear layers too, since a pass may bypass one."""
+        linear, *others = self.param_groups
+        adam = others[0] if others else {"lr": linear["adam_lr"], **_ADAM.as_dict()}
+        return [adam | {"params": linear["params"]}, *others]
+
+    def _new_entries(
+        self, label: str, param: torch.Tensor, group: Group, slots: Sequence[Slot]
+    ) -> State:
+        """Once a layer's parameter has Adam's moments, its "step" counts Adam's steps."""
+        new = super()._new_entries(label, param, group, slots)
+        return new if _has_moments(self.state.get(param, {})) else new | {"step": new_count(label)}
+
     def _step_adam(self, gradients: Gradients) -> bool:
         """Whether anything moved. It comes last, so that it never has to be undone."""
         if all(gradient is None for gradient in gradients.values()):
@@ -191,7 +208,8 @@ class KBFGS(RuleOptimizer):
                 for name, param in layer.weights.arrays.items():
                     if "step" not in self.state[param]:
                         self.state[param]["step"] = new_count(name)
-                    self.state[param]["step"].fill_(layer.state.counts.steps)
+                    if not _has_moments(self.state[param]):
+                        self.state[param]["step"].fill_(layer.state.counts.steps)
 
     def _follow_layers(self) -> None:
         """Take the curvature from `state`, where it may have been loaded or cleared."""
@@ -211,6 +229,9 @@ class KBFGS(RuleOptimizer):
             groups[0] |= {key: saved["curvature"][key] for key in self._engine.settings.saved()}
         first = SavedFields(groups[0], name="state_dict['param_groups'][0]")
         _rates(first)
+        if len(groups) == 1:
+            adam_lr = groups[0].setdefault("adam_lr", self.param_groups[0]["adam_lr"])
+            _checks.number("adam_lr", as_number(adam_lr))
         self._engine.require_settings(first)
         return groups
 
@@ -223,10 +244,24 @@ class KBFGS(RuleOptimizer):
             sections = [
                 saved.section("state").section(keys[p]).section("curvature") for p in firsts
             ]
-        for key in keys.values():
-            states.pop(key, None)
-        layers = zip(firsts, self._engine.read_layers(sections), strict=True)
-        return states | {first: {"curvature": state} for first, state in layers}
+        curvatures = dict(zip(firsts, self._engine.read_layers(sections), strict=True))
+        slots = self._slots(self._checked_group(groups[1])) if groups[1:] else _ADAM.slots()
+        for (param, key), label in zip(keys.items(), labels_of(self.param_groups)[0], strict=True):
+            entries, state = dict(states.pop(key, {})), {}
+            entries.pop("curvature", None)
+            if _has_moments(entries):
+                state = checked_copy(label, param, entries, slots, param.dtype)
+            if param in curvatures:
+                state["curvature"] = curvatures[param]
+                steps = curvatures[param].counts.steps
+                if not _has_moments(state) and entries.get("step", steps) != steps:
+                    raise ValueError(
+                        f"Adam has stepped {label}, but its moments were not loaded. "
+                        "torch.distributed.checkpoint loads only the entries that an optimizer "
+                        "has already, so take a step first"
+                    )
+            states[param] = state
+        return states
 
     def _adopt(self, states: States) -> None:
         super()._adopt(states)
@@ -251,8 +286,16 @@ class KBFGS(RuleOptimizer):
         for layer_hooks in hooks:
             layer_hooks.take_gradients()
         if isinstance(passes[0], FirstPass):
+            for_adam = [param for layer_hooks in hooks for param in layer_hooks.bypassed()]
+            if for_adam and not any(seen.has_gradient for seen in passes):
+                raise ValueError(
+                    "no linear layer's gradient came through its output, which leaves K-BFGS "
+                    "nothing to step; call the layers themselves, not their weights or forward "
+                    "methods, and run no compiled model with gradients before the first step"
+                )
             for group in self.param_groups[1:]:
-                first_gradients.update({param: param.grad for param in group["params"]})
+                for_adam += group["params"]
+            first_gradients.update({param: param.grad for param in for_adam})
         return loss
 
     def _hook(self, passes: Sequence[LayerPass], cleanup: ExitStack) -> list[LayerHooks]:
@@ -276,7 +319,12 @@ class KBFGS(RuleOptimizer):
 
 
 def _rates(group: Mapping[str, Any] | SavedFields) -> Rates:
-    return checked_rates(*(as_number(group[key]) for key in Rates._fields))
+    others = (as_number(group[key]) for key in ("damping", "weight_decay"))
+    return checked_rates(0.0, *others)._replace(lr=current_lr({"lr": group["lr"]}))
+
+
+def _has_moments(state: Mapping[str, Any]) -> bool:
+    return "exp_avg" in state
 
 
 def _parameters(name: str, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:

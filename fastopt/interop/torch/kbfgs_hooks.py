@@ -31,20 +31,20 @@ class LayerHooks:
         # Ours goes first, as the owner's hooks may change the output.
         cleanup.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
 
+    def bypassed(self) -> list[Tensor]:
+        """The parameters whose gradients did not come through the layer's output, in this pass."""
+        if self._has_deltas or (self._called and not self._rows):
+            return []
+        return [tensor for tensor in self._weights.arrays.values() if tensor.grad is not None]
+
     def take_gradients(self) -> None:
         """Use the gradients that autograd made, which spares a product as large as the layer's."""
         named = self._weights.arrays
         missing = [name for name, tensor in named.items() if tensor.grad is None]
-        if len(missing) == len(named) or (self._called and not self._rows):
+        if len(missing) == len(named) or not self._has_deltas:
             return
         if missing:
             raise ValueError(f"{missing[0]} has no gradient, though the rest of its layer has one")
-        if not self._has_deltas:
-            raise ValueError(
-                f"{self._weights.name} has a gradient that did not come through its output; "
-                "call the layer itself, not its weight or its forward method, or pass its "
-                "parameters as adam_params"
-            )
         with self._weights.call() as call:
             gradients = [
                 call.read(f"{name}.grad", tensor.grad, dtype=self._dtype)

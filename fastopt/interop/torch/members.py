@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastopt.first_order.tensors import Entry, Slot, Tensors
+from fastopt.interop.torch.devices import TensorsOnDevices
 from fastopt.interop.torch.shards import Shards, is_distributed, local_parts
 from fastopt.interop.torch.step_counts import StepCounts, new_count
 
@@ -23,7 +24,7 @@ class Member(NamedTuple):
     param: torch.Tensor
     label: str
     number: int  # Its position among all the optimizer's parameters.
-    group_index: int  # Among the groups that are stepped.
+    group_index: int
     state: State  # As it will be once the first step has been applied.
     new_keys: frozenset[str]  # Those of `state` that the optimizer does not hold yet.
 
@@ -60,7 +61,10 @@ class Members:
             self.shards = Shards(self.params, [member.label for member in members])
 
         self._follow([member.state for member in members])
-        self.tensors = Tensors(list(map(self._entry, members)), self._written()[len(members) :])
+        entries = list(map(self._entry, members))
+        is_spread = len({entry.param.device for entry in entries}) > 1
+        kind = TensorsOnDevices if is_spread else Tensors
+        self.tensors: Tensors | TensorsOnDevices = kind(entries, self._written()[len(members) :])
         # A rule that saves no count gets one that nobody else sees.
         self.counts = StepCounts(
             [m.state["step"] if "step" in m.state else new_count(m.label) for m in members]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import is_not
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,11 +14,11 @@ from fastopt._state.fields import SavedFields
 from fastopt._state.format import ADDED_LATER
 from fastopt.first_order.clipping import joint_norm
 from fastopt.first_order.rule import Coefficients, Rule, Slot
+from fastopt.first_order.settings import FLAG, Check
 from fastopt.first_order.storage import Storage
-from fastopt.first_order.tensors import Guard, PendingStep, StepInfo
-from fastopt.interop.torch.base import FusedOptimizer, GradientOf
+from fastopt.first_order.tensors import Guard, NormOfSome, StepInfo
+from fastopt.interop.torch.base import FusedOptimizer, GradientOf, current_lr, one_element
 from fastopt.interop.torch.members import Group, Members, States, labels_of
-from fastopt.interop.torch.step_counts import as_number
 
 # PyTorch's choices of an implementation. There is only one here, and it has neither ability.
 _UNSUPPORTED = {"capturable": False, "differentiable": False}
@@ -51,7 +53,7 @@ class RuleOptimizer(FusedOptimizer):
     def _defaults(self, arguments: Mapping[str, Any]) -> Group:
         """The checked settings. Tensors stay, since the caller or a scheduler may fill them."""
         lr, rule, _ = self._checked_group(arguments)
-        defaults = {"lr": lr, **rule.as_dict()}
+        defaults = {"lr": _checks.number("lr", lr, at_least=0), **rule.as_dict()}
         for key in defaults:
             given = arguments[key]
             if isinstance(given, torch.Tensor):
@@ -75,10 +77,10 @@ class RuleOptimizer(FusedOptimizer):
         keys = self._rule_type.SETTINGS
         try:
             rule = self._rule_type.of(*map(group.__getitem__, keys))
-        except TypeError:  # The rule takes no tensor that has dimensions, even of one element.
-            rule = self._rule_type.of(*[_plain(key, group[key]) for key in keys])
-        lr = _checks.number("lr", _plain("lr", group["lr"]), at_least=0)
-        return GroupSettings(lr, rule, group)
+        except TypeError:  # PyTorch also takes a tensor of any shape, and 0 or 1 for a flag.
+            given = [_plain(key, group[key], check) for key, check in keys.items()]
+            rule = self._rule_type.of(*given)
+        return GroupSettings(current_lr(group), rule, group)
 
     def _slots(self, settings: GroupSettings) -> Sequence[Slot]:
         return settings.rule.slots()
@@ -117,9 +119,9 @@ class RuleOptimizer(FusedOptimizer):
             index, taken, _ = key
             return _storage(settings[index].group).seed, int(taken) + 1
 
-        def norm_over_processes(pending: PendingStep) -> float:
+        def norm_over_processes(norm_here: NormOfSome) -> float:
             assert members.shards
-            rows = members.shards.gather(lambda indices: [pending.norm(indices)])
+            rows = members.shards.gather(lambda indices: [norm_here(indices)])
             return joint_norm([norm for (norm,) in rows])
 
         counts = members.counts.read()
@@ -135,7 +137,7 @@ class RuleOptimizer(FusedOptimizer):
             norm_of=norm_over_processes if members.shards else None,
         )
         if info.applied:
-            members.counts.advance(counts, [grad is not None for grad in grads])
+            members.counts.advance(counts, map(is_not, grads, repeat(None)))
         return info
 
     def _loaded_groups(self, saved: SavedFields) -> list[Group]:
@@ -162,12 +164,10 @@ def _storage(group: Mapping[str, Any]) -> Storage:
     return Storage({**Storage.DEFAULTS, **group})
 
 
-def _plain(name: str, setting: Any) -> Any:
-    """A setting with each tensor in it read as a number."""
-    if type(setting) is float:
-        return setting
+def _plain(name: str, setting: Any, check: Check) -> Any:
+    """A setting as the rule takes it, with each tensor in it read as a number."""
+    if check is FLAG and type(setting) is int:
+        return bool(setting)
     if isinstance(setting, (tuple, list)):
-        return tuple(_plain(name, part) for part in setting)
-    if isinstance(setting, torch.Tensor) and setting.numel() != 1:
-        raise ValueError(f"Tensor {name} must be 1-element; got shape {tuple(setting.shape)}")
-    return as_number(setting)
+        return tuple(_plain(name, part, check) for part in setting)
+    return one_element(name, setting)

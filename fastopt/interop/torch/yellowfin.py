@@ -11,12 +11,11 @@ from torch.optim.optimizer import ParamsT
 from fastopt import _checks
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.clipping import joint_norm
-from fastopt.first_order.tensors import PendingStep, Slot, StepInfo
+from fastopt.first_order.tensors import PendingStep, Slot, StepInfo, Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Measurement, Preset, TunerSettings
-from fastopt.interop.torch.base import FusedOptimizer
+from fastopt.interop.torch.base import FusedOptimizer, current_lr
 from fastopt.interop.torch.members import Group, Members, States
-from fastopt.interop.torch.step_counts import as_number
 
 # Keys that a group written for another optimizer may hold, and that would silently do nothing.
 _NOT_APPLIED = ("weight_decay", "momentum", "nesterov", "maximize", "preset", "lr_factor")
@@ -67,7 +66,7 @@ class YellowFin(Tuned, FusedOptimizer):
             raise ValueError(f"{shared[0]} cannot be set for a group, since one tuner serves all")
         if ignored := [name for name in _NOT_APPLIED if group.get(name)]:
             raise ValueError(f"a group sets {ignored[0]}, which YellowFin does not apply to groups")
-        return _checks.number("lr", as_number(group["lr"]), at_least=0)
+        return current_lr(group)
 
     def _slots(self, settings: float) -> Sequence[Slot]:
         return SLOTS
@@ -80,6 +79,8 @@ class YellowFin(Tuned, FusedOptimizer):
             density = sum(nonzeros) / max(sum(param.numel() for param in members.params), 1)
             return Measurement(joint_norm(norms), sum(products), sum(squares), density)
 
+        if not isinstance(members.tensors, Tensors):
+            raise ValueError("the parameters are on several devices; YellowFin needs them on one")
         self._follow_tuner()
         resting = [index for index, grad in enumerate(grads) if grad is None]
         factors = [settings[index] for index in members.group_indices]

@@ -25,7 +25,8 @@ def copy_to(device: str, array: NDArray[Any]) -> Any:
 def to_numpy(array: Any) -> NDArray[Any]:
     """A number, or a NumPy, CuPy, PyTorch or JAX array, as an array on the host."""
     if hasattr(array, "detach"):
-        return np.asarray(array.detach().cpu())
+        is_16_bit = array.is_floating_point() and array.itemsize == 2  # NumPy has no bfloat16.
+        return np.asarray((array.float() if is_16_bit else array).detach().cpu())
     return np.asarray(array.get() if hasattr(array, "get") else array)
 
 

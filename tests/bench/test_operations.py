@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, discover
 from fastopt_bench.runner import Plan, run_case
 from tests.bench import card
@@ -11,6 +12,7 @@ from tests.support.backends import only
 
 # Loose enough for any float32 rival, and far too tight for one that computes something else.
 LARGEST_ERROR = 1e-4
+LARGEST_16_BIT_ERROR = 2**-6  # Two of bfloat16's gaps, since PyTorch rounds more than once.
 
 
 def tiny_cases(device):
@@ -33,7 +35,9 @@ def checked_run(operation, case):
     assert not result.failures, "\n".join(result.failures.values())
     assert operation.caption
     errors = {name: figures.get("error", 0) for name, figures in result.figures.items()}
-    assert all(error < LARGEST_ERROR for error in errors.values()), errors
+    rounds = "float16" in f"{operation.name} {case.name()}"
+    largest = LARGEST_16_BIT_ERROR if rounds else LARGEST_ERROR
+    assert all(error < largest for error in errors.values()), errors
     if "fastopt" in result.skipped and os.environ.get("CI") != "true":
         pytest.skip(result.skipped["fastopt"])
     assert "fastopt" in result.figures
@@ -45,6 +49,24 @@ def test_on_the_host(operation, case):
     result = checked_run(operation, case)
     if os.environ.get("CI") == "true":
         assert not result.skipped
+
+
+FIRST_ORDER = [name for name, each in discover().items() if each.family == "first_order"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "bfloat16") for name in FIRST_ORDER if name != "yellowfin"),
+        ("adam_step", "float16"),
+        ("adam_step", "float64"),
+        ("yellowfin", "float64"),
+    ],
+)
+def test_a_first_order_operation_takes_another_dtype(name, dtype):
+    operation = discover()[name]
+    (case,) = Overrides.parse([f"dtype={dtype}"]).cases(operation, operation.cases[:1])
+    checked_run(operation, case)
 
 
 @only("cuda-forwards", "cuda-card")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from fastopt_bench.registry import Limit, Rival, Sweep, Trial
 _SAMPLED = 10_000
 _GENERIC_UP_TO = 10_000_000  # On the host, its temporaries would take most of the run's time.
 
+Stored = Literal["float32", "float64", "bfloat16", "float16"]
+_WIDTHS = {"float32": 4, "float64": 8, "bfloat16": 2, "float16": 2}
+
 
 @functools.lru_cache(maxsize=2)
 def _random(n: int, seed: int) -> NDArray[Any]:
@@ -24,26 +27,44 @@ def _random(n: int, seed: int) -> NDArray[Any]:
 
 
 class Weights:
-    """Random float32 parameters of these sizes, and a gradient for each.
+    """Random parameters of these sizes, and a gradient for each.
 
     A trial's result is a sample of the parameters after its first step, and then one of the moment
     that it names. Adam's first step is ±lr whatever the gradient's scale, so only the moment would
     show that clipping had been left out.
+
+    Attributes:
+        moment_dtype: Of fastopt's moments: by default, what its classes choose.
+        needs: For the contest. No array is made until it is asked for, so after that check.
     """
 
-    def __init__(self, sizes: Sequence[int], device: str) -> None:
-        self.device = device
+    def __init__(
+        self, sizes: Sequence[int], dtype: Stored, device: str, moment_dtype: Stored | None = None
+    ) -> None:
+        self._sizes, self.dtype, self.device = sizes, dtype, device
+        self.moment_dtype = moment_dtype or ("float32" if dtype == "float16" else dtype)
+        self.needs = ["ml_dtypes"] if "bfloat16" in (dtype, self.moment_dtype) else []
         self.size = sum(sizes)
         self.suit_generic = device != "cpu" or self.size <= _GENERIC_UP_TO
-        self.params = [_random(n, 2 * i) for i, n in enumerate(sizes)]
-        self.grads = [_random(n, 2 * i + 1) for i, n in enumerate(sizes)]
+
+    @functools.cached_property
+    def params(self) -> list[NDArray[Any]]:
+        return self._arrays(first_seed=0)
+
+    @functools.cached_property
+    def grads(self) -> list[NDArray[Any]]:
+        return self._arrays(first_seed=1)
+
+    def _arrays(self, first_seed: int) -> list[NDArray[Any]]:
+        arrays = (_random(n, first_seed + 2 * i) for i, n in enumerate(self._sizes))
+        return [array.astype(_numpy_dtype(self.dtype), copy=False) for array in arrays]
 
     def copies(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
         return [copy_to(self.device, array) for array in arrays]
 
-    def zeros(self) -> Any:
-        """A moment for the first parameter."""
-        return copy_to(self.device, np.zeros(self.params[0].shape, "float32"))
+    def moment(self, start: float = 0.0) -> Any:
+        """One for the first parameter."""
+        return self.copies([np.full(self._sizes[0], start, _numpy_dtype(self.moment_dtype))])[0]
 
     def sample(self, arrays: Sequence[Any]) -> NDArray[np.float64]:
         """Evenly spaced elements. A float64 step over them all would take longer than the case."""
@@ -54,16 +75,28 @@ class Weights:
         squares = (np.einsum("i,i", grad, grad, dtype=np.float64) for grad in self.grads)
         return float(np.sqrt(sum(squares)))
 
-    def limit(self, *, updates: int, reads_first: int = 0) -> Limit:
-        """A pass that reads the gradient and updates some arrays, perhaps after one that reads."""
-        first = [Sweep(self.size, reads=reads_first)] if reads_first else []
-        step = Sweep(self.size, reads=1, updates=updates)
-        return byte_limit(*first, step, dtype="float32", device=self.device)
+    def limit(self, *, moments: int, params: bool = True, reads_first: int = 0) -> Limit:
+        """A pass that reads the gradient and updates the rest, perhaps after one that reads.
+
+        Where the widths differ, a wide array counts as two narrow ones.
+        """
+        unit = min(_WIDTHS[self.dtype], _WIDTHS[self.moment_dtype])
+        own, moment = _WIDTHS[self.dtype] // unit, _WIDTHS[self.moment_dtype] // unit
+        first = [Sweep(self.size, reads=reads_first * own)] if reads_first else []
+        step = Sweep(self.size, reads=own, updates=params * own + moments * moment)
+        return byte_limit(*first, step, dtype=f"u{unit}", device=self.device)
+
+    def reading_limit(self) -> Limit:
+        """A pass that only reads the gradient."""
+        unit = f"u{_WIDTHS[self.dtype]}"
+        return byte_limit(Sweep(self.size, reads=1), dtype=unit, device=self.device)
 
     def tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
         import torch
 
-        return [torch.tensor(array, device=self.device) for array in arrays]
+        # PyTorch does not know NumPy's bfloat16, so it is given the bits.
+        bits = (torch.tensor(a.view(f"i{a.itemsize}"), device=self.device) for a in arrays)
+        return [tensor.view(getattr(torch, self.dtype)) for tensor in bits]
 
     def torch_parameters(self) -> list[Any]:
         """Copies of the parameters that carry copies of their gradients."""
@@ -71,6 +104,14 @@ class Weights:
         for param, grad in zip(params, self.tensors(self.grads), strict=True):
             param.requires_grad_().grad = grad
         return params
+
+
+def _numpy_dtype(name: Stored) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def fastopt_trial(weights: Weights, make: Callable[[Any], Any], moment: str | None) -> Trial:
@@ -145,14 +186,18 @@ def optax_rivals(weights: Weights, make: Callable[[Any], Any], moment: str) -> l
 
 
 def with_optax(weights: Weights, build: Callable[[Any], Trial]) -> list[Rival]:
-    """The rival that `build` makes from the module `optax`; on a card, none."""
+    """The rival that `build` makes from the module `optax`.
+
+    There is none on a card, nor in float64, which JAX would silently narrow.
+    """
 
     def prepare() -> Trial:
         import optax
 
         return build(optax)
 
-    return [Rival("optax", prepare, needs=["jax", "optax"])] if weights.device == "cpu" else []
+    takes_part = weights.device == "cpu" and weights.dtype != "float64"
+    return [Rival("optax", prepare, needs=["jax", "optax"])] if takes_part else []
 
 
 def jax_copies(arrays: Sequence[NDArray[Any]]) -> list[Any]:

@@ -1,15 +1,15 @@
-"""First-order steps, norms and optimizers, all in float32."""
+"""First-order steps, norms and optimizers, in float32 unless `dtype` says otherwise."""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import fastopt
-from fastopt_bench.limits import byte_limit
 from fastopt_bench.operations._optimizers import (
+    Stored,
     Weights,
     fastopt_trial,
     jax_copies,
@@ -30,7 +30,7 @@ from fastopt_bench.operations._rules import (
     on_a_card,
     pytorch_class,
 )
-from fastopt_bench.registry import Case, Contest, Operation, Rival, Size, Sweep, Trial, operation
+from fastopt_bench.registry import Case, Contest, Operation, Rival, Size, Trial, operation
 from fastopt_bench.targets import ShareOfLimit, Speedup
 
 WEIGHT_DECAY, MAX_NORM = 1e-2, 1.0
@@ -40,16 +40,17 @@ _our_adamw = partial(fastopt.AdamW, lr=LR, weight_decay=WEIGHT_DECAY)
 
 
 @operation(Case(n=MEDIUM), Case(NO_TEMPORARY, n=LARGE), on_a_card())
-def adam_moments(n: int, device: str = "cpu") -> Contest:
-    """Adam's two float32 moments, beside PyTorch's in-place operations and jitted optax."""
-    weights = Weights([n], device)
+def adam_moments(n: int, dtype: Stored = "float32", device: str = "cpu") -> Contest:
+    """Adam's two moments, beside PyTorch's in-place operations and jitted optax."""
+    weights = Weights([n], dtype, device)
 
     def sampled(*moments: Any) -> list[Any]:
         return [weights.sample([moment]) for moment in moments]
 
     def ours() -> Trial:
-        (grad,), m, v = weights.copies(weights.grads), weights.zeros(), weights.zeros()
-        return Trial(lambda: fastopt.adam_moments(grad, m, v), lambda: sampled(m, v))
+        (grad,), m, v = weights.copies(weights.grads), weights.moment(), weights.moment()
+        rounding: dict[str, Any] = {"step": 1} if dtype == "bfloat16" else {}
+        return Trial(lambda: fastopt.adam_moments(grad, m, v, **rounding), lambda: sampled(m, v))
 
     def pytorch() -> Trial:
         (grad,) = weights.tensors(weights.grads)
@@ -66,7 +67,7 @@ def adam_moments(n: int, device: str = "cpu") -> Contest:
             update = optax.tree_utils.tree_update_moment
             return [update(grads[0], moments[0], BETA1, 1), update(grads[0], moments[1], BETA2, 2)]
 
-        zeros = jax_copies([weights.zeros()] * 2)
+        zeros = jax_copies([np.zeros_like(weights.grads[0])] * 2)
         return jitted(step, zeros, weights.grads, lambda m: sampled(*map(np.asarray, m)))
 
     def exact() -> list[Any]:
@@ -77,19 +78,22 @@ def adam_moments(n: int, device: str = "cpu") -> Contest:
         ours,
         rivals=[Rival("torch", pytorch, needs=["torch"]), *with_optax(weights, jitted_optax)],
         generic=weights.suit_generic,
-        limit=weights.limit(updates=2),
+        needs=weights.needs,
+        limit=weights.limit(moments=2, params=False),
         exact=exact,
     )
 
 
-def _step_function(rule: RuleRow, timing: Timing, n: int, device: str = "cpu") -> Contest:
-    weights, keywords = Weights([n], device), {"lr": LR, **timing.keywords}
+def _step_function(
+    rule: RuleRow, timing: Timing, n: int, dtype: Stored = "float32", device: str = "cpu"
+) -> Contest:
+    weights, keywords = Weights([n], dtype, device), {"lr": LR, **timing.keywords}
     starts = rule.slots(keywords)
     step_function = getattr(fastopt, f"{rule.name.lower()}_step")
 
     def ours() -> Trial:
         x, grad = weights.copies(weights.params + weights.grads)
-        slots, steps = [weights.zeros() + start for start in starts.values()], itertools.count(1)
+        slots, steps = [weights.moment(start) for start in starts.values()], itertools.count(1)
         return Trial(
             lambda: step_function(x, grad, *slots, step=next(steps), **keywords),
             lambda: [weights.sample([x]), weights.sample(slots[:1])],
@@ -112,7 +116,8 @@ def _step_function(rule: RuleRow, timing: Timing, n: int, device: str = "cpu") -
             *optax_rivals(weights, timing.optax, timing.optax_slot),
         ],
         generic=weights.suit_generic,
-        limit=weights.limit(updates=1 + len(starts)),
+        needs=weights.needs,
+        limit=weights.limit(moments=len(starts)),
         exact=exact,
     )
 
@@ -121,14 +126,14 @@ for _rule in RULES:
     if _rule.timing:
         _name, _build = f"{_rule.name.lower()}_step", partial(_step_function, _rule, _rule.timing)
         _options = "".join(f" with {key} {value}" for key, value in _rule.timing.keywords.items())
-        _caption = f"A float32 {_rule.name} step{_options}, beside PyTorch's fastest and optax."
+        _caption = f"A step of {_rule.name}{_options}, beside PyTorch's fastest and optax."
         globals()[_name] = Operation(_name, "first_order", _caption, _build, _rule.timing.cases)
 
 
 @operation(Case(n=MEDIUM), Case(n=LARGE), on_a_card())
-def global_norm(n: int, device: str = "cpu") -> Contest:
-    """A float32 gradient's norm. fastopt sums in float64, and the rivals in float32."""
-    weights = Weights([n], device)
+def global_norm(n: int, dtype: Stored = "float32", device: str = "cpu") -> Contest:
+    """A gradient's norm. fastopt sums in float64, whatever the dtype, and the rivals do not."""
+    weights = Weights([n], dtype, device)
 
     def ours() -> Trial:
         grads = weights.copies(weights.grads)
@@ -152,18 +157,19 @@ def global_norm(n: int, device: str = "cpu") -> Contest:
         rivals=[
             Rival("torch", pytorch, needs=["torch"]),
             *with_optax(weights, jitted_optax),
-            *([blas] if device == "cpu" else []),
+            *([blas] if device == "cpu" and dtype in ("float32", "float64") else []),
         ],
         generic=weights.suit_generic,
-        limit=byte_limit(Sweep(n, reads=1), dtype="float32", device=device),
+        needs=weights.needs,
+        limit=weights.reading_limit(),
         exact=weights.grad_norm,
     )
 
 
 @operation(Case(Speedup(1.3, over="torch"), NO_TEMPORARY, n=LARGE), on_a_card(LEVEL_WITH_TORCH))
-def clipped_adamw(n: int, device: str = "cpu") -> Contest:
-    """`AdamW` with `max_grad_norm` in float32, beside `clip_grad_norm_` and then the fused step."""
-    weights = Weights([n], device)
+def clipped_adamw(n: int, dtype: Stored = "float32", device: str = "cpu") -> Contest:
+    """`AdamW` with `max_grad_norm`, beside `clip_grad_norm_` and then the fused step."""
+    weights = Weights([n], dtype, device)
 
     def chain(optax: Any) -> Any:
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), _optax_adamw(optax))
@@ -175,7 +181,8 @@ def clipped_adamw(n: int, device: str = "cpu") -> Contest:
             *optax_rivals(weights, chain, "mu"),
         ],
         generic=weights.suit_generic,
-        limit=weights.limit(reads_first=1, updates=3),
+        needs=weights.needs,
+        limit=weights.limit(reads_first=1, moments=2),
         exact=lambda: _first_adam_step(
             weights, WEIGHT_DECAY, grad_scale=min(1, MAX_NORM / weights.grad_norm())
         ),
@@ -195,10 +202,12 @@ _through_torch = partial(Speedup, over="torch", of=THROUGH_TORCH)
     Case(tensors=_TENSORS, spacing="geometric", optax=True, long=True),
     Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),
 )
-def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "cpu") -> Contest:
-    """`AdamW` over many float32 tensors, of 64 to 50,000 elements, in a random order."""
+def adamw_many(
+    tensors: int, spacing: str, optax: bool = False, dtype: Stored = "float32", device: str = "cpu"
+) -> Contest:
+    """`AdamW` over many tensors, of 64 to 50,000 elements, in a random order."""
     sizes = _SPACINGS[spacing](64, 50_000, tensors).round().astype(int)
-    weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), device)
+    weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), dtype, device)
 
     def through_torch(_: Any, params: list[Any]) -> Any:
         from fastopt.interop.torch import AdamW
@@ -213,19 +222,44 @@ def adamw_many(tensors: int, spacing: str, optax: bool = False, device: str = "c
             *(optax_rivals(weights, _optax_adamw, "mu") if optax else []),
         ],
         generic=weights.suit_generic,
-        limit=weights.limit(updates=3),
+        needs=weights.needs,
+        limit=weights.limit(moments=2),
+        exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
+    )
+
+
+@operation(
+    Case(Speedup(1.6, over="torch"), n=MEDIUM, dtype="bfloat16"),
+    Case(Speedup(1.4, over="torch"), NO_TEMPORARY, n=LARGE, dtype="bfloat16"),
+    Case(Speedup(1.2, over="torch"), NO_TEMPORARY, n=LARGE, dtype="float32"),
+    Case(LEVEL_WITH_TORCH, n=LARGE, dtype="bfloat16", device="cuda"),
+)
+def adamw_bfloat16_moments(
+    n: int, dtype: Literal["float32", "bfloat16", "float16"], device: str = "cpu"
+) -> Contest:
+    """`AdamW` with bfloat16 moments, beside PyTorch's fused step with every array in `dtype`."""
+    weights = Weights([n], dtype, device, moment_dtype="bfloat16")
+    return Contest(
+        lambda: fastopt_trial(weights, partial(_our_adamw, moment_dtype="bfloat16"), "exp_avg"),
+        rivals=[torch_rival(weights, _fused_adamw, "exp_avg")],
+        generic=weights.suit_generic,
+        needs=weights.needs,
+        limit=weights.limit(moments=2),
         exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
     )
 
 
 @operation(Case(n=MEDIUM), Case(ShareOfLimit(0.8), NO_TEMPORARY, n=LARGE), on_a_card())
-def yellowfin(n: int, device: str = "cpu") -> Contest:
-    """A float32 `YellowFin` step: a pass over the gradient and its average, then the update."""
-    weights = Weights([n], device)
+def yellowfin(
+    n: int, dtype: Literal["float32", "float64"] = "float32", device: str = "cpu"
+) -> Contest:
+    """A `YellowFin` step: a pass over the gradient and its average, then the update."""
+    weights = Weights([n], dtype, device)
     return Contest(
         lambda: fastopt_trial(weights, lambda params: fastopt.YellowFin(params, lr0=LR), None),
         generic=weights.suit_generic,
-        limit=weights.limit(reads_first=2, updates=3),
+        needs=weights.needs,
+        limit=weights.limit(reads_first=2, moments=2),
         exact=lambda: [weights.sample(weights.params) - LR * weights.sample(weights.grads)],
     )
 

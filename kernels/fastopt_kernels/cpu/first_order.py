@@ -134,15 +134,12 @@ def _sweep(
     if rounds(tags):
         aligned = min(aligned + aligned % 2, stop)
     tail = stop - (stop - aligned) % LANES
-    vector = lanes_of(scale)
-    if scale == 1 and further_scale == 1:
-        for i in range(aligned, tail, LANES):
-            g, before = load_step(grad, written, tags, i, vector)
-            store_step(c, apply(c, g, before), written, tags, i, numbering)
-    else:
-        for i in range(aligned, tail, LANES):
-            g, before = load_step(grad, written, tags, i, vector)
-            store_step(c, apply(c, g * scale * further_scale, before), written, tags, i, numbering)
+    vector, is_scaled = lanes_of(scale), scale != 1 or further_scale != 1
+    for i in range(aligned, tail, LANES):
+        g, before = load_step(grad, written, tags, i, vector)
+        if is_scaled:
+            g = g * scale * further_scale
+        store_step(c, apply(c, g, before), written, tags, i, numbering)
     # The elements before and after the vectors share one loop, which is compiled once.
     for leftover in range(start, stop - (tail - aligned)):
         i = leftover if leftover < aligned else leftover + tail - aligned

@@ -13,7 +13,9 @@ Compiled = Callable[..., Any]
 
 def _compiler(*relaxed: str) -> Callable[[Callable[..., Any]], Compiled]:
     # `fastmath` is always stated, or a kernel would inherit it from whichever called it first.
-    jit = numba.njit(nogil=True, error_model="numpy", fastmath=set(relaxed) or False)
+    # No kernel is called from C, so compiling a wrapper for that would only delay the first call.
+    fastmath = set(relaxed) or False
+    jit = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True)
     return functools.partial(cached_on_disk, jit)
 
 

@@ -76,7 +76,8 @@ def store_step(
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         results, addresses = (cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 2))
         kind, at = results[0].type, arguments[4]
-        for role, (value, tag) in enumerate(zip(results, written_tags, strict=True)):
+        # The parameter comes last, so the slots are rounded while its division is under way.
+        for role, (value, tag) in reversed([*enumerate(zip(results, written_tags, strict=True))]):
             is_slot = role >= c.instance_class.first_slot
             if is_slot and tag != rounding.BFLOAT16_TAG:
                 value = flush(context, builder, value, values.dtype)

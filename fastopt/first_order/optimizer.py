@@ -153,7 +153,7 @@ class ArrayOptimizer:
             params = list(map(partial(call.written, narrow=True), self._labels, current))
             call.refuse_overlaps()
             for label, param, entry in zip_longest(self._labels, params, saved):
-                dtype = storage.slot_array_dtype(label, param.dtype)
+                dtype = storage.slot_array_dtype(label, param.dtype, slots)
                 replacements.append({s.key: _new_slot(s, param, dtype, entry) for s in slots})
             call.nothing_written()
         self._slots, self._storage, self._tensors = replacements, storage, None

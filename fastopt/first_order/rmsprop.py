@@ -21,11 +21,11 @@ class RMSpropRule(Rule):
     }
 
     def slots(self) -> list[Slot]:
-        slots = [Slot("square_avg", sums_squares=True)]
+        slots = [Slot("square_avg", sums_squares=True, cancels=self.centered)]
         if self.momentum:
             slots.append(Slot("momentum_buffer"))
         if self.centered:
-            slots.append(Slot("grad_avg"))
+            slots.append(Slot("grad_avg", cancels=True))
         return slots
 
     def formula(self, lr: float, step: int) -> Coefficients:
@@ -67,7 +67,8 @@ def rmsprop_step(
         z ← momentum · z + g / (√|v − m²| + ε)
         x ← x − lr z
 
-    Only rounding can make v − m² negative. PyTorch's step is then NaN.
+    Only rounding can make v − m² negative. PyTorch's step is then NaN. In 16 bits that
+    difference could vanish by chance, so the centered form needs v and m in float32 or float64.
 
     Args:
         param: x, written.
@@ -107,8 +108,8 @@ def rmsprop_step(
 class RMSprop(Optimizer):
     """`rmsprop_step` over many arrays, with PyTorch's keywords, defaults and results.
 
-    `centered` divides by the gradient's standard deviation, not by its root mean square. The other
-    keywords are as in `Adam`.
+    `centered` divides by the gradient's standard deviation, not by its root mean square. It then
+    keeps float32 moments for 16-bit parameters. The other keywords are as in `Adam`.
 
     Example:
         >>> import fastopt, numpy as np

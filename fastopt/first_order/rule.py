@@ -29,7 +29,7 @@ from fastopt.first_order.tensors import (
     share_dense_layout,
 )
 from fastopt_kernels.arrays import LARGEST, Array
-from fastopt_kernels.dtypes import arithmetic_dtype
+from fastopt_kernels.dtypes import arithmetic_dtype, dtype_name
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.noise import step_key, tensor_keys
 
@@ -142,6 +142,11 @@ def _check_rounded(rule: Rule, step: int | None, written: dict[str, Array]) -> N
     if step is None:
         raise ValueError("16-bit arrays need step, which keys their rounding; got None")
     for slot, name in zip(reversed(rule.slots()), reversed(written), strict=False):
+        if slot.cancels and written[name].itemsize == 2:
+            raise TypeError(
+                f"{name} has dtype {dtype_name(written[name].dtype)}, which is too coarse for the "
+                "variance that comes from it; it must be float32"
+            )
         if slot.sums_squares:
             refuse_float16(name, written[name])
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.settings import CheckedSettings, optional
+from fastopt.first_order.tensors import Slot
 from fastopt_kernels.dtypes import BFLOAT16, dtype_name
 
 SEED_LIMIT = 1 << 64
@@ -41,11 +43,17 @@ class Storage(CheckedSettings):
     SETTINGS: ClassVar = {"moment_dtype": optional(_moment_dtype), "seed": checked_seed}
     DEFAULTS: ClassVar = {"moment_dtype": None, "seed": 0}
 
-    def slot_dtype(self, label: str, param_dtype: Any) -> str:
+    def slot_dtype(self, label: str, param_dtype: Any, slots: Sequence[Slot]) -> str:
         """The name of the dtype of a parameter's slots. `label` is the parameter's, for errors."""
         own = _name_of(param_dtype)
+        cancelling = [slot.key for slot in slots if slot.cancels]
         if self.moment_dtype is None:
-            return "float32" if own == "float16" else own
+            return "float32" if own == "float16" or (own == "bfloat16" and cancelling) else own
+        if self.moment_dtype == "bfloat16" and cancelling:
+            raise ValueError(
+                "moment_dtype is bfloat16, which is too coarse for the variance that comes from "
+                f"{' and '.join(cancelling)}; it must be float32 or None"
+            )
         if own == "float64":
             raise TypeError(
                 f"moment_dtype is {self.moment_dtype}, but {label} is float64, whose moments "
@@ -53,6 +61,8 @@ class Storage(CheckedSettings):
             )
         return str(self.moment_dtype)
 
-    def slot_array_dtype(self, label: str, param_dtype: np.dtype[Any]) -> np.dtype[Any]:
-        name = self.slot_dtype(label, param_dtype)
+    def slot_array_dtype(
+        self, label: str, param_dtype: np.dtype[Any], slots: Sequence[Slot]
+    ) -> np.dtype[Any]:
+        name = self.slot_dtype(label, param_dtype, slots)
         return BFLOAT16 if name == "bfloat16" else np.dtype(name)

@@ -67,6 +67,7 @@ class Slot(NamedTuple):
     key: str  # In saved state.
     start: float = 0.0
     sums_squares: bool = False  # If so, a negative value is one that outgrew the dtype.
+    cancels: bool = False  # It enters a difference that 16 bits would leave all rounding.
 
 
 class Entry(NamedTuple):

@@ -82,11 +82,13 @@ def test_nothing_within_the_range_rounds_to_infinity_and_nan_stays_nan(backend, 
 def test_each_rule_stores_a_neighbour_of_its_float32_result(backend, setting):
     starts = [normal(300), *(abs(normal(300, seed=i + 1)) for i in range(setting.moment_count))]
     narrow = [stored(backend, start, "bfloat16") for start in starts]
+    if setting.keywords.get("centered"):  # Its moments cannot be 16-bit.
+        narrow[1:] = [array.astype("float32") for array in narrow[1:]]
     wide, grad = [array.astype("float32") for array in narrow], stored(backend, normal(300), "f2")
     for param, *moments in (narrow, wide):
         setting.step(param, grad, moments, step=3)
     for found, exact in zip(narrow, wide, strict=True):
-        below, above = neighbours(exact, "bfloat16")
+        below, above = neighbours(exact, "bfloat16") if found.itemsize == 2 else (exact, exact)
         assert ((floats(backend, found) == below) | (floats(backend, found) == above)).all()
 
 
@@ -103,6 +105,37 @@ def test_adam_moves_weights_and_moments_that_rounding_to_nearest_would_freeze(ba
         return 1 - floats(backend, x).mean(), floats(backend, v).mean()
 
     np.testing.assert_allclose(run("bfloat16"), run("float32"), rtol=0.015)
+
+
+@only("generic")
+def test_centered_rmsprop_keeps_its_variance_under_bfloat16_weights(backend):
+    """With bfloat16 moments, v - m² vanishes by chance, and some weights leap by 1e4."""
+
+    def run(name):
+        x = stored(backend, np.zeros(1000), name)
+        optimizer = fastopt.RMSprop(x, lr=1e-4, centered=True)
+        for step in range(500):
+            optimizer.step(stored(backend, 1 + 0.1 * normal(x.size, seed=step), "bfloat16"))
+        return floats(backend, x)
+
+    np.testing.assert_allclose(run("bfloat16"), run("float32"), rtol=0.2)
+
+
+@only("generic")
+def test_centered_rmsprop_has_float32_moments_in_pytorch_too(backend):
+    torch = need("torch")
+    from fastopt.interop.torch import RMSprop
+
+    x = torch.ones(3, dtype=torch.bfloat16)
+    x.grad = torch.ones_like(x)
+    theirs, loaded, switched = torch.optim.RMSprop([x], centered=True), RMSprop([x]), RMSprop([x])
+    theirs.step(), switched.step()
+    loaded.load_state_dict(theirs.state_dict())
+    switched.param_groups[0]["centered"] = True
+    for optimizer in (RMSprop([x], centered=True), loaded, switched):
+        optimizer.step()
+        state = optimizer.state[x]
+        assert state["square_avg"].dtype == state["grad_avg"].dtype == torch.float32
 
 
 def trained(backend, name, grad_name, moment_dtype, layout=lambda array: array, **keywords):
@@ -349,6 +382,16 @@ def test_adagrads_start_is_the_nearest_bfloat16():
             lambda h, f: fastopt.adagrad_step(h, f, np.ones(2), lr=1, step=1),
             TypeError,
             "grad_sq_sum has dtype float64",
+        ),
+        (
+            lambda h, f: fastopt.RMSprop(f, centered=True, moment_dtype="bfloat16"),
+            ValueError,
+            "too coarse for the variance that comes from square_avg and grad_avg",
+        ),
+        (
+            lambda h, f: fastopt.rmsprop_step(f, [1, 1], f.copy(), grad_avg=h, lr=1, step=1),
+            TypeError,
+            "grad_avg has dtype float16, which is too coarse",
         ),
         (lambda h, f: fastopt.Adam(h.view("uint16")), TypeError, "params has dtype uint16"),
     ],

@@ -115,7 +115,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """What a group with these settings keeps beside each parameter."""
         raise NotImplementedError
 
-    def _slot_dtype(self, label: str, param: torch.Tensor, group: Group) -> torch.dtype:
+    def _slot_dtype(
+        self, label: str, param: torch.Tensor, group: Group, slots: Sequence[Slot]
+    ) -> torch.dtype:
         return param.dtype
 
     def _counts_steps(self, param: torch.Tensor, group: Group) -> bool:
@@ -174,13 +176,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         is_counted = "step" in state or self._counts_steps(param, group)
         if is_counted and not isinstance(state.get("step"), torch.Tensor):
             new["step"] = new_count(label, state.get("step", 0))
-        dtype = self._slot_dtype(label, param, group)
+        dtype = self._slot_dtype(label, param, group, slots)
         is_unused = self._STATE_FROM_THE_START and not state.get("step")
         for slot in slots:
             if (kept := state.get(slot.key)) is None:
                 new[slot.key] = torch.zeros_like(param, dtype=dtype).add_(slot.start)
             elif is_unused and _form(kept, kept.dtype) != _form(param, dtype):
                 new[slot.key] = copy_like(param, kept, dtype)  # The model was moved or cast since.
+            elif slot.cancels and kept.itemsize == 2:
+                new[slot.key] = copy_like(param, kept, dtype)  # The group's rule has changed since.
         return new
 
     # Saving and loading.
@@ -217,7 +221,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 ) from None
             for key, param, label in zip(group["params"], own["params"], labels, strict=True):
                 if state := entries.pop(key, None):
-                    dtype = self._slot_dtype(label, param, group)
+                    dtype = self._slot_dtype(label, param, group, slots)
                     states[param] = checked_copy(label, param, state, slots, dtype)
         return entries | states
 

@@ -85,8 +85,10 @@ class RuleOptimizer(FusedOptimizer):
     def _slots(self, settings: GroupSettings) -> Sequence[Slot]:
         return settings.rule.slots()
 
-    def _slot_dtype(self, label: str, param: torch.Tensor, group: Group) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, _storage(group).slot_dtype(label, param.dtype))
+    def _slot_dtype(
+        self, label: str, param: torch.Tensor, group: Group, slots: Sequence[Slot]
+    ) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, _storage(group).slot_dtype(label, param.dtype, slots))
         return dtype
 
     def _counts_steps(self, param: torch.Tensor, group: Group) -> bool:

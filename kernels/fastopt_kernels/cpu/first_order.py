@@ -14,7 +14,15 @@ from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
 from fastopt_kernels.cpu.pointers import cast_like, data_addresses, piece, tensor_at, width_of
 from fastopt_kernels.cpu.runtime import kernel
-from fastopt_kernels.cpu.storage import Numbering, load_step, rounds, store_step, strided_numbering
+from fastopt_kernels.cpu.storage import (
+    Numbering,
+    load_step,
+    rounds,
+    stage,
+    store_step,
+    strided_numbering,
+    unstage,
+)
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.cpu.tiles import TILE_LENGTHS, Tile, copy_tile, count_tiles, locate, tiling_of
 from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
@@ -27,15 +35,16 @@ _THREADED_FROM = 1 << 18
 _ALIGNED_FROM = 1 << 11
 _CACHE_LINE = 64
 
+# The gradient's, and then the written arrays'.
 Addresses = tuple[int, ...]
-Tags = tuple[Any, ...]  # The gradient's, and then the written arrays'.
+Tags = tuple[Any, ...]
 
 
 def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
     step_one, tags = _one_tensor_entry(type(coefficients), grad.dtype, len(written))
-    step_one((coefficients, tags, id(grad), tuple(map(id, written)), size), threads)
+    step_one((coefficients, tags, (id(grad), *map(id, written)), size), threads)
 
 
 def step_many(
@@ -63,9 +72,9 @@ def step_strided(
     key: int = 0,
 ) -> None:
     step_tiles, storage = _tiles_entry(type(coefficients), grad.dtype, *[a.dtype for a in written])
-    ids = tuple(map(id, written))
+    ids = (id(grad), *map(id, written))
     tiling = tiling_of((*written, grad), indexed=2 in storage.widths)
-    arguments = (coefficients, split_scale(grad_scale), storage, key, id(grad), ids, tiling)
+    arguments = (coefficients, split_scale(grad_scale), storage, key, ids, tiling)
     step_tiles(arguments, thread_count(grad.size, _THREADED_FROM))
 
 
@@ -85,7 +94,7 @@ class _TileStorage(NamedTuple):
 @functools.cache
 def _one_tensor_entry(formula: Any, dtype: DType, roles: int) -> tuple[Any, Tags]:
     tags = (tag_of(dtype),) * (1 + roles)
-    entry = _specialised(_step_one, formula, tags, 0, (0,) * roles, 0)
+    entry = _specialised(_step_one, formula, tags, (0,) * len(tags), 0)
     return entry, tuple(tag.item() for tag in tags)
 
 
@@ -103,7 +112,7 @@ def _tiles_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, _Tile
     tags = tuple(map(tag_of, (grad if grad.itemsize == 2 else arithmetic, *written)))
     narrowest = tags[1 + widths.index(min(widths))]
     storage = _TileStorage(tags, tag_of(grad), widths, narrowest)
-    examples = (tag_of(arithmetic),) * 2, storage, 0, 0, widths, np.empty((1, 1), np.int64)
+    examples = (tag_of(arithmetic),) * 2, storage, 0, (0,) * len(tags), np.empty((1, 1), np.int64)
     return _specialised(_step_tiles, formula, *examples), storage
 
 
@@ -118,8 +127,7 @@ def _sweep(
     coefficients: Coefficients,
     scales: tuple[float, float],
     tags: Tags,
-    grad: int,
-    written: Addresses,
+    addresses: Addresses,
     numbering: Numbering,
     start: int,
     stop: int,
@@ -129,30 +137,34 @@ def _sweep(
     c = narrowed(coefficients, scale)
     # Large NumPy arrays all start 16 bytes into a cache line, which vector loads would straddle.
     width = width_of(tags[1])
-    to_next_line = -(written[0] + start * width) % _CACHE_LINE // width
+    to_next_line = -(addresses[1] + start * width) % _CACHE_LINE // width
     aligned = start + to_next_line if stop - start >= _ALIGNED_FROM else start
-    if rounds(tags):
-        aligned = min(aligned + aligned % 2, stop)
+    if rounds(tags) and aligned < stop:
+        aligned += aligned % 2
     tail = stop - (stop - aligned) % LANES
     vector, is_scaled = lanes_of(scale), scale != 1 or further_scale != 1
-    for i in range(aligned, tail, LANES):
-        g, before = load_step(grad, written, tags, i, vector)
-        if is_scaled:
-            g = g * scale * further_scale
-        store_step(c, apply(c, g, before), written, tags, i, numbering)
-    # The elements before and after the vectors share one loop, which is compiled once.
-    for leftover in range(start, stop - (tail - aligned)):
-        i = leftover if leftover < aligned else leftover + tail - aligned
-        lone, values = load_step(grad, written, tags, i, scale)
-        store_step(c, apply(c, lone * scale * further_scale, values), written, tags, i, numbering)
+    # The elements before and after the whole vectors are stepped in a copy, as one more vector.
+    # Compiling the formula for scalars too would delay the first call by a second.
+    for first, end in ((start, aligned), (aligned, tail), (tail, stop)):
+        if first == end:
+            continue
+        origin, is_partial = first - first % 2 if rounds(tags) else first, end - first < LANES
+        arrays = stage(addresses, tags, origin, first, end) if is_partial else addresses
+        for i in range(origin, end, LANES):
+            at = 0 if is_partial else i
+            g, before = load_step(arrays, tags, at, vector)
+            if is_scaled:
+                g = g * scale * further_scale
+            store_step(c, apply(c, g, before), arrays, tags, at, i, numbering)
+        if is_partial:
+            unstage(arrays, addresses, tags, origin, first, end)
 
 
 @kernel
 def _step_one(arguments: Any, threads: int) -> None:
-    c, tags, grad, written, size = arguments
+    c, tags, ids, size = arguments
     one, no_key = cast_like(1, tags[0]), np.int64(0)
-    addresses = data_addresses((grad,))[0], data_addresses(written)
-    parallel_for(threads, size, _sweep, (c, (one, one), tags, *addresses, no_key))
+    parallel_for(threads, size, _sweep, (c, (one, one), tags, data_addresses(ids), no_key))
 
 
 @kernel
@@ -164,7 +176,7 @@ def _step_table(arguments: Any, threads: int) -> None:
 @kernel
 def _sweep_table(
     rule: Coefficients,
-    roles: Addresses,
+    roles: tuple[int, ...],
     tags: Tags,
     coefficients: Array,
     choices: Array,
@@ -178,17 +190,15 @@ def _sweep_table(
     for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
         first, end = piece(table, tensor, start, stop)
         c = as_tuple(coefficients[choices[tensor]], rule)
-        written = as_tuple(table[2:, tensor], roles)
-        _sweep(c, scales, tags, table[1, tensor], written, keys[tensor], first, end)
+        addresses = (table[1, tensor], *as_tuple(table[2:, tensor], roles))
+        _sweep(c, scales, tags, addresses, keys[tensor], first, end)
 
 
 @kernel
 def _step_tiles(arguments: Any, threads: int) -> None:
-    c, scales, storage, key, grad, written, tiling = arguments
-    addresses = data_addresses((grad,))[0], data_addresses(written)
-    parallel_for(
-        threads, count_tiles(tiling), _sweep_tiles, (c, scales, storage, key, *addresses, tiling)
-    )
+    c, scales, storage, key, ids, tiling = arguments
+    walk = c, scales, storage, key, data_addresses(ids), tiling
+    parallel_for(threads, count_tiles(tiling), _sweep_tiles, walk)
 
 
 @kernel
@@ -197,13 +207,13 @@ def _sweep_tiles(
     scales: tuple[float, float],
     storage: _TileStorage,
     key: int,
-    grad: int,
-    written: Addresses,
+    addresses: Addresses,
     tiling: Array,
     first: int,
     end: int,
 ) -> None:
     """Step a range of tiles, row by row. Strided and converted tiles go through scratch space."""
+    grad, written = addresses[0], addresses[1:]
     like, roles, tags = scales[0], len(written), storage.tags
     converts = width_of(storage.grad_tag) != width_of(tags[0])
     # The extra line keeps the elements of a column from competing for one set of the cache.
@@ -226,8 +236,8 @@ def _sweep_tiles(
         for row in range(tile.rows):
             first_index = indices.address + row * indices.row_stride
             numbering = strided_numbering(tags, (key, first_index, indices.column_stride))
-            starts = as_tuple(row_starts, written)
-            _sweep(c, scales, tags, row_starts[roles], starts, numbering, np.int64(0), tile.columns)
+            starts = (row_starts[roles], *as_tuple(row_starts, written))
+            _sweep(c, scales, tags, starts, numbering, np.int64(0), tile.columns)
             for role in range(roles + 1):
                 row_starts[role] += row_strides[role]
         for role in range(roles):

@@ -7,6 +7,7 @@ from fastopt._intake.repeated import (
     RepeatedInputs,
     are_plain,
     are_plain_on_device,
+    as_plain_bfloat16,
     pick,
     suits_dense_kernel,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "Tree",
     "are_plain",
     "are_plain_on_device",
+    "as_plain_bfloat16",
     "as_tensor",
     "conforms",
     "is_array",

@@ -22,7 +22,7 @@ from fastopt._intake.call import FLOATS, Call, lies_like
 from fastopt._intake.overlap import Footprint
 from fastopt._intake.tensor_layouts import TensorLayouts
 from fastopt_kernels.arrays import Array, address, addresses_of, device_module, is_device_array
-from fastopt_kernels.dtypes import DType, arithmetic_dtype
+from fastopt_kernels.dtypes import BFLOAT16, DType, arithmetic_dtype
 from fastopt_kernels.table import Column, Integers
 
 _PLAIN = 0x1 | 0x400  # NumPy's flags for C order and writability.
@@ -30,22 +30,30 @@ _OWNS_DATA = 0x4
 _ARRAY_LAYOUT = attrgetter("dtype", "shape", "strides")
 
 
-def are_plain(values: Sequence[Any]) -> bool:
+def are_plain(first: Any, others: Sequence[Any], dtypes: Sequence[Any] = FLOATS) -> bool:
     """Whether all are disjoint, writable, C-ordered NumPy arrays of one shape and float type."""
-    first = values[0]
-    if type(first) is not np.ndarray or first.dtype not in FLOATS:
+    kind = np.ndarray
+    if type(first) is not kind or (dtype := first.dtype) not in dtypes:
         return False
-    kind, dtype, shape, common_flags = np.ndarray, first.dtype, first.shape, _PLAIN | _OWNS_DATA
-    for value in values:
+    shape, common_flags = first.shape, first.flags.num & (_PLAIN | _OWNS_DATA)
+    for value in others:
         if type(value) is not kind or value.dtype is not dtype or value.shape != shape:
             return False
         common_flags &= value.flags.num
     if common_flags == _PLAIN | _OWNS_DATA:
-        return len({*map(id, values)}) == len(values)
+        return len({id(first), *map(id, others)}) > len(others)
     if common_flags != _PLAIN:
         return False
-    starts = sorted(addresses_of(values))
+    starts = sorted(addresses_of([first, *others]))
     return all(starts[i] - starts[i - 1] >= first.nbytes for i in range(1, len(starts)))
+
+
+def as_plain_bfloat16(first: Any, others: Sequence[Any]) -> list[Array]:
+    """Arrays of `ml_dtypes.bfloat16` viewed as ours, if they `are_plain`. Otherwise none."""
+    ml_dtypes = sys.modules.get("ml_dtypes")
+    if ml_dtypes and are_plain(first, others, [np.dtype(ml_dtypes.bfloat16)]):
+        return [array.view(BFLOAT16) for array in (first, *others)]
+    return []
 
 
 def are_plain_on_device(values: Sequence[Any]) -> bool:

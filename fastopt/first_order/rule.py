@@ -14,7 +14,13 @@ import numpy as np
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
 from fastopt._backend import backend_for
-from fastopt._intake import Call, are_plain, are_plain_on_device, suits_dense_kernel
+from fastopt._intake import (
+    Call,
+    are_plain,
+    are_plain_on_device,
+    as_plain_bfloat16,
+    suits_dense_kernel,
+)
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
@@ -29,7 +35,7 @@ from fastopt.first_order.tensors import (
     share_dense_layout,
 )
 from fastopt_kernels.arrays import LARGEST, Array
-from fastopt_kernels.dtypes import arithmetic_dtype, dtype_name
+from fastopt_kernels.dtypes import FLOAT32, arithmetic_dtype, dtype_name
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
 from fastopt_kernels.noise import step_key, tensor_keys
 
@@ -75,7 +81,7 @@ class Rule(CheckedSettings):
     def of(cls, *values: Any) -> Self:
         """The rule with these `SETTINGS`, in order. Cached: checks cost more than a small step."""
         try:
-            rule = _cached_rule(cast(Any, cls), *values)
+            rule = _cached_rule(cls, *values)  # type: ignore[arg-type]  # A class is hashable.
         except TypeError:  # A setting is unhashable, or is about to be refused again.
             rule = None
         return rule or cls(dict(zip(cls.SETTINGS, values, strict=True)))
@@ -104,11 +110,16 @@ def step_array(
         lr, number = _checks.number("lr", lr, at_least=0), _checks.count("step", number)
     if type(seed) is not int or seed:
         seed = checked_seed("seed", seed)
-    if are_plain([grad, *written]) and backend_for(on_device=False) == "cpu":
+    if are_plain(grad, written) and backend_for(on_device=False) == "cpu":
         FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, grad.dtype), grad, written)
         return
     if are_plain_on_device([grad, *written]) and backend_for(on_device=True) == "cuda":
         FIRST_ORDER.on("cuda").step(rule.coefficients(lr, number, grad.dtype), grad, written)
+        return
+    if (views := as_plain_bfloat16(grad, written)) and backend_for(on_device=False) == "cpu":
+        keys = _rounding_keys(rule, step, seed, dict(zip(names, views[1:], strict=False)))
+        coefficients, columns = rule.coefficients(lr, number, FLOAT32), [[v] for v in views]
+        FIRST_ORDER.on("cpu").step_many([coefficients], [0], columns[0], columns[1:], 1.0, keys)
         return
     with Call(**{names[0]: written[0]}) as call:
         arrays: list[Array] = []
@@ -117,13 +128,12 @@ def step_array(
         param = arrays[0]
         grad = call.read("grad", grad, param, any_layout=call.would_tile(param), narrow=True)
         coefficients = rule.coefficients(lr, number, arithmetic_dtype(param.dtype))
-        plain = are_plain([grad, *arrays])  # As the views of PyTorch's tensors usually are.
+        plain = are_plain(grad, arrays)  # As the views of PyTorch's tensors usually are.
         if not plain or grad.flags.owndata:  # If it is a copy, the original may still overlap.
             call.refuse_overlaps()
         keys = None
         if not plain and any_16_bit(arrays):
-            _check_rounded(rule, step, dict(zip(names, arrays, strict=False)))
-            keys = tensor_keys([step_key(seed, number)], [0], [0])
+            keys = _rounding_keys(rule, step, seed, dict(zip(names, arrays, strict=False)))
         kernels = FIRST_ORDER.on(backend := call.backend)
         dense = plain or (share_dense_layout(param, arrays[1:]) and suits_dense_kernel(grad, param))
         # One kernel cannot be interrupted, but the others write one array after another.
@@ -137,8 +147,8 @@ def step_array(
                 kernels.step_many([coefficients], [0], [grad], [[a] for a in arrays], 1.0, keys)
 
 
-def _check_rounded(rule: Rule, step: int | None, written: dict[str, Array]) -> None:
-    """Refuse what cannot go with 16-bit arrays."""
+def _rounding_keys(rule: Rule, step: int | None, seed: int, written: dict[str, Array]) -> Array:
+    """The one tensor's `tensor_keys`, or a refusal of what cannot go with 16-bit arrays."""
     if step is None:
         raise ValueError("16-bit arrays need step, which keys their rounding; got None")
     for slot, name in zip(reversed(rule.slots()), reversed(written), strict=False):
@@ -149,6 +159,7 @@ def _check_rounded(rule: Rule, step: int | None, written: dict[str, Array]) -> N
             )
         if slot.sums_squares:
             refuse_float16(name, written[name])
+    return tensor_keys([step_key(seed, int(step))], [0], [0])
 
 
 class Optimizer(ArrayOptimizer):

@@ -205,6 +205,20 @@ def test_any_thread_count_and_alignment_gives_the_same_bits(backend):
 
 
 @only("cpu")
+@pytest.mark.parametrize("name", ["bfloat16", "float32"])
+def test_every_size_and_offset_steps_its_own_elements_and_no_others(backend, name):
+    def run(size, offset):
+        arrays = [stored(backend, abs(normal(size + 70, seed=i)), name) for i in range(4)]
+        fastopt.adam_step(*(array[offset : offset + size] for array in arrays), step=2, lr=0.01)
+        return [bits(backend, array) for array in arrays]
+
+    for size, offset in [(size, 1) for size in range(67)] + [(2049, start) for start in range(33)]:
+        found = run(size, offset)
+        with activated("generic"):
+            np.testing.assert_array_equal(found, run(size, offset))
+
+
+@only("cpu")
 def test_the_seed_the_step_and_the_tensor_each_change_the_bits(backend):
     def run(seed):
         params = [stored(backend, np.ones(500), "bfloat16") for _ in range(2)]

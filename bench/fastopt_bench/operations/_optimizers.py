@@ -188,7 +188,8 @@ def optax_rivals(weights: Weights, make: Callable[[Any], Any], moment: str) -> l
 def with_optax(weights: Weights, build: Callable[[Any], Trial]) -> list[Rival]:
     """The rival that `build` makes from the module `optax`.
 
-    There is none on a card, nor in float64, which JAX would silently narrow.
+    There is none on a card, nor in float64, which JAX would narrow, nor in float16, for which
+    optax refuses the usual eps.
     """
 
     def prepare() -> Trial:
@@ -196,7 +197,7 @@ def with_optax(weights: Weights, build: Callable[[Any], Trial]) -> list[Rival]:
 
         return build(optax)
 
-    takes_part = weights.device == "cpu" and weights.dtype != "float64"
+    takes_part = weights.device == "cpu" and weights.dtype in ("float32", "bfloat16")
     return [Rival("optax", prepare, needs=["jax", "optax"])] if takes_part else []
 
 

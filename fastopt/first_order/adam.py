@@ -168,7 +168,7 @@ class Adam(Optimizer):
     """`adam_step` over many arrays, with PyTorch's keywords, defaults and results.
 
     Args:
-        params: An array, or a sequence or dict of arrays, stepped in place.
+        params: An array, or nested dicts, lists and tuples of them, stepped in place.
         lr: A number, or a function of the step.
         amsgrad: Divide by the largest second moment so far.
         max_grad_norm: Step as if the gradients had been clipped to this global norm.

@@ -111,7 +111,8 @@ def _numpy_dtype(name: Stored) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def fastopt_trial(weights: Weights, make: Callable[[Any], Any], moment: str | None) -> Trial:

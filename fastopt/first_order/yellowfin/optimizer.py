@@ -26,7 +26,7 @@ class YellowFin(Tuned, ArrayOptimizer):
     swamps them. A zero gradient applies the momentum and changes no statistic.
 
     Args:
-        params: An array, or a sequence or dict of arrays, stepped in place.
+        params: An array, or nested dicts, lists and tuples of them, stepped in place.
         preset: "current" is the authors' present optimizer, and "classic" their first. It gives
             each option that is left as None, shown below as current / classic.
         lr0: The first step's learning rate: 1e-4 / 0.1.

@@ -19,6 +19,8 @@ def copy_to(device: str, array: NDArray[Any]) -> Any:
         return array.copy()
     from fastopt_kernels.arrays import device_module
 
+    if array.dtype.name == "bfloat16":  # As bits, which any CuPy can copy.
+        return device_module().asarray(array.view("uint16")).view(array.dtype)
     return device_module().asarray(array)
 
 

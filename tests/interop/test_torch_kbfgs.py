@@ -218,6 +218,16 @@ def test_a_compiled_model_trains_alike_and_the_hooks_are_not_traced():
     assert all("linear" in code for code in graphs)
 
 
+def test_a_part_that_was_compiled_and_run_earlier_is_still_measured():
+    plain, model, x = stack(3, 4, 2), stack(3, 4, 2), torch.randn(8, 3)
+    front = torch.compile(lambda x: model[0](x).sin(), backend="eager")
+    front(x)
+    KBFGS(plain, lr=0.3).step(descending(plain, lambda: plain[-1](plain[0](x).sin())))
+    KBFGS(model, lr=0.3).step(descending(model, lambda: model[-1](front(x))))
+    assert frozen(list(model.parameters())) == frozen(list(plain.parameters()))
+    assert "forward" not in vars(model[0])
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_sparse_inputs_and_scripted_modules_without_parameters_are_fine():
     plain, model, x = stack(3, 2).append(nn.Tanh()), stack(3, 2), torch.randn(8, 3)

@@ -290,8 +290,7 @@ class KBFGS(RuleOptimizer):
             if for_adam and not any(seen.has_gradient for seen in passes):
                 raise ValueError(
                     "no linear layer's gradient came through its output, which leaves K-BFGS "
-                    "nothing to step; call the layers themselves, not their weights or forward "
-                    "methods, and run no compiled model with gradients before the first step"
+                    "nothing to step; call the layers themselves, not their weights or forward"
                 )
             for group in self.param_groups[1:]:
                 for_adam += group["params"]

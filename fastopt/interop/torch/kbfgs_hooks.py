@@ -30,6 +30,10 @@ class LayerHooks:
         hook = compiler.disable(self._after_forward)  # type: ignore[no-untyped-call]
         # Ours goes first, as the owner's hooks may change the output.
         cleanup.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+        # A graph compiled earlier would not notice the hook. It does notice a `forward` here.
+        if "forward" not in vars(module):
+            vars(module)["forward"] = module.forward
+            cleanup.callback(vars(module).pop, "forward", None)
 
     def bypassed(self) -> list[Tensor]:
         """The parameters whose gradients did not come through the layer's output, in this pass."""

@@ -70,6 +70,19 @@ def _is_device_sparse(A: object) -> bool:
     return module is not None and module.issparse(A)
 
 
+def _is_data_frame(A: object) -> bool:
+    module = sys.modules.get("pandas")
+    return module is not None and isinstance(A, module.DataFrame)
+
+
+def _from_data_frame(frame: Any) -> Array:
+    """NumPy would read booleans beside numbers, or nullable columns, as objects."""
+    for name, dtype in frame.dtypes.items():
+        if dtype.kind not in "fiub":
+            raise TypeError(f"A's column {name!r} has dtype {dtype}; it must hold real numbers")
+    return frame.to_numpy("float32" if (frame.dtypes == "float32").all() else "float64")
+
+
 def array_beside(A: Any) -> object:
     """An array on A's device, from which a `Call` takes its own."""
     if _is_device_sparse(A):
@@ -79,6 +92,8 @@ def array_beside(A: Any) -> object:
 
 def read_matrix(call: Call, A: Any) -> Any:
     """A in float32 or float64: an array in C or Fortran order, a SciPy CSR array, or Dask's."""
+    if _is_data_frame(A):
+        A = _from_data_frame(A)
     if is_sparse(A) or is_dask_array(A):
         if A.dtype.kind not in "fiub":
             raise TypeError(f"A has dtype {A.dtype}; it must hold real numbers")

@@ -154,6 +154,54 @@ def test_timestamps(offset):
     assert not by_hand.success or by_hand.fun <= least + 1.1e-3
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("loss", ["quadratic", "logistic"])
+@pytest.mark.parametrize("lam", [0, 1])
+def test_free_dummies_beside_an_intercept_stay_small(lam, loss, dtype):
+    A, b = need("sklearn.datasets").load_diabetes(return_X_y=True, scaled=False)
+    A, b = (
+        np.c_[A, np.eye(3)[np.arange(442) % 3]].astype(dtype),
+        b > 140 if loss != "quadratic" else b,
+    )
+    full, dropped = (
+        solve(A[:, :p], b, L1(lam, weights=np.arange(p) < 2), loss=loss, intercept=True)
+        for p in (13, 12)
+    )
+    assert full.success
+    assert full.fun == pytest.approx(dropped.fun, rel=1e-9)
+    assert abs(full.x).max() < 2 * abs(dropped.x).max()
+
+
+def test_a_well_mixed_graph_is_solved_without_a_factor(monkeypatch):
+    monkeypatch.delattr("scipy.sparse.linalg.splu")  # It would fill in.
+    rng = np.random.default_rng(0)
+    edges, signal = rng.integers(6_000, size=(18_000, 2)), rng.standard_normal(6_000)
+    edges = edges[edges[:, 0] != edges[:, 1]]
+    result = solve(scipy.sparse.eye_array(6_000), signal, GraphFusedLasso(0.25, edges), maxiter=200)
+    assert result.success
+    pulls = np.bincount(edges.ravel(), np.outer(result.dual, [1, -1]).ravel(), 6_000)
+    assert abs(result.dual).max() <= 0.25
+    assert result.fun == pytest.approx(pulls @ (signal - pulls / 2), rel=1e-6)
+
+
+def test_a_wide_fused_lasso_takes_few_steps():
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((250, 2_000))
+    b = A @ np.repeat(rng.standard_normal(20), 100) + rng.standard_normal(250)
+    assert solve(A, b, GraphFusedLasso(25, chain(2_000), l1_weight=0.1), maxiter=150).success
+
+
+def test_a_data_frame_with_mixed_columns():
+    pandas = need("pandas")
+    frame = pandas.DataFrame({"size": [1.5, 2, 4, 3], "rooms": [1, 3, 2, 2], "town": list("abab")})
+    frame, b = pandas.get_dummies(frame), pandas.Series([1.0, 5, 2, 7])
+    expected = solve(frame.to_numpy("float64"), b, L1(0.1), intercept=True)
+    for given in (frame, frame.convert_dtypes()):
+        assert solve(given, b, L1(0.1), intercept=True).x.tolist() == expected.x.tolist()
+    with pytest.raises(TypeError, match="A's column 'town' has dtype"):
+        solve(frame.assign(town=list("1212")), b, L1(0.1))
+
+
 def test_a_large_level_in_b_hides_no_error():
     rng = np.random.default_rng(0)
     A = np.c_[rng.standard_normal((50, 3)), np.ones(50)]

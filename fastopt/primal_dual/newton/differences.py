@@ -75,12 +75,7 @@ class Differences:
             x = x.copy()
             x[self.first[rows]] = 0.0
             return x
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        ends, nodes = (self.first[rows], self.second[rows]), self.size + 1
-        graph = coo_array((np.ones(ends[0].size), ends), shape=(nodes, nodes))
-        count, labels = connected_components(graph, directed=False)
+        count, labels = self.clusters(rows)
         own = labels[:-1]
         # Averaging the differences from one member leaves equal values as they are.
         levels = np.zeros(count)
@@ -88,6 +83,16 @@ class Differences:
         levels += sum_at(own, masses * (x - levels[own]), count) / sum_at(own, masses, count)
         levels[labels[-1]] = 0.0
         return levels[own]
+
+    def clusters(self, rows: Array) -> tuple[int, Array]:
+        """How many sets these rows join the unknowns into, and each one's set. The zero is last."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        ends, nodes = (self.first[rows], self.second[rows]), self.size + 1
+        graph = coo_array((np.ones(ends[0].size), ends), shape=(nodes, nodes))
+        count, labels = connected_components(graph, directed=False)
+        return count, labels.astype(np.intp)
 
     def restricted(self, kept: Array) -> tuple[Differences, Array, Array]:
         """D on the unknowns with these indices, the rest being zero, and its rows and blocks."""

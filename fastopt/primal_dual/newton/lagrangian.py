@@ -15,6 +15,7 @@ from fastopt_kernels.arrays import Array
 
 _COLD_RIGIDITY, _WARM_RIGIDITY, _MOST_RIGIDITY = 1.0, 1e7, 1e12
 _GROWTH, _EASY_GROWTH = 10.0, 30.0  # The second follows a minimisation that took one step.
+_ROUGH_GROWTH, _EASY_ROUGH_GROWTH = 3.0, 5.0
 _FIRST_LEEWAY = 2.0
 _COLD_CAUTION, _LEAST_RAISED_CAUTION = 0.1, 0.03
 _LEAST_DAMPING, _FIRST_DAMPING, _MOST_DAMPING = 1e-28, 1e-10, 1e-2
@@ -95,6 +96,11 @@ class Lagrangian:
     def value(self) -> float:
         return self._point.value
 
+    @property
+    def _is_rough(self) -> bool:
+        """Without factors, steps misjudge many of a graph's kinks, so σ and caution move slowly."""
+        return self._problem.D.has_edges and not self._systems.uses_factors
+
     def start(self, x: Array, y: Array) -> None:
         A, D, loss = self._problem.A, self._problem.D, self._problem.loss
         scores = loss.scores(A.apply(x))
@@ -117,6 +123,7 @@ class Lagrangian:
         length, point = (self._search_exactly if careful else self._search)(d, change, slope)
         self._prediction = D.projected(self.multiplier + H.bend(change), self._radii)
         self._pin_collapsing(change)
+        self._adapt(H, d, length, point)
         self._advance(d, length, point, promise=-slope / 2)
 
     def is_settled(self, share: float) -> bool:
@@ -124,7 +131,11 @@ class Lagrangian:
         return self._remaining <= share * self._leeway * self._rigidity * self.infeasibility**2
 
     def update_multiplier(self) -> None:
-        growth = _EASY_GROWTH if len(self._values) == 2 else _GROWTH
+        was_easy = len(self._values) == 2
+        if self._is_rough:
+            growth = _EASY_ROUGH_GROWTH if was_easy else _ROUGH_GROWTH
+        else:
+            growth = _EASY_GROWTH if was_easy else _GROWTH
         self._y, self._rigidity = self.multiplier, min(self._rigidity * growth, _MOST_RIGIDITY)
         self._leeway /= 2
         inside = self._point.shrinkage == 1  # The larger σ may throw these out, for one step.
@@ -156,6 +167,7 @@ class Lagrangian:
         self._prediction = D.projected(multiplier + H.bend(change), self._radii)
         if point.value < (1 - _ROUNDING) * ceiling:
             self._pin_collapsing(change)
+        self._adapt(H, d, 1.0, point)
         self._advance(d, 1.0, point, promise=abs(here.value - point.value))
         return True
 
@@ -180,9 +192,19 @@ class Lagrangian:
         self._remaining = promise * (self._imbalance2 / before if self._imbalance2 < before else 1)
         self.is_lower = point.value < (1 - _PROGRESS) * self._lowest
         self._lowest = min(self._lowest, point.value)
+
+    def _adapt(self, H: Hessian, d: Direction, length: float, point: _Point) -> None:
+        """Set the next step's caution and damping by how this one fared."""
         if length == 1:
-            self._caution *= min(0.1, 0.01 + 3 * self._caution)
-            self._damping = max(self._damping / 100, _LEAST_DAMPING)
+            if not self._is_rough:
+                self._caution *= min(0.1, 0.01 + 3 * self._caution)
+            elif point.value > (1 + _PROGRESS) * self.value:
+                self._caution = min(max(3 * self._caution, _LEAST_RAISED_CAUTION), 1.0)
+            else:
+                self._caution /= 2
+            # Less damping than is needed would let rounding drive x along A's null space.
+            if (H.damping * H.masses * abs(d.step) > self.noise / 4).any():
+                self._damping = max(self._damping / 100, _LEAST_DAMPING)
         else:
             shortfall = 1 / max(length, 1e-6)
             self._caution = min(max(self._caution * shortfall, _LEAST_RAISED_CAUTION), 1.0)

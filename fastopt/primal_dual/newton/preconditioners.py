@@ -47,7 +47,21 @@ def _around_means(H: Hessian, invert: Callable[[Hessian], Preconditioner]) -> Pr
 
 
 def diagonal(H: Hessian) -> Preconditioner:
-    return _around_means(H, _diagonal)
+    return _around_means(H, _by_clusters if H.D.has_edges else _diagonal)
+
+
+def _by_clusters(H: Hessian) -> Preconditioner:
+    """The diagonal, plus that of H on vectors that are constant on each cluster of fused unknowns.
+
+    A cluster moves freely as a whole, which the diagonal of its stiff edges hides.
+    """
+    D, by_unknown = H.D, _diagonal(H)
+    is_stiff = H.stiffness > D.sum_by_row(H.masses)
+    count, labels = D.clusters(is_stiff & ~D.is_anchor)
+    own, leaving = labels[:-1], H.stiffness * (labels[D.first] != labels[D.second])
+    totals = sum_at(own, (1 + H.damping) * H.masses + D.sum_by_unknown(leaving), count)
+    inverse = np.where(np.bincount(own, minlength=count) > 1, 1 / totals, 0.0)
+    return lambda residual: by_unknown(residual) + (inverse * sum_at(own, residual, count))[own]
 
 
 def _diagonal(H: Hessian) -> Preconditioner:
@@ -66,6 +80,15 @@ def _diagonal(H: Hessian) -> Preconditioner:
     return precondition
 
 
+def first_preconditioning(A: Predictors, D: Differences) -> Callable[[Hessian], Preconditioner]:
+    """What to try before a factor of H. Along a chain, the penalty's own factor is as cheap."""
+    if D.has_edges:
+        factor = _SparseFactor(A, D, with_gram=False)
+        if factor.is_banded:
+            return factor
+    return diagonal
+
+
 def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
     """None if no factor that fits in memory would be better than the diagonal."""
     if A.size <= _ALWAYS_DENSE and (A.sparse or A.n * A.size**2 < 1e8):
@@ -80,7 +103,8 @@ def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
             sparse = _SparseFactor(A, D, with_gram)
             if A.size * sparse.bandwidth**2 <= _MOST_BAND_WORK:
                 work = 100 if sparse.is_banded else 1_000 + 8 * sparse.bandwidth
-                ways.append(Factoring(sparse, A.size * work / step))
+                # A mesh's separators are short. A well-mixed graph's fill in as one dense block.
+                ways.append(Factoring(sparse, (A.size * work + sparse.bandwidth**3 / 10) / step))
     return min(ways, key=lambda way: way.cost, default=None)
 
 

@@ -2,38 +2,54 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from fastopt.primal_dual.newton.differences import Differences
-from fastopt.primal_dual.newton.hessian import Direction, Hessian, conjugate_gradients
-from fastopt.primal_dual.newton.preconditioners import Factoring, best_factoring, diagonal
+from fastopt.primal_dual.newton.hessian import (
+    Direction,
+    Hessian,
+    Preconditioner,
+    conjugate_gradients,
+)
+from fastopt.primal_dual.newton.preconditioners import (
+    Factoring,
+    best_factoring,
+    first_preconditioning,
+)
 from fastopt.primal_dual.newton.predictors import Predictors
 from fastopt_kernels.arrays import Array
 
 _ROUGH, _FINE = 0.15, 1e-3  # The share of the residual that may remain, without and with a factor.
-_CHEAP_FACTOR = 5  # This and the next three are in steps of conjugate gradients.
-_MOST_BEFORE_A_FACTOR, _MOST_WITH_A_FACTOR, _MOST_WITHOUT_ONE = 2_000, 50, 2_000
+_CHEAP_FACTOR = 5  # This and the next two are in steps of conjugate gradients.
+_MOST_WITH_A_FACTOR, _MOST_WITHOUT_ONE = 50, 2_000
 
 
 class Systems:
-    """Preconditions by the diagonal, until one system has cost as much as a factor would have.
+    """Preconditions cheaply, until unsolved systems have cost about as much as a factor would.
 
     Well-conditioned problems so need only products with A, and the rest are not left to crawl.
     """
 
     def __init__(self, A: Predictors, D: Differences) -> None:
         self._A, self._D, self.uses_factors = A, D, False
+        self._wasted = 0  # Steps spent on systems that were left unsolved.
 
     def solve(self, H: Hessian, target: Array, noise: Array) -> Direction:
         way = self._factoring
         if way is None:
-            return conjugate_gradients(H, target, diagonal(H), _ROUGH, _MOST_WITHOUT_ONE, noise)
+            return conjugate_gradients(H, target, self._first(H), _ROUGH, _MOST_WITHOUT_ONE, noise)
         if way.cost > _CHEAP_FACTOR and not self.uses_factors:
-            most = min(math.ceil(way.cost / 2), _MOST_BEFORE_A_FACTOR)
-            direction = conjugate_gradients(H, target, diagonal(H), _ROUGH, most, noise)
-            if direction.solved:
+            most = min(math.ceil(way.cost / 2), _MOST_WITHOUT_ONE)
+            direction = conjugate_gradients(H, target, self._first(H), _ROUGH, most, noise)
+            self._wasted += 0 if direction.solved else most
+            if self._wasted < way.cost / 2:
                 return direction
         self.uses_factors = True
         return conjugate_gradients(H, target, way.factor(H), _FINE, _MOST_WITH_A_FACTOR, noise)
+
+    @functools.cached_property
+    def _first(self) -> Callable[[Hessian], Preconditioner]:
+        return first_preconditioning(self._A, self._D)
 
     @functools.cached_property
     def _factoring(self) -> Factoring | None:

@@ -296,6 +296,14 @@ def test_a_is_not_copied(shape, order, dtype):
     assert peak_bytes(lambda: solve(A, b, L1(shape[0] / 5), intercept=True)) < 0.6 * A.nbytes
 
 
+def test_a_well_conditioned_sparse_problem_forms_no_gram_matrix():
+    rng = np.random.default_rng(0)
+    A = scipy.sparse.random_array((10_000, 6_000), density=0.005, format="csr", random_state=rng)
+    A.data -= 0.5
+    b = A @ rng.standard_normal(6_000)
+    assert peak_bytes(lambda: solve(A, b, L1(0.5))) < 10 * A.data.nbytes
+
+
 def test_pickles_without_the_newer_fields_open():
     result, penalty = LASSO.solve(), L1(LASSO.lam)
     for name in ("intercept", "lam"):

@@ -105,7 +105,7 @@ def lasso_cross_validation(strengths: int) -> Contest:
     Case(Speedup(10, over="fastopt restarted"), _WITHIN_GAP, n=Size(10_000, tiny=100), long=True)
 )
 def total_variation(n: int) -> Contest:
-    """Denoising ten flat stretches with λ = 100, beside the best first-order method."""
+    """Denoising ten flat stretches with λ = 100, beside the first-order method for a sparse A."""
     from scipy.sparse import eye_array
 
     signal = normal(10, "float64", seed=0)[np.arange(n) * 10 // n] + 0.3 * normal(

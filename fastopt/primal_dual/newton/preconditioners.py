@@ -17,7 +17,8 @@ from fastopt_kernels.arrays import Array
 _ALWAYS_DENSE, _LARGEST_DENSE = 256, 5_000  # unknowns
 _NARROW_BAND = 16
 _MOST_BAND_WORK = 2e12  # size·bandwidth². Beyond it, a sparse factor may fill in without bound.
-_MOST_GRAM_FILL = 50  # Terms in a sparse AᵀA, for each element of A.
+_MOST_GRAM_FILL, _MOST_LARGE_GRAM_FILL = 50, 5  # Terms in a sparse AᵀA, for each element of A.
+_MANY_GRAM_TERMS = 2e7
 _LEAST_DAMPING = 1e-12
 _LEAST_SPREAD = 1e-8  # Of a sum of squares. With less, adding the means back would cancel.
 _ROUNDING = 4e-16
@@ -93,11 +94,10 @@ def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
     """None if no factor that fits in memory would be better than the diagonal."""
     if A.size <= _ALWAYS_DENSE and (A.sparse or A.n * A.size**2 < 1e8):
         return Factoring(_dense, 0)
-    # Costs are in nanoseconds, of which only the ratios matter.
-    step = 5e4 + A.stored * (2 if A.sparse else 0.2) + 10 * (A.size + D.rows)
+    step = _step_cost(A, D)
     dense = 5 * A.size**2 + A.size**3 / 100 + (0 if A.sparse else A.n * A.size**2 / 100)
     ways = [Factoring(_dense, dense / step)] if A.size <= _LARGEST_DENSE else []
-    has_gram = A.sparse and _gram_terms(A) <= _MOST_GRAM_FILL * A.sparse_columns.nnz
+    has_gram = A.sparse and _has_sparse_gram(A)
     for with_gram in (True, False):
         if has_gram if with_gram else D.has_edges and not ways:
             sparse = _SparseFactor(A, D, with_gram)
@@ -108,8 +108,27 @@ def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
     return min(ways, key=lambda way: way.cost, default=None)
 
 
-def _gram_terms(A: Predictors) -> float:
-    return float(np.square(np.diff(A.sparse_columns.indptr), dtype="float64").sum())
+def planning_cost(A: Predictors, D: Differences) -> float:
+    """About what `best_factoring` itself costs, in steps of conjugate gradients.
+
+    It copies sparse columns and forms their AᵀA, which most problems never need.
+    """
+    if not A.sparse or A.size <= _ALWAYS_DENSE:
+        return 0.0
+    terms = float(A.stored) ** 2 / A.n
+    return float(50 * terms / _step_cost(A, D))
+
+
+def _step_cost(A: Predictors, D: Differences) -> float:
+    """Costs are in nanoseconds, of which only the ratios matter."""
+    return 5e4 + A.stored * (2 if A.sparse else 0.2) + 10 * (A.size + D.rows)
+
+
+def _has_sparse_gram(A: Predictors) -> bool:
+    matrix = A.sparse_columns
+    terms = np.square(np.diff(matrix.indptr), dtype="float64").sum()
+    fill = _MOST_GRAM_FILL if terms <= _MANY_GRAM_TERMS else _MOST_LARGE_GRAM_FILL
+    return bool(terms <= fill * matrix.nnz)
 
 
 def _added_diagonal(H: Hessian) -> Array:
@@ -196,7 +215,10 @@ class _SparseFactor:
         matrix = csc_array((values, (rows, columns)), shape=(self._size, self._size))
         matrix.eliminate_zeros()
         options = {"SymmetricMode": True}
-        factor = splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+        # A mesh's supernodes are small, and narrow panels factor it in 70% of the time.
+        factor = splu(
+            matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0, relax=2, panel_size=2, options=options
+        )
         solve: Preconditioner = factor.solve
         return solve
 

@@ -15,12 +15,14 @@ from fastopt.primal_dual.newton.preconditioners import (
     Factoring,
     best_factoring,
     first_preconditioning,
+    planning_cost,
 )
 from fastopt.primal_dual.newton.predictors import Predictors
 from fastopt_kernels.arrays import Array
 
 _ROUGH, _FINE = 0.15, 1e-3  # The share of the residual that may remain, without and with a factor.
-_CHEAP_FACTOR = 5  # This and the next two are in steps of conjugate gradients.
+# The rest are in steps of conjugate gradients.
+_CHEAP_FACTOR, _CHEAP_PLAN, _MOST_BEFORE_PLANNING = 5, 20, 100
 _MOST_WITH_A_FACTOR, _MOST_WITHOUT_ONE = 50, 2_000
 
 
@@ -32,9 +34,16 @@ class Systems:
 
     def __init__(self, A: Predictors, D: Differences) -> None:
         self._A, self._D, self.uses_factors = A, D, False
+        self._before_planning = min(int(planning_cost(A, D)), _MOST_BEFORE_PLANNING)
         self._wasted = 0  # Steps spent on systems that were left unsolved.
 
     def solve(self, H: Hessian, target: Array, noise: Array) -> Direction:
+        if self._before_planning > _CHEAP_PLAN:
+            most = self._before_planning
+            direction = conjugate_gradients(H, target, self._first(H), _ROUGH, most, noise)
+            if direction.solved:
+                return direction
+            self._before_planning = 0
         way = self._factoring
         if way is None:
             return conjugate_gradients(H, target, self._first(H), _ROUGH, _MOST_WITHOUT_ONE, noise)

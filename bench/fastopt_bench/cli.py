@@ -48,6 +48,9 @@ def _obey(options: argparse.Namespace, command: str) -> int:
             print("\n".join(_listed(operation, case) for operation, case in chosen))
             return 0
         found = _run(chosen, options, command, quiet=selection.headline)
+        if all(case.subject in case.skipped for case in found.cases):
+            first = found.cases[0]
+            raise ValueError(f"nothing was timed, because {first.skipped[first.subject]}")
     print(terminal.summary(found.cases, first_look=selection.headline))
     _write_outputs(found, options)
     return int(any(case.failures for case in found.cases))
@@ -75,7 +78,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--list", action="store_true", help="show the cases and their targets, and stop")
     add("--all", action="store_true", default=everything, help="every quick case")
     add("--long", action="store_true", help="include the cases that take minutes")
-    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where to run (default: cpu)")
     add("--no-rivals", action="store_true", help="time only fastopt and the byte limit")
     add("--baseline", type=_checkout, metavar="DIR", help="also time the fastopt in this checkout")
     group = parser.add_argument_group("how to run it")

@@ -12,6 +12,8 @@ def byte_limit(*sweeps: Sweep, dtype: DTypeLike, device: str = "cpu") -> Limit:
     An Adam step is `Sweep(n, reads=1, updates=3)`. With clipping, `Sweep(n, reads=1)` comes first.
     """
     bytes_moved = sum(sweep.elements_moved for sweep in sweeps) * np.dtype(dtype).itemsize
+    if bytes_moved <= 0:
+        raise ValueError("the sweeps move no bytes; count their arrays, as in Sweep(n, reads=2)")
 
     def prepare() -> Trial:
         from fastopt_bench import limit_loops

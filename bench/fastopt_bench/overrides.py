@@ -31,19 +31,16 @@ class Overrides:
             values.setdefault(name, []).extend(items)
         return cls(values)
 
-    def fit(self, operation: Operation) -> bool:
-        """Whether the operation has all these parameters."""
-        return self.values.keys() <= _parameters(operation).keys()
-
-    def misfit(self, operation: Operation) -> ValueError:
-        known = [name for name in _parameters(operation) if name != "device"]
-        unknown = next(name for name in self.values if name not in known)
-        has = f"it has {', '.join(known)}" if known else "it has none"
-        return ValueError(f"{operation.name} has no parameter {unknown!r}; {has}")
-
     def cases(self, operation: Operation, usual: Sequence[Case]) -> list[Case]:
-        """Each distinct case that the usual ones become. Only an unchanged one keeps targets."""
-        parameters = _parameters(operation)
+        """Each distinct case that the usual ones become. Only an unchanged one keeps targets.
+
+        Raises:
+            ValueError: The operation lacks one of the parameters, or cannot take a value.
+        """
+        parameters = inspect.signature(operation.build, eval_str=True).parameters
+        if unknown := [name for name in self.values if name not in parameters]:
+            has = ", ".join(name for name in parameters if name != "device") or "none"
+            raise ValueError(f"{operation.name} has no parameter {unknown[0]!r}; it has {has}")
 
         def arguments(case: Case) -> dict[str, object]:
             return {name: p.default for name, p in parameters.items()} | case.arguments()
@@ -63,10 +60,6 @@ class Overrides:
                 changed.targets = targets.get(key := repr(arguments(changed)), ())
                 cases.setdefault(key, changed)
         return list(cases.values())
-
-
-def _parameters(operation: Operation) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(operation.build, eval_str=True).parameters
 
 
 def _is_sweep(values: Sequence[object]) -> bool:

@@ -76,6 +76,9 @@ class Case:
     def __init__(
         self, *targets: Target, long: bool = False, once: bool = False, **parameters: object
     ) -> None:
+        for target in targets:
+            if not hasattr(target, "judge"):
+                raise TypeError(f"{target} is no target; name a parameter, as in Case(n=1000)")
         self.targets = targets
         self.swept: str | None = None
         self.long = long
@@ -135,6 +138,9 @@ class Trial:
     reset: Callable[[], object] | None = None
     close: Callable[[], object] | None = None
 
+    def __post_init__(self) -> None:
+        _check_functions(self, "run", "result", "reset", "close")
+
 
 @dataclass(frozen=True)
 class Rival:
@@ -143,6 +149,10 @@ class Rival:
     name: str
     prepare: Callable[[], Trial]
     needs: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _check_functions(self, "prepare")
+        _check_list(self, "needs", str)
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,13 @@ class Contest:
     exact: Callable[[], Any] | None = None
     needs: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        _check_functions(self, "ours", "exact")
+        _check_list(self, "rivals", Rival)
+        _check_list(self, "needs", str)
+        if not isinstance(self.limit, Limit | None):
+            raise _wrong_type(self, "limit", "made by byte_limit(Sweep(...), dtype=...)")
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -236,6 +253,23 @@ def discover() -> dict[str, Operation]:
 
 def load_family(family: str) -> ModuleType:
     return importlib.import_module(f"{operations.__name__}.{family}")
+
+
+def _check_functions(record: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(record, name)) is not None and not callable(value):
+            raise _wrong_type(record, name, "a function of no arguments, such as a lambda")
+
+
+def _check_list(record: object, name: str, kind: type) -> None:
+    items = getattr(record, name)
+    if not (isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)):
+        raise _wrong_type(record, name, f"a list of {kind.__name__}")
+
+
+def _wrong_type(record: object, name: str, wanted: str) -> TypeError:
+    found = type(getattr(record, name)).__name__
+    return TypeError(f"{type(record).__name__}'s {name} must be {wanted}; got {found}")
 
 
 def _brief(value: object) -> str:

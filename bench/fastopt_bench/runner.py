@@ -33,7 +33,8 @@ from fastopt_bench.results import CaseResult, Verdict
 from fastopt_bench.targets import AtMost, ShareOfLimit, Speedup
 from fastopt_bench.timing import GLANCE, Contender, Effort, spread, take_turns
 
-_EXAMPLES = Path(__file__).parents[2] / "examples"
+_HARNESS = Path(__file__).parent
+_EXAMPLES = _HARNESS.parents[1] / "examples"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,15 @@ def _hold(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> None:
                 contender = _prepare(entrant, clock, cleanup)
                 answer = None if entrant.name == LIMIT else exact
                 figures[entrant.name] = _first_calls(contender, case, clock, answer)
+                if (
+                    exact
+                    and entrant.name == result.subject
+                    and "error" not in figures[entrant.name]
+                ):
+                    raise ValueError(
+                        f"{entrant.name} gave nothing to compare with `exact`; "
+                        "return its answer from the Trial's `run` or `result`"
+                    )
                 contenders[entrant.name] = contender
         if not case.once:
             take_turns(list(contenders.values()), GLANCE if plan.tiny else plan.effort)
@@ -214,5 +224,9 @@ def _judge(target: Target, result: CaseResult) -> Verdict:
 def _failures_kept(result: CaseResult, part: str) -> Iterator[None]:
     try:
         yield
-    except Exception:
-        result.failures[part] = traceback.format_exc()
+    except Exception as error:
+        # The frames that led here say nothing of the fault.
+        trace = error.__traceback__
+        while trace is not None and Path(trace.tb_frame.f_code.co_filename).parent == _HARNESS:
+            trace = trace.tb_next
+        result.failures[part] = "".join(traceback.format_exception(type(error), error, trace))

@@ -1,11 +1,12 @@
 """Which cases a command line asks for."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fastopt_bench.overrides import Overrides
-from fastopt_bench.registry import Case, Operation
+from fastopt_bench.registry import Case, Operation, Size
 from fastopt_bench.results import CaseResult
 from fastopt_bench.units import count_from
 
@@ -42,31 +43,34 @@ class Selection:
     ) -> list[tuple[Operation, Case]]:
         """The cases to run. Asking for none, or for an unknown name, is a `ValueError`."""
         known = {*operations, *(operation.family for operation in operations.values())}
-        if unknown := [name for name in self.names if name not in known]:
-            raise ValueError(
-                f"there is no operation or family {unknown[0]!r}; "
-                f"choose from {', '.join(sorted(known))}"
-            )
+        for name in self.names:
+            if name not in known:
+                raise ValueError(
+                    f"there is no operation or family {name!r}; {_advice(name, known)}"
+                )
         chosen: list[tuple[Operation, Case]] = []
-        hint = "--list shows them all"
+        hints = []
         for operation in operations.values():
             cases = [
                 case
                 for case in operation.cases
                 if case.device == device
                 and self._wants(operation.family, operation.name, case.name())
+                and not (self.headline and self._sets_a_side(case))
             ]
-            if cases and not self.overrides.fit(operation):
-                if operation.name in self.names:
-                    raise self.overrides.misfit(operation)
-                hint = str(self.overrides.misfit(operation))
-                continue
             if cases and not long and not (cases := [case for case in cases if not case.long]):
-                hint = "they need --long"
-            if self.overrides.values:
-                cases = self.overrides.cases(operation, cases)
+                hints.append("they need --long")
+            if cases and self.overrides.values:
+                try:
+                    cases = self.overrides.cases(operation, cases)
+                except ValueError as misfit:
+                    if operation.name in self.names:
+                        raise
+                    hints.append(str(misfit))
+                    continue
             chosen += [(operation, case) for case in cases]
         if not chosen:
+            hint = hints[0] if hints else "--list shows them all"
             raise ValueError(f"no {device} case is selected; {hint}")
         return chosen
 
@@ -77,12 +81,25 @@ class Selection:
             raise ValueError("no saved case is selected")
         return chosen
 
+    def _sets_a_side(self, case: Case) -> bool:
+        """Whether `--set` would size a matrix by its side: n=1e6 is meant for the vectors."""
+        sizes = [case.parameters.get(name) for name in self.overrides.values]
+        return any(isinstance(size, Size) and size.power > 1 for size in sizes)
+
     def _wants(self, family: str, operation: str, case: str) -> bool:
         title = f"{operation} {case}"
         if self.headline and title not in HEADLINE:
             return False
         named = not self.names or family in self.names or operation in self.names
         return named and all(_holds(title, word) for word in self.text.split())
+
+
+def _advice(name: str, known: Collection[str]) -> str:
+    if "=" in name:
+        return f"to change a parameter, write --set {name}"
+    near = sorted(other for other in known if name in other)
+    near = near or difflib.get_close_matches(name, known)
+    return f"did you mean {', '.join(near)}?" if near else "--list shows them all"
 
 
 def _holds(title: str, word: str) -> bool:

@@ -13,7 +13,10 @@ def case_table(result: CaseResult) -> str:
         versus = f"{result.subject} is"
         headings = ("", "time", versus, "GB/s", "extra memory", "first call", "error", "")
         lines += _aligned([headings, *(_row(result, name) for name in result.figures)])
-    lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
+    if result.subject in result.skipped:
+        lines.append(f"  skipped: {result.skipped[result.subject]}")
+    else:
+        lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
     lines += [f"  FAILED in {part}: {trace.rstrip()}" for part, trace in result.failures.items()]
     lines += [f"  {_verdict_line(verdict)}" for verdict in result.verdicts]
     return "\n".join(lines) + "\n"
@@ -21,7 +24,7 @@ def case_table(result: CaseResult) -> str:
 
 def summary(cases: Sequence[CaseResult], *, first_look: bool = False) -> str:
     """A row for each case, then the missed targets or, after a first look, what it all means."""
-    headings = ("", "time", "GB/s", "of limit", "speed-up", "")
+    headings = ("", "time", "GB/s", "of limit", "error", "speed-up", "")
     lines = [*_aligned([headings, *map(_summary_row, cases)]), ""] if len(cases) > 1 else []
     lines += _explanation(cases) if first_look else _targets(cases)
     lines += [f"  {case.title}: FAILED in {part}" for case in cases for part in case.failures]
@@ -30,13 +33,14 @@ def summary(cases: Sequence[CaseResult], *, first_look: bool = False) -> str:
 
 def _summary_row(case: CaseResult) -> Sequence[str]:
     if case.subject not in case.figures:
-        return (case.title, "", "", "", "", case.skipped.get(case.subject, "failed"))
+        return (case.title, "", "", "", "", "", case.skipped.get(case.subject, "failed"))
     speedup, rival = case.fastest_rival() or (case.speedup(over=GENERIC), "unfused NumPy")
     return (
         case.title,
         units.median_time(case.figures[case.subject]),
         units.number(case.bandwidth(case.subject)),
         units.share(case.speedup(over=LIMIT)),
+        units.error(case.figures[case.subject].get("error")),
         units.ratio(speedup),
         f"over {rival}" if speedup else "",
     )

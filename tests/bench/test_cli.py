@@ -10,6 +10,7 @@ import pytest
 
 from fastopt.cli import main as fastopt_main
 from fastopt_bench import cli, machine, operations, results, selection, timing
+from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, Size, discover
 from fastopt_kernels.cores import usable_cores
 from tests.support.optional import need
@@ -88,7 +89,8 @@ def test_a_run_is_saved_and_rendered_again_without_running(bench, tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("countng", "no operation or family 'countng'; choose from counting, faulty, toy"),
+        ("countng", "no operation or family 'countng'; did you mean counting?"),
+        ("counting --set n=3 dtype=float64", "to change a parameter, write --set dtype=float64"),
         ("-k n=50", "no cpu case is selected; they need --long"),
         ("-k nothing", "no cpu case is selected; --list shows them all"),
         ("--json missing/run.json", "there is no folder missing"),
@@ -189,6 +191,16 @@ def test_every_headline_names_a_quick_case():
     assert sorted(titles) == sorted(selection.HEADLINE)
 
 
+@pytest.mark.parametrize(
+    ("setting", "kept", "left_out"),
+    [("dtype=bfloat16", "adam_step", "gradient_stats"), ("n=1e6", "lbfgs_product", "bfgs_update")],
+)
+def test_set_alone_leaves_out_the_headline_cases_that_it_does_not_suit(setting, kept, left_out):
+    asked = selection.Selection(overrides=Overrides.parse([setting]), headline=True)
+    names = {operation.name for operation, _ in asked.cases(discover(), device="cpu", long=False)}
+    assert kept in names and left_out not in names
+
+
 def test_the_manuals_own_kernel_is_swept_checked_and_drawn(bench, tmp_path, monkeypatch):
     need("matplotlib")
     monkeypatch.setattr(sys, "path", sys.path[:])
@@ -227,6 +239,9 @@ def test_a_users_kernel_is_judged_against_a_rival_named_fastopt(bench, tmp_path,
     assert "held: at least 3× fastopt (4.00×)" in out
 
 
+RETURNING = NAMES + "@operation(Case())\ndef f(): return "
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -234,8 +249,17 @@ def test_a_users_kernel_is_judged_against_a_rival_named_fastopt(bench, tmp_path,
         ("x = (", "SyntaxError"),
         ("\n1 / 0", 'mistaken.py", line 2'),
         (NAMES + "@operation\ndef f(): ...", "takes one or more cases"),
-        (NAMES + "@operation(Case())\ndef f(): ...", "f must return a Contest; got NoneType"),
-        (NAMES + "@operation(Case())\ndef f(): return Contest(int)", "return a Trial; got int"),
+        (NAMES + "Case(Size(5))", "name a parameter"),
+        (RETURNING + "None", "f must return a Contest; got NoneType"),
+        (RETURNING + "Contest(int)", "return a Trial; got int"),
+        (RETURNING + "Contest(Trial(int))", "Contest's ours must be a function"),
+        (RETURNING + "Contest(lambda: Trial(1))", "Trial's run must be a function"),
+        (RETURNING + "Contest(int, Rival('a', int))", "rivals must be a list of Rival; got Rival"),
+        (RETURNING + "Rival('a', int, needs='scipy')", "needs must be a list of str; got str"),
+        (RETURNING + "Contest(int, limit=Sweep(5, 1))", "limit must be made by byte_limit"),
+        (RETURNING + "byte_limit(Sweep(5), dtype='float32')", "the sweeps move no bytes"),
+        (RETURNING + "Contest(lambda: Trial(lambda: None), exact=int)", "nothing to compare"),
+        (RETURNING + "Contest(int, needs=['absent'])", "nothing was timed, because absent is not"),
     ],
 )
 def test_a_mistake_in_a_users_file_is_named(bench, tmp_path, monkeypatch, source, message):
@@ -243,3 +267,4 @@ def test_a_mistake_in_a_users_file_is_named(bench, tmp_path, monkeypatch, source
     (tmp_path / "mistaken.py").write_text(source)
     status, out, err = bench("mistaken.py")
     assert status > 0 and message in out + err
+    assert "runner.py" not in out + err

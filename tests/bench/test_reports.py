@@ -80,9 +80,9 @@ def test_the_terminal_gives_every_contender_and_repeats_misses():
     assert ["torch", "2", "ms", "0.50×", "14"] in rows
     assert ["skipped", "optax:", "jax", "is", "not", "installed"] in rows
     assert terminal.summary([lost, case_result()]).splitlines() == [
-        "                  time  GB/s  of limit  speed-up",
-        "  step n=1e6  4 ms ±3%     7       12%     0.50×  over torch",
-        "  step n=1e6  1 ms ±3%    28       50%     2.00×  over torch",
+        "                  time  GB/s  of limit  error  speed-up",
+        "  step n=1e6  4 ms ±3%     7       12%   3e-8     0.50×  over torch",
+        "  step n=1e6  1 ms ±3%    28       50%   3e-8     2.00×  over torch",
         "",
         "Targets: 1 held, 1 missed, 0 not judged.",
         "  step n=1e6: MISSED: at least 1.3× torch (0.50×)",

@@ -191,10 +191,11 @@ def minimize_evaluations(method: Literal["lbfgs", "bfgs"], problems: int) -> Con
 
     The regressions are logistic, on real data. SciPy runs L-BFGS-B with `ftol=0`, or BFGS.
     """
-    regressions = map(logistic_regression, ("wine", "breast_cancer", "digits"))
-    chosen = [*MORE_GARBOW_HILLSTROM, *regressions][:problems]
 
     def counted(solve: Callable[[Problem], Any]) -> Trial:
+        regressions = map(logistic_regression, ("wine", "breast_cancer", "digits"))
+        chosen = [*MORE_GARBOW_HILLSTROM, *regressions][:problems]
+
         def run() -> Report:
             results = [solve(problem) for problem in chosen]
             evaluations = sum(result.nfev for result in results)

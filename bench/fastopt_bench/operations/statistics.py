@@ -1,6 +1,6 @@
 """Statistics of a batch of gradient samples."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from fastopt_bench.targets import AtMost, ShareOfLimit, Speedup
     Case(Speedup(6, over="numpy"), AtMost("extra_bytes", 21e6), k=16, n=Size(1_000_000)),
     Case(ShareOfLimit(0.9), Speedup(3, over=GENERIC), k=16, n=Size(6_250_000), device="cuda"),
 )
-def gradient_stats(k: int, n: int, device: str = "cpu") -> Contest:
-    """Mean, variance and norm variance of k float64 samples of n elements."""
-    samples = normal((k, n), "float64", seed=0)
+def gradient_stats(
+    k: int, n: int, dtype: Literal["float32", "float64"] = "float64", device: str = "cpu"
+) -> Contest:
+    """Mean, variance and norm variance of k samples of n elements, by default in float64."""
+    samples = normal((k, n), dtype, seed=0)
 
     def ours() -> Trial:
         array = copy_to(device, samples)
@@ -30,10 +32,10 @@ def gradient_stats(k: int, n: int, device: str = "cpu") -> Contest:
 
         return Trial(run)
 
-    def numpy() -> tuple[Any, ...]:
-        variance = samples.var(axis=0, ddof=1)
-        norms = np.linalg.norm(samples, axis=1)
-        return samples.mean(axis=0), variance, variance.mean(), norms.var(ddof=1)
+    def numpy(rows: Any = samples) -> tuple[Any, ...]:
+        variance = rows.var(axis=0, ddof=1)
+        norms = np.linalg.norm(rows, axis=1)
+        return rows.mean(axis=0), variance, variance.mean(), norms.var(ddof=1)
 
     def pytorch() -> Trial:
         import torch
@@ -51,6 +53,6 @@ def gradient_stats(k: int, n: int, device: str = "cpu") -> Contest:
         ours,
         rivals=[*host_rivals, Rival("torch", pytorch, needs=["torch"])],
         generic=True,
-        limit=byte_limit(Sweep(n, reads=k, writes=2), dtype="float64", device=device),
-        exact=numpy,
+        limit=byte_limit(Sweep(n, reads=k, writes=2), dtype=dtype, device=device),
+        exact=lambda: numpy(samples.astype("float64", copy=False)),
     )

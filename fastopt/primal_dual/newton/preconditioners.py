@@ -102,7 +102,8 @@ def best_factoring(A: Predictors, D: Differences) -> Factoring | None:
         if has_gram if with_gram else D.has_edges and not ways:
             sparse = _SparseFactor(A, D, with_gram)
             if A.size * sparse.bandwidth**2 <= _MOST_BAND_WORK:
-                work = 100 if sparse.is_banded else 1_000 + 8 * sparse.bandwidth
+                # SuperLU is priced high, since on an image an early long system is an outlier.
+                work = 100 if sparse.is_banded else 2_200 + 18 * sparse.bandwidth
                 # A mesh's separators are short. A well-mixed graph's fill in as one dense block.
                 ways.append(Factoring(sparse, (A.size * work + sparse.bandwidth**3 / 10) / step))
     return min(ways, key=lambda way: way.cost, default=None)

@@ -63,7 +63,7 @@ def _serve(parent: Connection, checkout: Path, case: tuple[str, str, Any], secon
             clock.settle()
             figures = contender.report.figures if contender.report else {}
             parent.send(Report(contender.turns[-1], figures))
-    except EOFError:
+    except (EOFError, KeyboardInterrupt):  # Ctrl-C reaches the parent too, which reports it.
         pass
     except Exception:
         parent.send(traceback.format_exc())

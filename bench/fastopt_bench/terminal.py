@@ -27,6 +27,8 @@ def summary(cases: Sequence[CaseResult], *, first_look: bool = False) -> str:
     headings = ("", "time", "GB/s", "of limit", "error", "speed-up", "")
     lines = [*_aligned([headings, *map(_summary_row, cases)]), ""] if len(cases) > 1 else []
     lines += _explanation(cases) if first_look else _targets(cases)
+    if any(case.scale == 0 for case in cases):
+        lines.append("The sizes were tiny, so these times mean nothing.")
     lines += [f"  {case.title}: FAILED in {part}" for case in cases for part in case.failures]
     return "\n".join(lines).rstrip()
 

@@ -57,7 +57,7 @@ def bench(tmp_path, monkeypatch, capsys):
 def test_one_operation_is_run_by_its_name(bench):
     status, out, err = bench("counting --tiny")
     assert (status, err) == (0, "")
-    assert "counting n=64: Counts." in out
+    assert "counting n=64: Counts." in out and "these times mean nothing" in out
 
 
 def test_a_failure_sets_the_status_after_the_rest_has_run(bench):

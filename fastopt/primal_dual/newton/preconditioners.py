@@ -122,7 +122,7 @@ def planning_cost(A: Predictors, D: Differences) -> float:
 
 def _step_cost(A: Predictors, D: Differences) -> float:
     """Costs are in nanoseconds, of which only the ratios matter."""
-    return 5e4 + A.stored * (2 if A.sparse else 0.2) + 10 * (A.size + D.rows)
+    return float(5e4 + A.stored * (2 if A.sparse else 0.2) + 10 * (A.size + D.rows))
 
 
 def _has_sparse_gram(A: Predictors) -> bool:

@@ -1,6 +1,12 @@
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.backends"]
+# These helpers import PyTorch, so the search for doctests must pass them over.
+collect_ignore = [
+    "tests/interop/optim_db.py",
+    "tests/interop/sharded_training.py",
+    "tests/support/cuda_tensors.py",
+]
 
 # The same examples on every run. There is no deadline, since a first call compiles.
 settings.register_profile(

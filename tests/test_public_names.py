@@ -23,6 +23,7 @@ from fastopt.cli import info, study
 from fastopt.primal_dual.results import Result, State
 from fastopt.stochastic.run import SamplingState
 from fastopt.studies.rounds import StudyState
+from fastopt_bench.cli import make_parser
 from tests.support.optional import need
 
 ROOT = Path(__file__).parents[1]
@@ -81,7 +82,7 @@ def flags():
     commands = argparse.ArgumentParser().add_subparsers()
     study.add_parser(commands)
     info.add_parser(commands)
-    for command, parser in commands.choices.items():
+    for command, parser in (commands.choices | {"bench": make_parser("fastopt bench")}).items():
         for action in parser._actions:
             yield f"$ fastopt {command} {' '.join(action.option_strings) or action.dest}"
 

@@ -16,12 +16,13 @@ from fastopt_bench.selection import Selection
 from fastopt_kernels.cores import usable_cores
 
 FROM_A_CHECKOUT = "python -m bench"
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps")
 
 
 def main(argv: Sequence[str] | None = None, prog: str = FROM_A_CHECKOUT) -> int:
     """Returns 1 if anything raised, and 2 for a request that cannot be met. A miss is no error."""
     argv = sys.argv[1:] if argv is None else argv
-    options = _parser(prog).parse_intermixed_args(argv)
+    options = make_parser(prog).parse_intermixed_args(argv)
     try:
         return _obey(options, f"{prog} {shlex.join(argv)}".rstrip())
     except BrokenPipeError:
@@ -56,7 +57,7 @@ def _obey(options: argparse.Namespace, command: str) -> int:
     return int(any(case.failures for case in found.cases))
 
 
-def _parser(prog: str) -> argparse.ArgumentParser:
+def make_parser(prog: str) -> argparse.ArgumentParser:
     everything = prog == FROM_A_CHECKOUT
     parser = argparse.ArgumentParser(
         prog=prog,
@@ -131,6 +132,8 @@ def _check_outputs(options: argparse.Namespace) -> None:
             raise ValueError(f"will not write results to {path}, which is a program's name")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib, which is not installed")
+    if options.plot and options.plot.suffix.lower() not in _PICTURES:
+        raise ValueError(f"cannot draw {options.plot}: it must end in {', '.join(_PICTURES)}")
 
 
 def _get_ready(options: argparse.Namespace, files: Sequence[Path]) -> None:

@@ -32,7 +32,7 @@ class AdamPath:
 
     def __init__(self, settings: AdamSettings, x: Array, seed: int) -> None:
         layout = settings.layout
-        # Refuses an eps that the dtype cannot hold.
+        # Refuses settings that the dtype cannot hold.
         settings.rule.coefficients(0.0, 1, layout.dtype)
         adam = layout.xp.zeros((3, layout.size), layout.dtype)  # The point and the two moments.
         adam[0] = x

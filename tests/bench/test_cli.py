@@ -103,6 +103,7 @@ def test_a_run_is_saved_and_rendered_again_without_running(bench, tmp_path):
         ("--set dtype=int8", "--set dtype must be one of float32, float64; got 'int8'"),
         ("counting --set m=3", "counting has no parameter 'm'; it has n, dtype"),
         ("--set n=3 --tiny", "--set cannot go with"),
+        ("--plot sweep.txt", "cannot draw sweep.txt: it must end in .png"),
         ("absent.py", "there is no file absent.py"),
         ("--json toy.py", "will not write results to toy.py"),
     ],

@@ -140,7 +140,7 @@ def test_check_names_each_wrong_or_broken_kernel(backend, one_family, monkeypatc
     output = capsys.readouterr().out
     assert "FAILED norms.scale in float32: result 0 holds" in output
     assert "FAILED norms.measure in float64: ZeroDivisionError" in output
-    assert "cuda: 8 of 12 cases failed" in output
+    assert "cuda: 8 of 14 cases failed" in output
 
 
 @pytest.mark.parametrize(

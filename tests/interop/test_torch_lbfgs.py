@@ -387,3 +387,19 @@ def test_16_bit_parameters_and_a_second_group_are_refused():
         Fit(dtype="bfloat16").step()
     with pytest.raises(ValueError, match="one parameter group"):
         interop.LBFGS([{"params": [torch.ones(1)]} for _ in range(2)])
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_schedule_that_rounding_leaves_below_zero_moves_nothing(search):
+    x = torch.ones(2, requires_grad=True)
+    optimizer = interop.LBFGS([x], line_search_fn=search)
+    optimizer.param_groups[0]["lr"] = -1e-18
+
+    def closure():
+        optimizer.zero_grad()
+        loss = x.square().sum()
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) == 2
+    assert x.tolist() == [1, 1]

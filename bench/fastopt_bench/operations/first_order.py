@@ -191,13 +191,13 @@ def clipped_adamw(n: int, dtype: Stored = "float32", device: str = "cpu") -> Con
 
 _SPACINGS: dict[str, Callable[..., Any]] = {"geometric": np.geomspace, "even": np.linspace}
 _TENSORS = Size(200, tiny=2)
-_OVER_MANY = Speedup(1.8, over="torch")
 _through_torch = partial(Speedup, over="torch", of=THROUGH_TORCH)
 
 
 @operation(
-    Case(_OVER_MANY, _through_torch(1.5), tensors=_TENSORS, spacing="geometric"),
-    Case(_OVER_MANY, _through_torch(1.3), tensors=_TENSORS, spacing="even"),
+    Case(Speedup(1.8, over="torch"), _through_torch(1.5), tensors=_TENSORS, spacing="geometric"),
+    # These outgrow the cache, and even the limit is not 1.8 times as fast as PyTorch.
+    Case(ShareOfLimit(0.8), _through_torch(1.3), tensors=_TENSORS, spacing="even"),
     # XLA takes a quarter of a minute to compile a step of this many shapes.
     Case(tensors=_TENSORS, spacing="geometric", optax=True, long=True),
     Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),

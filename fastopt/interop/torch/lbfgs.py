@@ -17,6 +17,7 @@ from fastopt._atomic import StepLock, uninterrupted
 from fastopt._intake import Call, Packing, as_tensor
 from fastopt._minimize.box import read_box
 from fastopt._state.fields import SavedFields
+from fastopt.interop.torch.base import current_lr
 from fastopt.interop.torch.flat import FlatParameters
 from fastopt.interop.torch.lbfgs_descent import ScaledLine, TooFlat, TorchDescent
 from fastopt_kernels.arrays import Array, to_host
@@ -86,6 +87,7 @@ class LBFGS(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
         _Settings.of(self.param_groups)
+        _checks.number("lr", current_lr(self.param_groups[0]), at_least=0)
         self._lock = StepLock()
         # (low, high) for each flat variable. On the host, it suits parameters that move later.
         self._bounds: Array | None = None
@@ -212,15 +214,11 @@ class _Settings:
         if len(groups) != 1:
             raise ValueError(f"LBFGS takes one parameter group, got {len(groups)}")
         group = SavedFields(groups[0], name="the parameter group")
-        lr, search = group["lr"], group["line_search_fn"]
-        if isinstance(lr, torch.Tensor):
-            if lr.numel() != 1:
-                raise ValueError(f"lr has shape {tuple(lr.shape)}; it must have one element")
-            lr = lr.item()
+        search = group["line_search_fn"]
         if search is not None:
             _checks.choice("line_search_fn", search, ("strong_wolfe",))
         return cls(
-            lr=_checks.number("lr", lr, at_least=0),
+            lr=max(current_lr(group.entries), 0.0),
             max_iter=_limit("max_iter", group["max_iter"]),
             max_eval=_limit("max_eval", group["max_eval"]),
             tolerance_grad=_checks.number("tolerance_grad", group["tolerance_grad"]),

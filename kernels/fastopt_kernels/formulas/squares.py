@@ -17,7 +17,6 @@ def add_square(total: Array, gain: Array, g: Array) -> Array:
     if none_negative(total) and none_negative(k.largest - plain):
         return plain
     outgrown, g = total < k.zero, g * k.shrink
-    # PyTorch lets a sum become infinite. Taken as the largest square, it can decay again.
     root = k.largest * k.shrink  # PyTorch lets a sum become infinite. As this square it can decay.
     shrunk = where(total > k.largest, root * root, total * k.shrink * k.shrink)
     shrunk = where(outgrown, -total, shrunk) + gain * g * g

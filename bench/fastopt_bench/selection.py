@@ -18,7 +18,7 @@ HEADLINE = (
     "gradient_stats k=16 n=1e6",
     "bfgs_update n=1000",
     "lbfgs_product m=10 n=1e5",
-    "minimize_iteration n=1e6 iterations=25",
+    "minimize_iteration n=1e5 iterations=25",
 )
 """The titles of a first look. With their compilation, they should take about a minute."""
 

@@ -59,6 +59,7 @@ class _TimedQuadratic:
 @operation(
     Case(Speedup(1.3, over="scipy"), n=Size(10), iterations=_ITERATIONS),
     Case(n=Size(100), iterations=_ITERATIONS),
+    Case(n=Size(100_000), iterations=_ITERATIONS),
     Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS),
     Case(*_FASTER, n=Size(1_000_000), iterations=_ITERATIONS, blas=True, long=True),
     Case(n=Size(10_000_000), iterations=_ITERATIONS, blas=True, device="cuda"),

@@ -12,10 +12,10 @@ from fastopt._workers.errors import SamplingError
 from fastopt.first_order.adagrad import Adagrad, adagrad_step
 from fastopt.first_order.adam import Adam, AdamW, adam_moments, adam_step
 from fastopt.first_order.clipping import clip_by_global_norm, global_norm
+from fastopt.first_order.guard import StepInfo
 from fastopt.first_order.lion import Lion, lion_step
 from fastopt.first_order.rmsprop import RMSprop, rmsprop_step
 from fastopt.first_order.sgd import SGD, sgd_step
-from fastopt.first_order.tensors import StepInfo
 from fastopt.first_order.yellowfin.optimizer import YellowFin
 from fastopt.kbfgs.optimizer import KBFGS
 from fastopt.quasi_newton.bfgs import BFGS, bfgs_update

@@ -16,9 +16,10 @@ from fastopt._atomic import StepLock, uninterrupted
 from fastopt._intake import Call
 from fastopt._intake.trees import require_keys
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.storage import Storage
+from fastopt.first_order.guard import Guard, StepInfo
+from fastopt.first_order.storage import Slot, Storage
 from fastopt.first_order.structure import Structure
-from fastopt.first_order.tensors import Entry, Guard, Slot, StepInfo, Tensors
+from fastopt.first_order.tensors import Entry, Tensors
 from fastopt_kernels.arrays import Array, is_dense, namespace
 from fastopt_kernels.dtypes import DType, arithmetic_dtype, raw
 from fastopt_kernels.generic.rounding import store
@@ -78,8 +79,8 @@ class ArrayOptimizer:
             grads: Mirrors `params`. A None passes that parameter over, with its slots and count.
 
         Raises:
-            ValueError: The gradients' norm was needed and is not finite, and `skip_nonfinite` is
-                not set. Nothing is changed.
+            ValueError: The gradients' norm was needed, `skip_nonfinite` is not set, and the norm
+                is not finite or the step would overflow. Nothing is changed.
         """
         with self._lock:
             grads = self._params.match("grads", grads)

@@ -22,18 +22,11 @@ from fastopt._intake import (
     suits_dense_kernel,
 )
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.guard import Guard, StepInfo
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule, saved_schedule
 from fastopt.first_order.settings import CheckedSettings
-from fastopt.first_order.storage import Storage, checked_seed
-from fastopt.first_order.tensors import (
-    Guard,
-    Slot,
-    StepInfo,
-    Tensors,
-    any_16_bit,
-    refuse_float16,
-    share_dense_layout,
-)
+from fastopt.first_order.storage import Slot, Storage, any_16_bit, checked_seed, refuse_float16
+from fastopt.first_order.tensors import Tensors, share_dense_layout
 from fastopt_kernels.arrays import LARGEST, Array
 from fastopt_kernels.dtypes import FLOAT32, arithmetic_dtype, dtype_name
 from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients

@@ -1,23 +1,42 @@
-"""The settings of 16-bit steps: what moments are stored in, and the seed of the rounding."""
+"""The slots beside each parameter: what they are stored in, and the seed of their rounding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fastopt import _checks
 from fastopt.first_order.settings import CheckedSettings, optional
-from fastopt.first_order.tensors import Slot
-from fastopt_kernels.dtypes import BFLOAT16, dtype_name
+from fastopt_kernels.arrays import Array
+from fastopt_kernels.dtypes import BFLOAT16, FLOAT16, dtype_name
 
-SEED_LIMIT = 1 << 64
+
+class Slot(NamedTuple):
+    """An array that an optimizer keeps beside each parameter."""
+
+    key: str  # In saved state.
+    start: float = 0.0
+    sums_squares: bool = False  # If so, a negative value is one that outgrew the dtype.
+    cancels: bool = False  # It enters a difference that 16 bits would leave all rounding.
+
+
+def any_16_bit(arrays: Sequence[Array]) -> bool:
+    return any(array.itemsize == 2 for array in arrays)
+
+
+def refuse_float16(name: str, moments: Array) -> None:
+    if moments.dtype == FLOAT16:
+        raise TypeError(
+            f"{name} has dtype float16, whose range is too small for it; "
+            "it must be float32 or bfloat16"
+        )
 
 
 def checked_seed(name: str, value: Any) -> int:
     seed = _checks.count(name, value, at_least=0)
-    if seed >= SEED_LIMIT:
+    if seed >= 1 << 64:
         raise ValueError(f"{name} must be below 2**64, got {seed}")
     return seed
 

@@ -1,5 +1,7 @@
 """Gradients and settings at the ends of a dtype's range."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -96,6 +98,49 @@ def test_yellowfin_takes_a_float32_spike_as_it_does_in_float64(backend, preset):
         for dtype in ("float32", "float64")
     )
     np.testing.assert_allclose(narrow, wide, 1e-5)
+
+
+@only("generic", "cpu", "cuda-forwards", "cuda-card")
+def test_nesterov_looks_ahead_beyond_float32s_range(backend):
+    grads = np.full((1, 40), 0.75 * LARGEST, "float32")
+    x, _ = after(backend, lambda x: fastopt.SGD(x, lr=0.1, momentum=0.9, nesterov=True), grads)
+    np.testing.assert_allclose(x, -0.1 * 1.9 * 0.75 * LARGEST, 1e-6)
+
+
+@only("generic", "cpu", "cuda-forwards", "cuda-card")
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_yellowfin_averages_huge_gradients_of_opposite_signs(backend, beta):
+    grads = np.outer([1, -1], np.full(40, 0.9 * LARGEST)).astype("float32")
+    _, optimizer = after(backend, lambda x: fastopt.YellowFin(x, beta=beta), grads)
+    average = backend.host(optimizer.state_dict()["params"][0]["grad_avg"])
+    np.testing.assert_allclose(average, -((1 - beta) ** 2) * 0.9 * LARGEST, 1e-6)
+
+
+@only("generic", "cpu", "cuda-generic", "cuda-card")
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(fastopt.SGD, momentum=0.9, max_grad_norm=np.inf),
+        partial(fastopt.SGD, momentum=0.9, max_grad_norm=np.inf, moment_dtype="bfloat16"),
+        partial(fastopt.YellowFin, preset="classic", mu0=0.9, lr0=1e-3),
+    ],
+)
+def test_a_step_that_would_overflow_the_momentum_is_not_taken(backend, make, skips, tmp_path):
+    params = [backend.array([1.0], "float32") for _ in range(2)]
+    optimizer, twin = make(params, skip_nonfinite=skips), make([x.copy() for x in params])
+    huge = [[1.0], [0.75 * LARGEST]]
+    assert optimizer.step(huge).applied and twin.step(huge).applied
+    before = list(map(backend.host, params))
+    if skips:
+        assert optimizer.step(huge) == (False, pytest.approx(0.75 * LARGEST))
+    else:
+        with pytest.raises(FloatingPointError, match="would overflow a momentum"):
+            optimizer.step(huge)
+    np.testing.assert_equal(list(map(backend.host, params)), before)
+    for name, each in (("refused.npz", optimizer), ("twin.npz", twin)):
+        fastopt.save_state(tmp_path / name, each.state_dict() | {"guard": None})
+    np.testing.assert_equal(*map(fastopt.load_state, tmp_path.iterdir()))
 
 
 @pytest.mark.parametrize(

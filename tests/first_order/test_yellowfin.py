@@ -152,6 +152,17 @@ def test_untuned_it_minimises_a_noisy_quadratic():
 
 
 @pytest.mark.parametrize(
+    ("scale", "distance"), [(1e-4, 18), (0.01, 0.22), (1, 0.0016), (100, 0.97), (1e4, 4.0)]
+)
+def test_the_loss_scale_matters_as_the_manual_says(scale, distance):
+    x = np.ones(10)
+    optimizer = fastopt.YellowFin(x)
+    for _ in range(300):
+        optimizer.step(scale * np.linspace(1, 5, 10) * x)
+    assert abs(x).max() == pytest.approx(distance, rel=0.03)
+
+
+@pytest.mark.parametrize(
     "keywords",
     [{"preset": "new"}, {"beta": 1}, {"window": 0}, {"clip": 0}, {"mu0": 1}, {"eps": math.nan}],
 )

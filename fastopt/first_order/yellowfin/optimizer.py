@@ -7,9 +7,10 @@ from typing import Any
 
 from fastopt._atomic import uninterrupted
 from fastopt._state.fields import SavedFields
+from fastopt.first_order.guard import StepInfo
 from fastopt.first_order.optimizer import ArrayOptimizer, Schedule, checked_schedule
 from fastopt.first_order.storage import Storage
-from fastopt.first_order.tensors import StepInfo, Tensors
+from fastopt.first_order.tensors import Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Preset
 
@@ -22,8 +23,9 @@ class YellowFin(Tuned, ArrayOptimizer):
 
     The tuner (Zhang and Mitliagkas, 2017) estimates the curvature range, the gradient's variance
     and the distance to the optimum, which you can read after each step, with `lr` and `momentum`.
-    It is not scale-free: gradients 100 times smaller give steps 100 times larger, until `eps`
-    swamps them. A zero gradient applies the momentum and changes no statistic.
+    Use it on a loss of order one: gradients 100 times smaller give steps 100 times larger, until
+    `eps` swamps them, and large ones overshoot at `lr0` and then stall. A zero gradient applies
+    the momentum and changes no statistic.
 
     Args:
         params: An array, or nested dicts, lists and tuples of them, stepped in place.
@@ -42,7 +44,7 @@ class YellowFin(Tuned, ArrayOptimizer):
         sparsity_debias: Correct the estimates for the share of zeros in the gradient: off.
         eps: Guards the divisions: 1e-6 / 0.
         lr_factor: Multiplies lr in the update alone. A number, or a function of the step.
-        skip_nonfinite: Skip a step whose gradients are not all finite, instead of raising.
+        skip_nonfinite: Skip a step that is not finite, or would overflow, instead of raising.
 
     Example:
         >>> import fastopt, numpy as np

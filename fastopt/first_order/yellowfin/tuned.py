@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastopt._checks import NonFiniteError
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Guard, PendingStep, Slot, StepInfo, Tensors
-from fastopt.first_order.yellowfin.tuner import Measurement, TunerSettings, Tuning, tune
+from fastopt.first_order.guard import Gather, Guard, StepInfo, in_one_process
+from fastopt.first_order.storage import Slot
+from fastopt.first_order.tensors import Tensors
+from fastopt.first_order.yellowfin.measurement import measure
+from fastopt.first_order.yellowfin.tuner import TunerSettings, Tuning, tune
 from fastopt_kernels.arrays import LARGEST
 from fastopt_kernels.formulas import first_order as formulas
 from fastopt_kernels.interface.first_order import Coefficients
@@ -66,7 +70,7 @@ class Tuned:
         grads: list[Any],
         resting: list[int],
         factors: list[float],
-        measure: Callable[[PendingStep], Measurement] | None = None,
+        gather: Gather = in_one_process,
     ) -> StepInfo:
         """One read-only pass to measure, and one pass to step.
 
@@ -76,23 +80,16 @@ class Tuned:
             resting: Those that have no gradient now, but had one before. They stay where they
                 are, and count as zeros in the statistics.
             factors: What multiplies each one's learning rate.
-            measure: Takes the first pass over, where these tensors are only one process's part.
+            gather: Needed where these tensors are only one process's part.
         """
         tensors.refuse_16_bit("YellowFin")
-
-        def measure_here(pending: PendingStep) -> Measurement:
-            norm, product, average_square, nonzeros = pending.measure("grad_avg")
-            given = [index for index, grad in enumerate(grads) if grad is not None]
-            size = sum(tensors.params[index].size for index in (*given, *resting))
-            return Measurement(norm, product, average_square, nonzeros / max(size, 1))
-
         keys: list[float | None] = list(factors)
         for index in resting:
             keys[index] = None
         with tensors.call() as call:
             pending = tensors.read(call, grads, measured=True, zeros=resting)
-            measured = (measure or measure_here)(pending)
-            if not self._guard.admits(measured.norm):
+            measured = measure(pending, gather)
+            if not self._guard.admits_norm(measured.norm):
                 return StepInfo(False, measured.norm)
             tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
 
@@ -106,6 +103,9 @@ class Tuned:
                     )
                 return formulas.yellowfin(gain, step_scale, lr, tuning.momentum)
 
+            overflows = partial(pending.overflows, keys, coefficients, grad_scale)
+            if not self._guard.admits_update(grad_scale * measured.norm, overflows, gather):
+                return StepInfo(False, measured.norm)
             pending.apply(keys, coefficients, grad_scale)
         self._tuning = tuning
         return StepInfo(True, measured.norm)

@@ -20,6 +20,7 @@ from fastopt.first_order.settings import (
     CheckedSettings,
     optional,
 )
+from fastopt.first_order.yellowfin.measurement import Measurement
 
 Preset: TypeAlias = Literal["current", "classic"]
 
@@ -58,15 +59,6 @@ class TunerSettings(CheckedSettings):
         preset = _PRESETS[_checks.choice("preset", arguments["preset"], _PRESETS)]
         unset = {key: value for key, value in preset.items() if arguments[key] is None}
         return TunerSettings({**arguments, **unset})
-
-
-class Measurement(NamedTuple):
-    """One pass over the gradient g and its running average b."""
-
-    norm: float  # ‖g‖
-    product: float  # g·b
-    average_square: float  # b·b
-    density: float  # The share of g that is not zero.
 
 
 class Accumulators(NamedTuple):

@@ -13,7 +13,8 @@ from torch.optim.optimizer import ParamsT
 from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.tensors import Guard, Slot, StepInfo
+from fastopt.first_order.guard import Guard, StepInfo
+from fastopt.first_order.storage import Slot
 from fastopt.interop.torch.members import Group, Member, Members, State, States, labels_of
 from fastopt.interop.torch.saved import checked_copy, copy_like, portable, with_tensors
 from fastopt.interop.torch.step_counts import as_number, new_count

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fastopt._intake import Snapshot, pick
-from fastopt.first_order.clipping import clip_factor, joint_norm
-from fastopt.first_order.tensors import (
-    CoefficientsFor,
-    Entry,
-    Guard,
-    NormOfSome,
-    RoundingFor,
-    StepInfo,
-    Tensors,
-)
+from fastopt.first_order.clipping import joint_norm
+from fastopt.first_order.guard import Gather, Guard, Indices, StepInfo
+from fastopt.first_order.pending import CoefficientsFor, PendingStep, RoundingFor
+from fastopt.first_order.tensors import Entry, Tensors
 
 _UNGUARDED = Guard({"max_grad_norm": None, "skip_nonfinite": False})
 
@@ -40,25 +33,34 @@ class TensorsOnDevices:
         *,
         rounding: RoundingFor,
         grad_scale: float,
-        norm_of: Callable[[NormOfSome], float] | None,
+        gather: Gather,
     ) -> StepInfo:
         """Whatever can refuse the step is tried on every device, before any is written to."""
 
-        def norm_of_some(indices: Iterable[int]) -> float:
-            wanted, norms = set(indices), []
+        def ask_each(
+            indices: Indices, question: Callable[[PendingStep, list[int], list[int]], float]
+        ) -> list[float]:
+            """The question gets a device's indices, and the positions among them of `indices`."""
+            wanted, answers = set(range(len(grads)) if indices is None else indices), []
             for some, tensors in self._parts:
                 with tensors.call() as call:
                     pending = tensors.read(call, pick(grads, some), measured=True)
-                    norms.append(pending.norm(i for i, index in enumerate(some) if index in wanted))
-            return joint_norm(norms)
+                    positions = [i for i, index in enumerate(some) if index in wanted]
+                    answers.append(question(pending, some, positions))
+            return answers
 
-        norm = None
-        if guard.needs_norm:
-            norm = norm_of(norm_of_some) if norm_of else norm_of_some(range(len(grads)))
-            norm *= grad_scale
-            if not guard.admits(norm):
-                return StepInfo(False, norm)
-            grad_scale *= clip_factor(norm, guard.max_grad_norm or math.inf)
+        def norm_of(indices: Indices) -> float:
+            return joint_norm(ask_each(indices, lambda pending, _, at: pending.norm(at)))
+
+        def overflows(scale: float, indices: Indices) -> bool:
+            def there(pending: PendingStep, some: list[int], at: list[int]) -> bool:
+                return pending.overflows(pick(keys, some), rule, scale, at)
+
+            return any(ask_each(indices, there))
+
+        info, grad_scale = guard.review(norm_of, overflows, grad_scale, gather)
+        if not info.applied:
+            return info
         for some, tensors in self._parts:
             with tensors.call() as call:
                 pending = tensors.read(call, pick(grads, some), measured=False)
@@ -66,4 +68,4 @@ class TensorsOnDevices:
         for some, tensors in self._parts:
             given = pick(grads, some), _UNGUARDED, pick(keys, some), rule
             tensors.step(*given, rounding=rounding, grad_scale=grad_scale)
-        return StepInfo(True, norm)
+        return info

@@ -13,7 +13,8 @@ from fastopt._atomic import uninterrupted
 from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.adam import AdamRule, plain_adam
-from fastopt.first_order.tensors import Guard, Slot
+from fastopt.first_order.guard import Guard
+from fastopt.first_order.storage import Slot
 from fastopt.interop.torch.base import FusedOptimizer, current_lr
 from fastopt.interop.torch.kbfgs_hooks import LayerHooks
 from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastopt.first_order.tensors import Entry, Slot, Tensors
+from fastopt.first_order.storage import Slot
+from fastopt.first_order.tensors import Entry, Tensors
 from fastopt.interop.torch.devices import TensorsOnDevices
 from fastopt.interop.torch.shards import Shards, is_distributed, local_parts
 from fastopt.interop.torch.step_counts import StepCounts, new_count

@@ -12,11 +12,10 @@ import torch
 from fastopt import _checks
 from fastopt._state.fields import SavedFields
 from fastopt._state.format import ADDED_LATER
-from fastopt.first_order.clipping import joint_norm
+from fastopt.first_order.guard import Guard, StepInfo, in_one_process
 from fastopt.first_order.rule import Coefficients, Rule, Slot
 from fastopt.first_order.settings import FLAG, Check
 from fastopt.first_order.storage import Storage
-from fastopt.first_order.tensors import Guard, NormOfSome, StepInfo
 from fastopt.interop.torch.base import FusedOptimizer, GradientOf, current_lr, one_element
 from fastopt.interop.torch.members import Group, Members, States, labels_of
 
@@ -121,11 +120,6 @@ class RuleOptimizer(FusedOptimizer):
             index, taken, _ = key
             return _storage(settings[index].group).seed, int(taken) + 1
 
-        def norm_over_processes(norm_here: NormOfSome) -> float:
-            assert members.shards
-            rows = members.shards.gather(lambda indices: [norm_here(indices)])
-            return joint_norm([norm for (norm,) in rows])
-
         counts = members.counts.read()
         info = members.tensors.step(
             grads,
@@ -136,7 +130,7 @@ class RuleOptimizer(FusedOptimizer):
             grad_scale=1.0
             if scale is None
             else 1 / _checks.number("grad_scale", float(scale), above=0),
-            norm_of=norm_over_processes if members.shards else None,
+            gather=members.shards.gather if members.shards else in_one_process,
         )
         if info.applied:
             members.counts.advance(counts, map(is_not, grads, repeat(None)))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastopt._intake import as_tensor
-from fastopt.first_order.tensors import Slot
+from fastopt.first_order.storage import Slot
 from fastopt.interop.torch.members import State
 from fastopt.interop.torch.shards import is_distributed
 from fastopt.interop.torch.step_counts import new_count

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
 from fastopt import _checks
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.clipping import joint_norm
-from fastopt.first_order.tensors import PendingStep, Slot, StepInfo, Tensors
+from fastopt.first_order.guard import StepInfo, in_one_process
+from fastopt.first_order.storage import Slot
+from fastopt.first_order.tensors import Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
-from fastopt.first_order.yellowfin.tuner import Measurement, Preset, TunerSettings
+from fastopt.first_order.yellowfin.tuner import Preset, TunerSettings
 from fastopt.interop.torch.base import FusedOptimizer, current_lr
 from fastopt.interop.torch.members import Group, Members, States
 
@@ -72,20 +72,13 @@ class YellowFin(Tuned, FusedOptimizer):
         return SLOTS
 
     def _apply(self, members: Members, grads: list[Any], settings: list[float]) -> StepInfo:
-        def measure_over_processes(pending: PendingStep) -> Measurement:
-            assert members.shards
-            rows = members.shards.gather(partial(pending.measure, "grad_avg"))
-            norms, products, squares, nonzeros = zip(*rows, strict=True)
-            density = sum(nonzeros) / max(sum(param.numel() for param in members.params), 1)
-            return Measurement(joint_norm(norms), sum(products), sum(squares), density)
-
         if not isinstance(members.tensors, Tensors):
             raise ValueError("the parameters are on several devices; YellowFin needs them on one")
         self._follow_tuner()
         resting = [index for index, grad in enumerate(grads) if grad is None]
         factors = [settings[index] for index in members.group_indices]
-        measure = measure_over_processes if members.shards else None
-        info = self._tuned_step(members.tensors, grads, resting, factors, measure)
+        gather = members.shards.gather if members.shards else in_one_process
+        info = self._tuned_step(members.tensors, grads, resting, factors, gather)
         self._publish_tuner()
         return info
 

@@ -121,7 +121,11 @@ def sgd(c: SGDCoefficients, g: Array, x: Array) -> Values:
 def sgd_momentum(c: SGDCoefficients, g: Array, x: Array, z: Array) -> Values:
     g = _decayed(c, g, x)
     z = g if c.first_step else c.momentum * z + c.gain * g
-    return x - c.lr * (g + c.momentum * z if c.nesterov else z), z
+    if not c.nesterov:
+        return x - c.lr * z, z
+    half = constants(g).half  # The whole of g + momentum · z can overflow where the move does not.
+    half_move = c.lr * (half * g + half * c.momentum * z)
+    return x - (half_move + half_move), z
 
 
 class AdagradCoefficients(NamedTuple):
@@ -213,6 +217,8 @@ class YellowFinCoefficients(NamedTuple):
 
 @formula(YellowFinCoefficients)
 def yellowfin(c: YellowFinCoefficients, g: Array, x: Array, z: Array, average: Array) -> Values:
-    z = c.momentum * z + c.clip * g
-    # In this form a constant gradient is its own average, however the gain was rounded.
-    return x - c.lr * z, z, average + c.average_gain * (g - average)
+    z, half = c.momentum * z + c.clip * g, constants(g).half
+    # In this form a constant gradient is its own average, however the gain was rounded. It is
+    # worked out in halves, since g − average can overflow.
+    half_average = half * average + c.average_gain * (half * g - half * average)
+    return x - c.lr * z, z, half_average + half_average

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fastopt_kernels.cuda.batches import Place, load_batch, spread_place
 from fastopt_kernels.cuda.runtime import BLOCK, cuda, kernel, launch, streaming, thread_index
-from fastopt_kernels.formulas.storage import load_each
 from fastopt_kernels.selfcheck import SelfCheck
 
 SIZE = BLOCK - 56  # Some threads have no element.
@@ -81,10 +81,12 @@ def read_before_the_start(values, results):
 
 @kernel
 def address_past_the_end(address, results):
-    i = thread_index()
-    (value,) = load_each((address,), max(i - 1, 0), results[0])
-    if i < SIZE:
-        results[i] = value
+    load_batch((address,), spread_place(0, SIZE + 1), results[0])
+
+
+@kernel
+def address_misaligned(address, results):
+    load_batch((address,), Place(1, SIZE, True), results[0])
 
 
 @kernel
@@ -125,7 +127,9 @@ def _case(function):
         if make.xp is np:
             return np.concatenate([values[:1], values[:-1]])
         results = make.xp.empty_like(values)
-        source = values.data.ptr if function is address_past_the_end else values
+        source = (
+            values.data.ptr if function in (address_past_the_end, address_misaligned) else values
+        )
         launch(function, 1, source, results)
         return results
 

@@ -21,7 +21,7 @@ from tests.support.emulator import on_strict_arrays
 from tests.support.optional import need
 from tests.support.strict_cupy.activity import counting
 
-REASONS = ("is not installed", "cannot be imported", "cannot load its compiler")
+REASONS = ("is not installed", "cannot be imported", "cannot load its compiler", "only simulates")
 
 
 def no_such_library():
@@ -30,7 +30,10 @@ def no_such_library():
 
 @pytest.fixture(params=[f"numba-cuda {reason}" for reason in REASONS])
 def reason(request, monkeypatch):
-    """Make Numba's built-in CUDA target, or none, or one without NVVM, the one that is found."""
+    """What is found is Numba's built-in CUDA target, none, one without NVVM, or the simulator."""
+    if "simulates" in request.param:
+        settings = need("fastopt_kernels.cuda.toolchain").cuda.core.config
+        monkeypatch.setattr(settings, "ENABLE_CUDASIM", True)
     if "compiler" in request.param:
         nvvm = need("fastopt_kernels.cuda.toolchain").cuda.cudadrv.nvvm
         monkeypatch.setattr(nvvm, "NVVM", no_such_library)

@@ -11,12 +11,12 @@ from importlib.util import find_spec
 
 hidden = (
     "pathos multiprocess dill dask distributed optax jax hypothesis sklearn mlxtend pandas copt "
-    "pyproximal matplotlib torch tqdm cloudpickle psutil dateutil filelock"
+    "pyproximal matplotlib torch tqdm cloudpickle psutil dateutil filelock greenlet"
 ).split()
 find = PathFinder.find_spec
 PathFinder.find_spec = classmethod(lambda _, name, *a: None if name in hidden else find(name, *a))
 from tests.cuda.card import run_tests
-status = run_tests("--collect-only", "-m", "gpu")
+status = run_tests("--collect-only", "--assert=plain", "-m", "gpu")
 find_spec("hypothesis")  # As PyTorch does.
 raise SystemExit(status)
 """

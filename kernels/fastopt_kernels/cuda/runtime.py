@@ -18,7 +18,7 @@ float64, so narrow it first, or a tuple of them with `narrowed`. A scratch array
 its launch is queued, since CuPy's pool gives its memory only to later work on the same stream.
 
 For shared memory and barriers, import `cuda` from here. Warp shuffles and float atomics are not
-used: the simulator lacks the first, and the second are not reproducible.
+used: the emulator lacks the first, and the second are not reproducible.
 """
 
 import struct

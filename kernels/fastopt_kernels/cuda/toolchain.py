@@ -22,8 +22,9 @@ def _import_numba_cuda() -> Any:
     # Numba ships an obsolete `numba.cuda` of its own, which numba-cuda replaces.
     if getattr(cuda, "implementation", None) != "NVIDIA":
         raise ImportError("numba-cuda is not installed")
-    if not cuda.core.config.ENABLE_CUDASIM:
-        _load_compilers(cuda.cudadrv)
+    if cuda.core.config.ENABLE_CUDASIM:
+        raise ImportError("numba-cuda only simulates, since NUMBA_ENABLE_CUDASIM is set")
+    _load_compilers(cuda.cudadrv)
     return cuda
 
 
@@ -38,18 +39,13 @@ def _load_compilers(libraries: Any) -> None:
 
 
 cuda: Any = _import_numba_cuda()
-settings: Any = cuda.core.config
 driver: Any = importlib.import_module("cuda.bindings.driver")  # numba-cuda requires it.
 
 
 def jit_kernel(function: Callable[..., None], launch_bounds: tuple[int, int] | None) -> Any:
     """`cuda.jit`, with a disk cache that notices edits to the functions that a kernel calls."""
-    if settings.ENABLE_CUDASIM:
-        return cuda.jit(function)
     # With nothing to link in, link-time optimisation would only run NVVM a second time.
-    jit = cuda.jit(lto=False, launch_bounds=launch_bounds)
-    # The values that a closure captures have no name that lasts from one process to the next.
-    return jit(function) if function.__closure__ else cached_on_disk(jit, function)
+    return cached_on_disk(cuda.jit(lto=False, launch_bounds=launch_bounds), function)
 
 
 def load(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
@@ -68,5 +64,4 @@ def _link_each_function_once() -> None:
     library.modules = property(lambda self: list(dict.fromkeys(with_repeats(self))))
 
 
-if not settings.ENABLE_CUDASIM:
-    _link_each_function_once()
+_link_each_function_once()

@@ -9,8 +9,8 @@ end, and returns all that was computed or written::
 
 It is run in float32 and float64 with the same seed on each back end, and must return what it does
 on `generic`: arrays, numbers, enums or None, nested in tuples and lists. Between them a family's
-cases must launch each of its CUDA kernels. The simulator runs them too, with a Python thread for
-each CUDA thread, so use a few blocks at most, and sizes that leave the last one partly filled.
+cases must launch each of its CUDA kernels. The simulator runs them too, as Python, one thread at a
+time, so use a few blocks at most, and sizes that leave the last one partly filled.
 """
 
 import importlib

@@ -44,8 +44,8 @@ def _cases_for(formula: Any) -> Iterator[SelfCheck]:
 
 @case(moves="13n")
 def step_strided(kernels: FirstOrder, make: Inputs) -> object:
-    buffer, slots = make.normal(40, 1200), [make.positive(40, 600) for _ in range(2)]
-    grad = make.array(make.rng.random((600, 40)), "float64").T
+    buffer, slots = make.normal(20, 600), [make.positive(20, 300) for _ in range(2)]
+    grad = make.array(make.rng.random((300, 20)), "float64").T
     kernels.step_strided(_coefficients(adam, make), grad, [buffer[:, ::2], *slots], 0.3)
     return buffer, slots
 

@@ -22,7 +22,10 @@ _RIVALS = ("torch", "jax", "optax", "pyproximal", "copt")
 
 
 def level_the_field(threads: int) -> None:
-    """Give every library the same threads and pages. Only NumPy may have been imported."""
+    """Give every library the same threads and memory. Only NumPy may have been imported."""
+    # glibc keeps freed memory in proportion to the largest block, up to 32 MiB, that it has freed.
+    # Until then, a rival that makes temporaries would spend much of its time on page faults.
+    bytes(2**25 - 2**16)
     # NumPy asks for huge pages by default and PyTorch does not, which would slow its large steps.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))

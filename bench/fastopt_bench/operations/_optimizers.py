@@ -9,15 +9,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+import fastopt
 from fastopt_bench.data import copy_to, normal, to_numpy
 from fastopt_bench.limits import byte_limit
-from fastopt_bench.registry import Limit, Rival, Sweep, Trial
+from fastopt_bench.registry import Contest, Limit, Rival, Sweep, Trial
 
 _SAMPLED = 10_000
 _GENERIC_UP_TO = 10_000_000  # On the host, its temporaries would take most of the run's time.
 
 Stored = Literal["float32", "float64", "bfloat16", "float16"]
 _WIDTHS = {"float32": 4, "float64": 8, "bfloat16": 2, "float16": 2}
+
+ArrayAdam = Callable[[list[Any]], Callable[[list[Any]], object]]
+"""Takes the parameters, and returns a step that takes their gradients."""
 
 
 @functools.lru_cache(maxsize=2)
@@ -35,7 +39,6 @@ class Weights:
 
     Attributes:
         moment_dtype: Of fastopt's moments: by default, what its classes choose.
-        needs: For the contest. No array is made until it is asked for, so after that check.
     """
 
     def __init__(
@@ -43,9 +46,13 @@ class Weights:
     ) -> None:
         self._sizes, self.dtype, self.device = sizes, dtype, device
         self.moment_dtype = moment_dtype or ("float32" if dtype == "float16" else dtype)
-        self.needs = ["ml_dtypes"] if "bfloat16" in (dtype, self.moment_dtype) else []
         self.size = sum(sizes)
-        self.suit_generic = device != "cpu" or self.size <= _GENERIC_UP_TO
+
+    def contest(self, ours: Callable[[], Trial], **fields: Any) -> Contest:
+        """It may be skipped for want of ml_dtypes, so no array is made until it is asked for."""
+        generic = self.device != "cpu" or self.size <= _GENERIC_UP_TO
+        needs = ["ml_dtypes"] if "bfloat16" in (self.dtype, self.moment_dtype) else []
+        return Contest(ours, generic=generic, needs=needs, **fields)
 
     @functools.cached_property
     def params(self) -> list[NDArray[Any]]:
@@ -228,7 +235,18 @@ def jitted(
     return Trial(run, lambda: result(carried))
 
 
-def in_place_adam(params: list[Any]) -> Callable[[list[Any]], None]:
+def against_numpy_adam(
+    trial: Callable[[ArrayAdam], Trial], *others: Rival, **fields: Any
+) -> Contest:
+    """A contest in which `trial` is given our `Adam`, and then its rival in plain NumPy."""
+    return Contest(
+        lambda: trial(lambda params: fastopt.Adam(params).step),
+        rivals=[Rival("numpy", lambda: trial(_in_place_adam)), *others],
+        **fields,
+    )
+
+
+def _in_place_adam(params: list[Any]) -> Callable[[list[Any]], None]:
     """Adam with its usual settings as a careful user writes it in NumPy, with no temporaries."""
     lr, beta1, beta2, eps = 1e-3, 0.9, 0.999, 1e-8
     states = [[np.zeros_like(param) for _ in range(3)] for param in params]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,12 +48,22 @@ def _bfgs_update(n: int) -> Action:
     return lambda: fastopt.bfgs_update(H, S[0], Y[0])
 
 
-def _lbfgs(n: int) -> Action:
-    S, Y = _pairs(n // (2 * _PAIRS))
-    H, pairs = fastopt.LBFGS(S.shape[1], memory=_PAIRS), itertools.cycle(zip(S, Y, strict=True))
+def _updating(H: Any, size: int) -> Action:
+    S, Y = _pairs(size)
+    pairs = itertools.cycle(zip(S, Y, strict=True))
     for _ in range(_PAIRS):
         H.update(*next(pairs))
     return lambda: (H.update(*next(pairs)), H @ S[0])
+
+
+def _bfgs(n: int) -> Action:
+    size = math.isqrt(2 * n)  # It stores a triangle.
+    return _updating(fastopt.BFGS(size), size)
+
+
+def _lbfgs(n: int) -> Action:
+    size = n // (2 * _PAIRS)
+    return _updating(fastopt.LBFGS(size, memory=_PAIRS), size)
 
 
 def _lbfgs_hv(n: int) -> Action:
@@ -65,14 +76,14 @@ def _damping(n: int) -> Action:
     return lambda: fastopt.modified_damping(s, y, mu=0.5)
 
 
-def _minimize(n: int) -> Action:
+def _minimize(n: int, **options: Any) -> Action:
     curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
 
     def quadratic(x: Any) -> tuple[float, Any]:
         gradient = curvatures * x
         return np.einsum("i,i", gradient, x) / 2, gradient
 
-    return lambda: fastopt.minimize(quadratic, x0, jac=True, maxiter=2, memory=2)
+    return lambda: fastopt.minimize(quadratic, x0, jac=True, maxiter=2, memory=2, **options)
 
 
 def _kbfgs(n: int) -> Action:
@@ -95,6 +106,14 @@ def _dense_solve(n: int) -> Action:
     return _solving(normal((math.isqrt(n), math.isqrt(n) // 2 * 2), "float64", seed=0))
 
 
+def _default_solve(n: int) -> Action:
+    """A whole solve, at a strength that keeps about one variable in a hundred."""
+    rows = math.isqrt(n // 10)
+    A, b = normal((rows, 10 * rows), "float64", seed=0), normal(rows, "float64", seed=1)
+    penalty = primal_dual.L1(float(np.quantile(abs(b @ A), 0.99)))
+    return lambda: primal_dual.solve(A, b, penalty, progress=False)
+
+
 def _sparse_solve(n: int) -> Action:
     from scipy.sparse import random_array
 
@@ -107,11 +126,14 @@ CALLS: dict[str, tuple[Callable[[int], Action], int]] = {
     "clip_by_global_norm": (_clipping, 300_000),
     "gradient_stats": (_gradient_stats, 60_000),
     "bfgs_update": (_bfgs_update, 250_000),
+    "BFGS": (_bfgs, 120_000),
     "LBFGS": (_lbfgs, 250_000),
     "lbfgs_hv": (_lbfgs_hv, 400_000),
     "modified_damping": (_damping, 150_000),
     "minimize": (_minimize, 70_000),
+    "bounded_minimize": (partial(_minimize, bounds=fastopt.Bounds(-1, 1)), 70_000),
     "KBFGS": (_kbfgs, 300_000),
+    "default_solve": (_default_solve, 300_000),
     "dense_solve": (_dense_solve, 300_000),
     "sparse_solve": (_sparse_solve, 40_000),
 }

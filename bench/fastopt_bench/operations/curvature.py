@@ -1,6 +1,7 @@
 """The updates and products of BFGS and L-BFGS, and the dampings."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,19 @@ def _pairs(m: int, n: int, dtype: Dtype) -> tuple[Floats, Floats]:
     """Steps on a quadratic whose Hessian is diagonal, with a condition number of 10."""
     S = normal((m, n), dtype, seed=0)
     return S, S * np.linspace(0.3, 3, n, dtype=dtype)
+
+
+def _endless(S: Any, Y: Any) -> Iterator[tuple[Any, Any]]:
+    return itertools.cycle(zip(S, Y, strict=True))
+
+
+def scipy_bfgs(n: int) -> Any:
+    """SciPy's dense inverse Hessian, starting from the identity."""
+    from scipy.optimize import BFGS
+
+    strategy = BFGS(init_scale=1.0)
+    strategy.initialize(n, "inv_hess")
+    return strategy
 
 
 def _product_passes(m: int, n: int) -> tuple[Sweep, Sweep]:
@@ -103,15 +117,11 @@ def bfgs_update(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Contes
 
     def ours() -> Trial:
         H = copy_to(device, np.eye(n, dtype=dtype))
-        pairs = itertools.cycle(zip(copy_to(device, S), copy_to(device, Y), strict=True))
+        pairs = _endless(copy_to(device, S), copy_to(device, Y))
         return Trial(lambda: _require(fastopt.bfgs_update(H, *next(pairs))), result=lambda: H)
 
     def scipy() -> Trial:
-        from scipy.optimize import BFGS
-
-        strategy = BFGS(init_scale=1.0)
-        strategy.initialize(n, "inv_hess")
-        pairs = itertools.cycle(zip(S, Y, strict=True))
+        strategy, pairs = scipy_bfgs(n), _endless(S, Y)
         return Trial(lambda: strategy.update(*next(pairs)), result=strategy.get_matrix)
 
     def exact() -> Floats:
@@ -145,7 +155,7 @@ def bfgs_operator(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Cont
 
     def ours() -> Trial:
         H, vector = fastopt.BFGS(n, gamma=1.0), copy_to(device, v)
-        pairs = itertools.cycle(zip(copy_to(device, S), copy_to(device, Y), strict=True))
+        pairs = _endless(copy_to(device, S), copy_to(device, Y))
 
         def run() -> Any:
             _require(H.update(*next(pairs)))
@@ -154,11 +164,7 @@ def bfgs_operator(n: int, dtype: Dtype = "float64", device: str = "cpu") -> Cont
         return Trial(run)
 
     def scipy() -> Trial:
-        from scipy.optimize import BFGS
-
-        strategy = BFGS(init_scale=1.0)
-        strategy.initialize(n, "inv_hess")
-        pairs = itertools.cycle(zip(S, Y, strict=True))
+        strategy, pairs = scipy_bfgs(n), _endless(S, Y)
 
         def run() -> Any:
             strategy.update(*next(pairs))

@@ -1,7 +1,6 @@
 """First-order steps, norms and optimizers, in float32 unless `dtype` says otherwise."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -74,11 +73,9 @@ def adam_moments(n: int, dtype: Stored = "float32", device: str = "cpu") -> Cont
         g = weights.sample(weights.grads)
         return [(1 - BETA1) * g, (1 - BETA2) * g * g]
 
-    return Contest(
+    return weights.contest(
         ours,
         rivals=[Rival("torch", pytorch, needs=["torch"]), *with_optax(weights, jitted_optax)],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(moments=2, params=False),
         exact=exact,
     )
@@ -109,14 +106,12 @@ def _step_function(
             step_function(x, grad, *slots, step=1, **keywords)
         return [x, slots[0]]
 
-    return Contest(
+    return weights.contest(
         ours,
         rivals=[
             torch_rival(weights, pytorch, next(iter(starts))),
             *optax_rivals(weights, timing.optax, timing.optax_slot),
         ],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(moments=len(starts)),
         exact=exact,
     )
@@ -152,15 +147,13 @@ def global_norm(n: int, dtype: Stored = "float32", device: str = "cpu") -> Conte
         return Trial(lambda: float(norm(grads)))
 
     blas = Rival("numpy", lambda: Trial(lambda: np.linalg.norm(weights.grads[0])))
-    return Contest(
+    return weights.contest(
         ours,
         rivals=[
             Rival("torch", pytorch, needs=["torch"]),
             *with_optax(weights, jitted_optax),
             *([blas] if device == "cpu" and dtype in ("float32", "float64") else []),
         ],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.reading_limit(),
         exact=weights.grad_norm,
     )
@@ -174,14 +167,12 @@ def clipped_adamw(n: int, dtype: Stored = "float32", device: str = "cpu") -> Con
     def chain(optax: Any) -> Any:
         return optax.chain(optax.clip_by_global_norm(MAX_NORM), _optax_adamw(optax))
 
-    return Contest(
+    return weights.contest(
         lambda: fastopt_trial(weights, partial(_our_adamw, max_grad_norm=MAX_NORM), "exp_avg"),
         rivals=[
             torch_rival(weights, _fused_adamw, "exp_avg", clip_to=MAX_NORM),
             *optax_rivals(weights, chain, "mu"),
         ],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(reads_first=1, moments=2),
         exact=lambda: _first_adam_step(
             weights, WEIGHT_DECAY, grad_scale=min(1, MAX_NORM / weights.grad_norm())
@@ -189,7 +180,6 @@ def clipped_adamw(n: int, dtype: Stored = "float32", device: str = "cpu") -> Con
     )
 
 
-_SPACINGS: dict[str, Callable[..., Any]] = {"geometric": np.geomspace, "even": np.linspace}
 _TENSORS = Size(200, tiny=2)
 _through_torch = partial(Speedup, over="torch", of=THROUGH_TORCH)
 
@@ -203,10 +193,15 @@ _through_torch = partial(Speedup, over="torch", of=THROUGH_TORCH)
     Case(LEVEL_WITH_TORCH, tensors=_TENSORS, spacing="geometric", device="cuda"),
 )
 def adamw_many(
-    tensors: int, spacing: str, optax: bool = False, dtype: Stored = "float32", device: str = "cpu"
+    tensors: int,
+    spacing: Literal["geometric", "even"],
+    optax: bool = False,
+    dtype: Stored = "float32",
+    device: str = "cpu",
 ) -> Contest:
     """`AdamW` over many tensors, of 64 to 50,000 elements, in a random order."""
-    sizes = _SPACINGS[spacing](64, 50_000, tensors).round().astype(int)
+    spaced = np.geomspace if spacing == "geometric" else np.linspace
+    sizes = spaced(64, 50_000, tensors).round().astype(int)
     weights = Weights(np.random.default_rng(0).permutation(sizes).tolist(), dtype, device)
 
     def through_torch(_: Any, params: list[Any]) -> Any:
@@ -214,15 +209,13 @@ def adamw_many(
 
         return AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY)
 
-    return Contest(
+    return weights.contest(
         lambda: fastopt_trial(weights, _our_adamw, "exp_avg"),
         rivals=[
             torch_rival(weights, through_torch, "exp_avg", name=THROUGH_TORCH),
             torch_rival(weights, _fused_adamw, "exp_avg"),
             *(optax_rivals(weights, _optax_adamw, "mu") if optax else []),
         ],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(moments=2),
         exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
     )
@@ -239,11 +232,9 @@ def adamw_bfloat16_moments(
 ) -> Contest:
     """`AdamW` with bfloat16 moments, beside PyTorch's fused step with every array in `dtype`."""
     weights = Weights([n], dtype, device, moment_dtype="bfloat16")
-    return Contest(
+    return weights.contest(
         lambda: fastopt_trial(weights, partial(_our_adamw, moment_dtype="bfloat16"), "exp_avg"),
         rivals=[torch_rival(weights, _fused_adamw, "exp_avg")],
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(moments=2),
         exact=lambda: _first_adam_step(weights, WEIGHT_DECAY),
     )
@@ -255,10 +246,8 @@ def yellowfin(
 ) -> Contest:
     """A `YellowFin` step: a pass over the gradient and its average, then the update."""
     weights = Weights([n], dtype, device)
-    return Contest(
+    return weights.contest(
         lambda: fastopt_trial(weights, lambda params: fastopt.YellowFin(params, lr0=LR), None),
-        generic=weights.suit_generic,
-        needs=weights.needs,
         limit=weights.limit(reads_first=2, moments=2),
         exact=lambda: [weights.sample(weights.params) - LR * weights.sample(weights.grads)],
     )

@@ -7,7 +7,8 @@ import numpy as np
 
 import fastopt
 from fastopt_bench.data import normal
-from fastopt_bench.operations._optimizers import in_place_adam
+from fastopt_bench.operations._optimizers import ArrayAdam, against_numpy_adam
+from fastopt_bench.operations.curvature import scipy_bfgs
 from fastopt_bench.registry import Case, Contest, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost, Speedup
 
@@ -57,7 +58,7 @@ def adam_layouts(layout: str, n: int) -> Contest:
     """`Adam` on a float32 n × n matrix, beside NumPy in place and PyTorch's fastest right step."""
     start, slope = normal((2, n, n), "float32", seed=0)
 
-    def on_arrays(make: Callable[[list[Any]], Callable[[list[Any]], object]]) -> Trial:
+    def on_arrays(make: ArrayAdam) -> Trial:
         x, grad = _LAYOUTS[layout](start, slope)
         step = make([x])
         return Trial(lambda: step([grad]), lambda: x)
@@ -75,12 +76,9 @@ def adam_layouts(layout: str, n: int) -> Contest:
 
         return Trial(run, lambda: x)
 
-    return Contest(
-        lambda: on_arrays(lambda params: fastopt.Adam(params).step),
-        rivals=[
-            Rival("numpy", lambda: on_arrays(in_place_adam)),
-            Rival("torch", pytorch, needs=["torch"]),
-        ],
+    return against_numpy_adam(
+        on_arrays,
+        Rival("torch", pytorch, needs=["torch"]),
         exact=lambda: start - 1e-3 * slope / (np.abs(slope) + np.float64(1e-8)),
     )
 
@@ -90,14 +88,11 @@ def adam_on_columns(columns: int) -> Contest:
     """`Adam` with each column of a matrix of 500 rows as a parameter of its own."""
     start, grads = normal((2, 500, columns), "float32", seed=0)
 
-    def stepping(make: Callable[[list[Any]], Callable[[list[Any]], object]]) -> Trial:
+    def stepping(make: ArrayAdam) -> Trial:
         step, given = make(list(start.copy().T)), list(grads.T)
         return Trial(lambda: step(given))
 
-    return Contest(
-        lambda: stepping(lambda params: fastopt.Adam(params).step),
-        rivals=[Rival("numpy", lambda: stepping(in_place_adam))],
-    )
+    return against_numpy_adam(stepping)
 
 
 @operation(Case(AtMost("seconds", 0.2), columns=Size(3000, tiny=3)))
@@ -129,10 +124,7 @@ def bfgs_on_a_block(n: int) -> Contest:
         return Trial(lambda: fastopt.bfgs_update(H, s, y))
 
     def scipy() -> Trial:
-        from scipy.optimize import BFGS
-
-        H = BFGS(init_scale=1.0)
-        H.initialize(n, "inv_hess")
+        H = scipy_bfgs(n)
         return Trial(lambda: H.update(s, y))
 
     return Contest(ours, rivals=[Rival("scipy", scipy)])

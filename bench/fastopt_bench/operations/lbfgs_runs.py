@@ -6,6 +6,7 @@ import numpy as np
 
 import fastopt
 from fastopt_bench.data import normal
+from fastopt_bench.operations.minimize import torch_lbfgs
 from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost, Speedup
 
@@ -50,21 +51,12 @@ def float32_history_minimize(n: int) -> Contest:
         import torch
 
         x = torch.tensor(x0)
-        options: dict[str, Any] = {"tolerance_grad": _GTOL, "tolerance_change": 0}
-        optimizer: Any = torch.optim.LBFGS(
-            [x], max_iter=1000, history_size=_MEMORY, line_search_fn="strong_wolfe", **options
-        )
-
-        def closure() -> float:
-            value, gradient = fun(x.numpy())
-            x.grad = torch.from_numpy(gradient)
-            return value
+        torch_lbfgs(fun, x.clone(), 2)  # Or its imports would be timed.
 
         def run() -> Report:
-            optimizer.step(closure)
-            return report(optimizer.state[x]["func_evals"], x.numpy())
+            return report(torch_lbfgs(fun, x, 1000, _GTOL)["func_evals"], x.numpy())
 
-        return Trial(run, reset=lambda: (optimizer.state.clear(), x.copy_(torch.from_numpy(x0))))
+        return Trial(run, reset=lambda: x.copy_(torch.from_numpy(x0)))
 
     return Contest(ours, [Rival(_WIDE, lambda: ours(None)), Rival("torch", pytorch, ["torch"])])
 

@@ -5,16 +5,15 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-import fastopt
 from fastopt_bench.clocks import wait_for_idle_threads
 from fastopt_bench.data import normal
-from fastopt_bench.operations._optimizers import in_place_adam
+from fastopt_bench.operations._optimizers import ArrayAdam, against_numpy_adam
+from fastopt_bench.operations._rules import LEVEL_WITH_TORCH, pytorch_class
 from fastopt_bench.operations._threaded_calls import CALLS, Action
 from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost, Speedup
@@ -29,12 +28,12 @@ _SMALL_BATCH, _LARGE_BATCH = Size(32, tiny=4, power=0), Size(128, tiny=4, power=
         Case(
             AtMost("worst", 1.15),
             call=name,
-            n=Size(n * growth, tiny=256),
+            n=Size(n * factor, tiny=256, power=0),
             rounds=Size(15, tiny=1, power=0),
             once=True,
         )
         for name, (_, n) in CALLS.items()
-        for growth in (1, 10)
+        for factor in (1, 10)
     )
 )
 def in_turn(call: str, n: int, rounds: int) -> Contest:
@@ -58,6 +57,7 @@ def in_turn(call: str, n: int, rounds: int) -> Contest:
     return Contest(ours, needs=["torch", "jax"])
 
 
+@functools.cache
 def _products() -> dict[str, Action]:
     """The gradient of a linear layer, which each library spreads over its threads."""
     import jax
@@ -109,34 +109,42 @@ def _mean_seconds(action: Action, seconds: float = _TURN_SECONDS) -> float:
 def numpy_network(width: int, batch: int) -> Contest:
     """A training step of a 64-n-n-10 NumPy network on the digits: `Adam`, or NumPy in place."""
 
-    def training(make: Callable[[list[Any]], Callable[[list[Any]], object]]) -> Trial:
+    def training(make: ArrayAdam) -> Trial:
         params, batches = _initial_parameters(width), itertools.cycle(_batches(batch))
         step = make(params)
         return _training_trial(lambda: step(_gradients(params, *next(batches))))
 
-    return Contest(
-        lambda: training(lambda params: fastopt.Adam(params).step),
-        rivals=[Rival("numpy", lambda: training(in_place_adam))],
-        needs=["sklearn"],
-    )
+    return against_numpy_adam(training, needs=["sklearn"])
 
 
 @operation(
-    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_SMALL_BATCH),
-    Case(Speedup(0.95, over="torch"), width=_WIDTH, batch=_LARGE_BATCH),
+    Case(LEVEL_WITH_TORCH, width=_WIDTH, batch=_SMALL_BATCH),
+    Case(LEVEL_WITH_TORCH, width=_WIDTH, batch=_LARGE_BATCH),
+    Case(LEVEL_WITH_TORCH, width=_WIDTH, batch=_SMALL_BATCH, dtype="bfloat16"),
+    Case(Speedup(1.1, over="torch"), width=_WIDTH, batch=_SMALL_BATCH, rule="RMSprop"),
+    Case(Speedup(1.1, over="torch"), width=_WIDTH, batch=_SMALL_BATCH, rule="Lion"),
 )
-def torch_network(width: int, batch: int) -> Contest:
-    """The same network in PyTorch, with `interop.torch.AdamW` or with `fused=True`."""
+def torch_network(
+    width: int,
+    batch: int,
+    rule: Literal["AdamW", "RMSprop", "Lion"] = "AdamW",
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> Contest:
+    """The same network in PyTorch, with `interop.torch` or PyTorch's fastest: by default, AdamW."""
 
-    def training(fused: bool) -> Trial:
+    def training(ours: bool) -> Trial:
         import torch
         from torch.nn.functional import cross_entropy
 
-        from fastopt.interop.torch import AdamW
+        from fastopt.interop import torch as interop
 
-        params = [torch.tensor(array, requires_grad=True) for array in _initial_parameters(width)]
-        optimizer = torch.optim.AdamW(params, fused=True) if fused else AdamW(params)
-        batches = itertools.cycle([tuple(map(torch.tensor, pair)) for pair in _batches(batch)])
+        tensor = functools.partial(torch.tensor, dtype=getattr(torch, dtype))
+        params = [tensor(array, requires_grad=True) for array in _initial_parameters(width)]
+        keywords: dict[str, Any] = {"lr": 1e-3 if rule == "AdamW" else 1e-4}
+        if rule == "AdamW" and not ours:
+            keywords["fused"] = True  # The other rules have no fused form.
+        optimizer = (getattr(interop, rule) if ours else pytorch_class(rule))(params, **keywords)
+        batches = itertools.cycle([(tensor(x), torch.tensor(y)) for x, y in _batches(batch)])
         W1, b1, W2, b2, W3, b3 = params
 
         def step() -> None:
@@ -150,8 +158,8 @@ def torch_network(width: int, batch: int) -> Contest:
         return _training_trial(step)
 
     return Contest(
-        lambda: training(fused=False),
-        rivals=[Rival("torch", lambda: training(fused=True))],
+        lambda: training(ours=True),
+        rivals=[Rival("torch", lambda: training(ours=False))],
         needs=["torch", "sklearn"],
     )
 

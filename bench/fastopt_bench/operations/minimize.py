@@ -70,64 +70,7 @@ def minimize_iteration(n: int, iterations: int, blas: bool = False, device: str 
     With `blas` the objective calls BLAS, whose idle threads then spin against the solver's.
     The limit only reads the history twice, as every contender must.
     """
-    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
-
-    def ours() -> Trial:
-        fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
-        options: dict[str, Any] = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
-
-        def solve(maxiter: int) -> int:
-            return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)
-
-        return fun.trial(solve, iterations)
-
-    def scipy() -> Trial:
-        from scipy.optimize import minimize
-
-        fun = _TimedQuadratic(curvatures, blas=blas)
-
-        def solve(maxiter: int) -> int:
-            options = {"gtol": 0, "ftol": 0, "maxiter": maxiter, "maxcor": _MEMORY}
-            return int(minimize(fun, x0, jac=True, method="L-BFGS-B", options=options).nit)
-
-        return fun.trial(solve, iterations)
-
-    def pytorch() -> Trial:
-        import torch
-
-        on_host = device == "cpu"
-        weights = curvatures if on_host else torch.tensor(curvatures, device=device)
-        fun = _TimedQuadratic(weights, blas=blas)
-
-        def solve(maxiter: int) -> int:
-            x = torch.tensor(x0, device=device)
-            optimizer: Any = torch.optim.LBFGS(
-                [x],
-                max_iter=maxiter,
-                max_eval=25 * maxiter,
-                tolerance_grad=0,
-                tolerance_change=0,
-                history_size=_MEMORY,
-                line_search_fn="strong_wolfe",
-            )
-
-            def closure() -> float:
-                value, gradient = fun(x.numpy() if on_host else x)
-                x.grad = torch.as_tensor(gradient)
-                return value
-
-            optimizer.step(closure)
-            return int(optimizer.state[x]["n_iter"])
-
-        return fun.trial(solve, iterations)
-
-    host_rivals = [Rival("scipy", scipy)] if device == "cpu" else []
-    history = Sweep(n, reads=2 * _MEMORY)
-    return Contest(
-        ours,
-        rivals=[*host_rivals, Rival("torch", pytorch, needs=["torch"])],
-        limit=byte_limit(history, history, dtype="float64", device=device),
-    )
+    return _iterating(n, iterations, device, blas=blas)
 
 
 _FASTER_IN_A_BOX = (Speedup(4, over="scipy"), AtMost("whole_call_seconds", 0.25, times="scipy"))
@@ -144,40 +87,75 @@ def minimize_bounded_iteration(n: int, iterations: int, device: str = "cpu") -> 
     It is in float64, with a full history of 10 pairs. Every variable has both bounds, and a random
     half have their minimum on one. The whole call includes the objective and 11 more iterations.
     """
-    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
     lower, upper = np.where(normal(n, "float64", seed=1) > 0, 1.0, -10.0), np.full(n, 10.0)
+    return _iterating(n, iterations, device, blas=device == "cuda", box=(lower, upper))
+
+
+def _iterating(n: int, iterations: int, device: str, *, blas: bool, box: Any = None) -> Contest:
+    curvatures, x0 = np.geomspace(1e-3, 10, n), normal(n, "float64", seed=0)
 
     def ours() -> Trial:
-        fun = _TimedQuadratic(copy_to(device, curvatures), blas=device == "cuda")
-        start, box = (
-            copy_to(device, x0),
-            fastopt.Bounds(copy_to(device, lower), copy_to(device, upper)),
-        )
-        options: dict[str, Any] = {"jac": True, "bounds": box, "gtol": 0.0, "memory": _MEMORY}
+        fun, start = _TimedQuadratic(copy_to(device, curvatures), blas=blas), copy_to(device, x0)
+        options: dict[str, Any] = {"jac": True, "gtol": 0.0, "memory": _MEMORY}
+        if box:
+            options["bounds"] = fastopt.Bounds(*(copy_to(device, side) for side in box))
 
         def solve(maxiter: int) -> int:
             return int(fastopt.minimize(fun, start, maxiter=maxiter, **options).nit)
 
-        return fun.trial(solve, iterations, whole=True)
+        return fun.trial(solve, iterations, whole=bool(box))
 
     def scipy() -> Trial:
         from scipy.optimize import Bounds, minimize
 
-        fun, box = _TimedQuadratic(curvatures, blas=False), Bounds(lower, upper)
+        fun, bounds = _TimedQuadratic(curvatures, blas=blas), box and Bounds(*box)
 
         def solve(maxiter: int) -> int:
             options = {"gtol": 0, "ftol": 0, "maxiter": maxiter, "maxcor": _MEMORY}
-            found = minimize(fun, x0, jac=True, method="L-BFGS-B", bounds=box, options=options)
+            found = minimize(fun, x0, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
             return int(found.nit)
 
-        return fun.trial(solve, iterations, whole=True)
+        return fun.trial(solve, iterations, whole=bool(box))
 
+    def pytorch() -> Trial:
+        import torch
+
+        weights = curvatures if device == "cpu" else torch.tensor(curvatures, device=device)
+        fun = _TimedQuadratic(weights, blas=blas)
+
+        def solve(maxiter: int) -> int:
+            return int(torch_lbfgs(fun, torch.tensor(x0, device=device), maxiter)["n_iter"])
+
+        return fun.trial(solve, iterations)
+
+    rivals = [Rival("scipy", scipy)] if device == "cpu" else []
+    rivals += [] if box else [Rival("torch", pytorch, needs=["torch"])]
     history = Sweep(n, reads=2 * _MEMORY)
-    return Contest(
-        ours,
-        rivals=[Rival("scipy", scipy)] if device == "cpu" else [],
-        limit=byte_limit(history, history, dtype="float64", device=device),
+    limit = byte_limit(history, history, dtype="float64", device=device)
+    return Contest(ours, rivals, limit=limit)
+
+
+def torch_lbfgs(fun: Callable[[Any], Any], x: Any, maxiter: int, gtol: float = 0) -> Any:
+    """Minimise over a tensor with `torch.optim.LBFGS`, in place, and return that one's state."""
+    import torch
+
+    optimizer: Any = torch.optim.LBFGS(
+        [x],
+        max_iter=maxiter,
+        max_eval=25 * maxiter,
+        tolerance_grad=gtol,
+        tolerance_change=0,
+        history_size=_MEMORY,
+        line_search_fn="strong_wolfe",
     )
+
+    def closure() -> Any:
+        value, gradient = fun(x.numpy() if x.is_cpu else x)
+        x.grad = torch.as_tensor(gradient)
+        return value
+
+    optimizer.step(closure)
+    return optimizer.state[x]
 
 
 _AS_FEW = (AtMost("evaluations", 1.15, times="scipy"), AtMost("unsolved", 0))

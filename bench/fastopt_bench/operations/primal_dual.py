@@ -6,18 +6,18 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import numpy as np
 
 from fastopt import primal_dual
 from fastopt_bench.data import copy_to, normal
+from fastopt_bench.operations._gaps import GAP, WITHIN_GAP, judged
 from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost, Speedup
 
 _GROUP, _SHARED = 100, 10
-_GAP = 1e-6
 _MOST_STEPS = 2_000
 
 Watcher = Callable[[Any], None]
@@ -40,6 +40,11 @@ class _Data:
     def solve(self, **keywords: Any) -> Any:
         penalty = primal_dual.GroupLasso(self.lam, self.members)
         return primal_dual.solve(self.A, self.b, penalty, progress=False, **keywords)
+
+    def proved(self, workers: Any = None) -> Report:
+        """Make the default call, and report the gap that it proves."""
+        result = self.solve(workers=workers)
+        return Report(figures={"steps": result.nit, "gap_bound": result.error})
 
     def objective(self, x: Any) -> float:
         residual = self.A @ x - self.b
@@ -136,7 +141,7 @@ def _steps_to_gap(solve: Solver, gap: Callable[[Any], float]) -> int:
     def watch(x: Any) -> None:
         nonlocal steps
         steps += 1
-        if gap(x) <= _GAP:
+        if gap(x) <= GAP:
             raise _ReachedError
 
     with contextlib.suppress(_ReachedError):
@@ -147,7 +152,7 @@ def _steps_to_gap(solve: Solver, gap: Callable[[Any], float]) -> int:
 @operation(
     Case(
         Speedup(3, over=["pyproximal", "copt"]),
-        AtMost("gap", _GAP),
+        WITHIN_GAP,
         n=Size(1_000, tiny=200, power=2),
         groups=Size(22, tiny=2, power=2),
     )
@@ -164,35 +169,16 @@ def group_lasso_solve(n: int, groups: int) -> Contest:
     def gap(x: Any) -> float:
         return float(data.objective(x) / optimum - 1)
 
-    def report(solve: Callable[[], tuple[Any, int]]) -> Trial:
-        def run() -> Report:
-            start = time.perf_counter()
-            x, steps = solve()
-            seconds = time.perf_counter() - start
-            if not figures:  # Once, or the gap's product would leave BLAS's threads spinning.
-                figures.update(steps=steps, gap=gap(x))
-            return Report(seconds, figures)
-
-        figures: dict[str, float] = {}
-        return Trial(run)
-
-    def told(make: Callable[[_Data], Solver]) -> Callable[[], Trial]:
-        def prepare() -> Trial:
-            solve = make(data)
-            steps = _steps_to_gap(solve, gap)
-            return report(lambda: (solve(steps, None), steps))
-
-        return prepare
-
-    def certified() -> tuple[Any, int]:
-        result = data.solve()
-        return result.x, result.nit
+    def told(make: Callable[[_Data], Solver]) -> Trial:
+        solve = make(data)
+        steps = _steps_to_gap(solve, gap)
+        return judged(lambda: solve(steps, None), gap, steps=steps)
 
     return Contest(
-        lambda: report(certified),
+        lambda: judged(lambda: data.solve().x, gap, steps=data.solve().nit),
         rivals=[
-            Rival("pyproximal", told(_pyproximal), needs=["pyproximal"]),
-            Rival("copt", told(_copt), needs=["copt"]),
+            Rival("pyproximal", lambda: told(_pyproximal), needs=["pyproximal"]),
+            Rival("copt", lambda: told(_copt), needs=["copt"]),
         ],
     )
 
@@ -212,7 +198,7 @@ _NEAR_ITS_PRODUCTS = AtMost("seconds", 1.2, times="products")
     Case(**_PAPER, steps=_STEPS, dtype="float32", device="cuda"),
 )
 def group_lasso_iteration(
-    n: int, groups: int, steps: int, dtype: str, device: str = "cpu"
+    n: int, groups: int, steps: int, dtype: Literal["float32", "float64"], device: str = "cpu"
 ) -> Contest:
     """One step of "nested", with its share of the checks, at the paper's 5000 × 9010 and λ = 1."""
     data = _Data(n, groups, lam=1.0, dtype=dtype)
@@ -246,21 +232,16 @@ def group_lasso_iteration(
     )
 
 
-@operation(Case(AtMost("gap_bound", _GAP), **_PAPER, once=True, long=True))
+@operation(Case(AtMost("gap_bound", GAP), **_PAPER, once=True, long=True))
 def group_lasso_paper(n: int, groups: int) -> Contest:
     """The default call, set-up included, at the paper's size of 5000 × 9010, with λ = 1."""
     data = _Data(n, groups, lam=1.0)
-
-    def run() -> Report:
-        result = data.solve()
-        return Report(figures={"steps": result.nit, "gap_bound": result.error})
-
-    return Contest(lambda: Trial(run))
+    return Contest(lambda: Trial(data.proved))
 
 
 @operation(
     Case(
-        AtMost("gap_bound", _GAP),
+        AtMost("gap_bound", GAP),
         n=Size(2_000, tiny=60, power=2),
         groups=Size(50, tiny=2, power=2),
         once=True,
@@ -272,12 +253,8 @@ def partitioned_solve(n: int, groups: int) -> Contest:
     data = _Data(n, groups, lam=10.0)
 
     def trial(workers: Any) -> Trial:
-        def run() -> Report:
-            result = data.solve(workers=workers)
-            return Report(figures={"steps": result.nit, "gap_bound": result.error})
-
-        run()  # Every process loads its kernels.
-        return Trial(run)
+        data.proved(workers)  # Every process loads its kernels.
+        return Trial(lambda: data.proved(workers))
 
     def on_two_workers() -> Trial:
         from distributed import Client, LocalCluster

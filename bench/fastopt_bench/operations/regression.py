@@ -1,6 +1,5 @@
 """The lasso and total variation, as users of scikit-learn and its relatives meet them."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,36 +7,18 @@ import numpy as np
 
 from fastopt import primal_dual
 from fastopt_bench.data import normal
-from fastopt_bench.registry import Case, Contest, Report, Rival, Size, Trial, operation
+from fastopt_bench.operations._gaps import GAP, WITHIN_GAP, judged
+from fastopt_bench.registry import Case, Contest, Rival, Size, Trial, operation
 from fastopt_bench.targets import AtMost, Speedup
 
-_GAP = 1e-6
 _FOLDS = 5
-_WITHIN_GAP = AtMost("gap", _GAP)
-
-
-def _judged(solve: Callable[[], Any], gap: Callable[[Any], float]) -> Callable[[], Trial]:
-    """A contender whose first answer's gap is reported, off the clock."""
-    figures: dict[str, float] = {}
-
-    def run() -> Report:
-        start = time.perf_counter()
-        answer = solve()
-        seconds = time.perf_counter() - start
-        if not figures:
-            figures["gap"] = gap(answer)
-        return Report(seconds, figures)
-
-    return lambda: Trial(run)
-
-
 _WIDE: dict[str, Any] = {"n": Size(200, tiny=30, power=2), "p": Size(5_000, tiny=200, power=2)}
 _NEAR_CELER = AtMost("seconds", 1.5, times="celer")
 
 
 @operation(
-    Case(_NEAR_CELER, _WITHIN_GAP, **_WIDE, share=0.1),
-    Case(_NEAR_CELER, _WITHIN_GAP, **_WIDE, share=0.01),
+    Case(_NEAR_CELER, WITHIN_GAP, **_WIDE, share=0.1),
+    Case(_NEAR_CELER, WITHIN_GAP, **_WIDE, share=0.01),
 )
 def lasso_solve(n: int, p: int, share: float) -> Contest:
     """The lasso to a proved relative gap of 1e-6, at a share of the λ that makes x zero."""
@@ -52,14 +33,16 @@ def lasso_solve(n: int, p: int, share: float) -> Contest:
     def ours() -> Any:
         return primal_dual.solve(A, b, primal_dual.L1(lam), progress=False).x
 
-    tol = _GAP * optimum / float(b @ b)  # celer measures its gap against ‖b‖².
+    tol = GAP * optimum / float(b @ b)  # celer measures its gap against ‖b‖².
 
     def celer() -> Any:
         from celer import Lasso
 
         return Lasso(lam / n, fit_intercept=False, tol=tol).fit(A, b).coef_
 
-    return Contest(_judged(ours, gap), rivals=[Rival("celer", _judged(celer, gap), ["celer"])])
+    return Contest(
+        lambda: judged(ours, gap), rivals=[Rival("celer", lambda: judged(celer, gap), ["celer"])]
+    )
 
 
 @operation(Case(AtMost("seconds", 2, times="LassoCV"), strengths=Size(100, tiny=5)))
@@ -81,7 +64,7 @@ def lasso_cross_validation(strengths: int) -> Contest:
         best = primal_dual.L1(lams[errors.argmin()])
         return primal_dual.solve(A, b, best, intercept=True, progress=False).x
 
-    def lasso_cv(A: Any, b: Any, tol: float = _GAP / 4) -> Any:
+    def lasso_cv(A: Any, b: Any, tol: float = GAP / 4) -> Any:
         # It measures its gap against ‖b − mean‖², which is two to four times the objective.
         from sklearn.linear_model import LassoCV
 
@@ -102,15 +85,14 @@ def lasso_cross_validation(strengths: int) -> Contest:
 
 
 @operation(
-    Case(Speedup(10, over="fastopt restarted"), _WITHIN_GAP, n=Size(10_000, tiny=100), long=True)
+    Case(Speedup(10, over="fastopt restarted"), WITHIN_GAP, n=Size(10_000, tiny=100), long=True)
 )
 def total_variation(n: int) -> Contest:
     """Denoising ten flat stretches with λ = 100, beside the first-order method for a sparse A."""
     from scipy.sparse import eye_array
 
-    signal = normal(10, "float64", seed=0)[np.arange(n) * 10 // n] + 0.3 * normal(
-        n, "float64", seed=1
-    )
+    levels, noise = normal(10, "float64", seed=0), normal(n, "float64", seed=1)
+    signal = levels[np.arange(n) * 10 // n] + 0.3 * noise
     edges = np.column_stack([np.arange(n - 1), np.arange(1, n)])
 
     def solve(**keywords: Any) -> Any:
@@ -122,5 +104,7 @@ def total_variation(n: int) -> Contest:
     def gap(result: Any) -> float:
         return float(result.fun / optimum - 1)
 
-    restarted = _judged(lambda: solve(method="restarted", maxiter=200_000), gap)
-    return Contest(_judged(solve, gap), rivals=[Rival("fastopt restarted", restarted)])
+    def restarted() -> Trial:
+        return judged(lambda: solve(method="restarted", maxiter=200_000), gap)
+
+    return Contest(lambda: judged(solve, gap), rivals=[Rival("fastopt restarted", restarted)])

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -85,7 +85,12 @@ def study_command(steps: int) -> Contest:
         reference="estimator",
     ),
 )
-def large_study(n: int, samples: int, reference: str, dtype: str = "float32") -> Contest:
+def large_study(
+    n: int,
+    samples: int,
+    reference: Literal["exact", "estimator"],
+    dtype: Literal["float32", "float64"] = "float32",
+) -> Contest:
     """`measure` of two normal estimators of n parameters, with a reference.
 
     The bookkeeping is all the time outside the estimators, as a share of that inside them. The

@@ -63,13 +63,13 @@ def test_the_race_tries_threads_and_widths_and_keeps_the_quickest(monkeypatch):
     seconds = {(1, 1): 4, (4, 1): 3, (6, 1): 5, (1, 2): 2, (4, 2): 1, (6, 2): 2}
     tried = set()
 
-    def timed(mover, number):
-        compiling = mover.settings == (4, 2) and mover.settings not in tried
+    def timed(mover, number, repeat):
         tried.add(mover.settings)
-        return 100 if compiling else seconds[mover.settings]
+        cold = 100 if mover.settings[1] == 2 else 0  # A helper thread must first wake up.
+        return [seconds[mover.settings] + cold] + [seconds[mover.settings]] * (repeat - 1)
 
     monkeypatch.setattr(limit_loops, "Mover", Arrangement)
     monkeypatch.setattr(limit_loops, "thread_count", lambda *_: 2)
-    monkeypatch.setattr(limit_loops, "timeit", timed)
+    monkeypatch.setattr(limit_loops.timeit, "repeat", timed)
     assert limit_loops.fastest([Sweep(10_000, reads=6)], np.dtype("float64")).settings == (4, 2)
     assert tried == set(seconds)

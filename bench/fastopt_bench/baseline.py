@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from fastopt_bench.machine import settle_allocator
 from fastopt_bench.registry import BASELINE, Operation, Report, Rival, Trial, load_family
 
 
@@ -53,6 +54,7 @@ def _serve(parent: Connection, checkout: Path, case: tuple[str, str, Any], secon
     from fastopt_bench.clocks import clock_for
     from fastopt_bench.timing import Contender
 
+    settle_allocator()
     clock, contender = clock_for(str(arguments.get("device", "cpu"))), None
     try:
         while parent.recv():

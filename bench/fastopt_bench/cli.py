@@ -6,13 +6,15 @@ import math
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fastopt_bench import machine, results, terminal, user_file
+from fastopt_bench.growth import growth_runs
 from fastopt_bench.overrides import Overrides
-from fastopt_bench.registry import Case, Operation, discover
+from fastopt_bench.registry import Operation, discover
 from fastopt_bench.results import Results
-from fastopt_bench.selection import Selection
+from fastopt_bench.selection import Run, Selection
 from fastopt_kernels.cores import usable_cores
 
 FROM_A_CHECKOUT = "python -m bench"
@@ -39,20 +41,25 @@ def _obey(options: argparse.Namespace, command: str) -> int:
     if options.load:
         found = results.load(options.load)
         found.cases = selection.saved(found.cases)
-        print("\n".join(map(terminal.case_table, found.cases)))
+        if not options.growth:
+            print("\n".join(map(terminal.case_table, found.cases)))
     else:
         _get_ready(options, files)
-        chosen = selection.cases(
-            _operations(files), device=options.device, long=options.long or options.list
-        )
+        long = options.long or options.list or options.growth
+        operations = _operations(files)
+        runs = selection.cases(operations, device=options.device, long=long, scale=options.scale)
+        runs = growth_runs(runs) if options.growth else runs
         if options.list:
-            print("\n".join(_listed(operation, case) for operation, case in chosen))
+            print("\n".join(map(_listed, runs)))
             return 0
-        found = _run(chosen, options, command, quiet=selection.headline)
+        found = _run(runs, options, command, survey=selection.headline or options.growth)
         if all(case.subject in case.skipped for case in found.cases):
             first = found.cases[0]
             raise ValueError(f"nothing was timed, because {first.skipped[first.subject]}")
-    print(terminal.summary(found.cases, first_look=selection.headline))
+    if options.growth:
+        print(terminal.growth_table(found.cases))
+    else:
+        print(terminal.summary(found.cases, first_look=selection.headline))
     _write_outputs(found, options)
     return int(any(case.failures for case in found.cases))
 
@@ -85,6 +92,7 @@ def make_parser(prog: str) -> argparse.ArgumentParser:
     group = parser.add_argument_group("how to run it")
     add = group.add_mutually_exclusive_group().add_argument
     add("--scale", type=_positive, default=1, metavar="X", help="use X times as much data")
+    add("--growth", action="store_true", help="time each operation at two sizes, ten times apart")
     add("--tiny", action="store_true", help="use tiny sizes, only to see that everything runs")
     add = group.add_argument
     add("--threads", type=int, metavar="N", help="threads for every contender (default: all cores)")
@@ -110,14 +118,14 @@ def _checkout(text: str) -> Path:
 
 
 def _selection(options: argparse.Namespace) -> Selection:
-    if options.set and (options.load or options.tiny or options.scale != 1):
-        raise ValueError("--set cannot go with --load, --scale or --tiny")
+    if options.set and (options.load or options.tiny or options.growth or options.scale != 1):
+        raise ValueError("--set cannot go with --load, --scale, --growth or --tiny")
     chooses = options.names or options.k or options.all or options.long or options.list
     return Selection(
         [name for name in options.names if not name.endswith(".py")],
         options.k,
         Overrides.parse(options.set),
-        headline=not (chooses or options.load or options.device == "cuda"),
+        headline=not (chooses or options.load or options.growth or options.device == "cuda"),
     )
 
 
@@ -159,28 +167,32 @@ def _operations(files: Sequence[Path]) -> dict[str, Operation]:
     return found or discover()
 
 
-def _listed(operation: Operation, case: Case) -> str:
-    title = f"{operation.family}: {operation.name} {case.name()}{' (--long)' if case.long else ''}"
+def _listed(run: Run) -> str:
+    operation, case, scale = run
+    title = f"{operation.family}: {operation.name} {case.name(scale)}"
+    title += " (--long)" if case.long else ""
     return "\n    ".join([title, *(target.describe() for target in case.targets)])
 
 
-def _run(
-    chosen: Sequence[tuple[Operation, Case]], options: argparse.Namespace, command: str, quiet: bool
-) -> Results:
+def _run(runs: Sequence[Run], options: argparse.Namespace, command: str, survey: bool) -> Results:
+    """A survey is brief, and shows a progress bar in place of each case's table."""
     from fastopt._progress import progress_bar
     from fastopt_bench.runner import Plan, run_case
-    from fastopt_bench.timing import Effort
+    from fastopt_bench.timing import BRIEF, Effort
 
-    effort = Effort().times(options.effort)
-    plan = Plan(options.scale, options.tiny, not options.no_rivals, effort, options.baseline)
+    plan = Plan(
+        tiny=options.tiny,
+        rivals=not (options.no_rivals or options.growth),
+        effort=(BRIEF if survey else Effort()).times(options.effort),
+        baseline=options.baseline,
+    )
     found = Results([], [])
-    # The tables of a longer run show its progress themselves.
-    bar = progress_bar(None if quiet else False, total=len(chosen), label="timing", unit="case")
+    bar = progress_bar(None if survey else False, total=len(runs), label="timing", unit="case")
     with bar as advance:
-        for operation, case in chosen:
-            found.cases.append(result := run_case(operation, case, plan))
+        for operation, case, scale in runs:
+            found.cases.append(result := run_case(operation, case, replace(plan, scale=scale)))
             advance(1)
-            if result.failures or not quiet:
+            if result.failures or not survey:
                 print(terminal.case_table(result), flush=True)
             found.conditions = [machine.describe(command, options.device, options.threads)]
             if options.json:  # After every case, so that an interrupted run keeps what it measured.

@@ -23,9 +23,7 @@ _RIVALS = ("torch", "jax", "optax", "pyproximal", "copt")
 
 def level_the_field(threads: int) -> None:
     """Give every library the same threads and memory. Only NumPy may have been imported."""
-    # glibc keeps freed memory in proportion to the largest block, up to 32 MiB, that it has freed.
-    # Until then, a rival that makes temporaries would spend much of its time on page faults.
-    bytes(2**25 - 2**16)
+    settle_allocator()
     # NumPy asks for huge pages by default and PyTorch does not, which would slow its large steps.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
@@ -36,6 +34,15 @@ def level_the_field(threads: int) -> None:
     if sys.platform == "linux":
         # XLA reads none of those variables, but sizes its pool by the cores that it may use.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+
+
+def settle_allocator() -> None:
+    """Put glibc's malloc in the state that a long run reaches, so that no case depends on the last.
+
+    It keeps freed memory in proportion to the largest block, up to 32 MiB, that it has freed.
+    Until then, a contender that makes temporaries spends much of its time on page faults.
+    """
+    bytes(2**25 - 2**16)
 
 
 def why_no_card() -> str | None:

@@ -1,9 +1,10 @@
 """The results as Markdown: the conditions, the targets, and a table for each family."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fastopt_bench import units
+from fastopt_bench.growth import growth_rows
 from fastopt_bench.registry import LIMIT
 from fastopt_bench.results import CaseResult, Conditions, Results
 
@@ -23,19 +24,15 @@ def write(results: Results, path: Path) -> None:
 
 
 def render(results: Results) -> str:
-    usual = {_identity(case): case for case in results.cases if case.scale == 1}
-    grown = [case for case in results.cases if case.scale != 1 and _identity(case) in usual]
-    shown = [case for case in results.cases if case not in grown]
+    usual = {case.identity for case in results.cases if case.scale == 1}
+    shown = [case for case in results.cases if case.scale == 1 or case.identity not in usual]
     sections = {"Conditions": _conditions(results.conditions), "Targets": _targets(shown)}
     for family in dict.fromkeys(case.family for case in shown):
         members = [case for case in shown if case.family == family]
         sections[family.replace("_", " ").capitalize()] = _family(members)
-    sections["Growth"] = _growth([(usual[_identity(case)], case) for case in grown])
+    grown = growth_rows(results.cases)
+    sections["Growth"] = _table([row | {"work": _work(row["work"])} for row in grown])
     return "\n\n".join(f"## {heading}\n\n{body}" for heading, body in sections.items() if body)
-
-
-def _identity(case: CaseResult) -> tuple[str, str, str]:
-    return case.operation, case.usual_case, case.device
 
 
 def _conditions(runs: Sequence[Conditions]) -> str:
@@ -58,7 +55,7 @@ def _conditions(runs: Sequence[Conditions]) -> str:
 def _targets(cases: Sequence[CaseResult]) -> str:
     rows = [
         {
-            "work": _work(case) if position == 0 else "",
+            "work": _work(case.title) if position == 0 else "",
             "target": verdict.target,
             "measured": verdict.measured,
             "verdict": _FATES[verdict.held],
@@ -76,11 +73,11 @@ def _family(cases: Sequence[CaseResult]) -> str:
 
 
 def _case_row(case: CaseResult) -> dict[str, str]:
-    ours = _own(case)
+    ours = case.figures.get(case.subject, {})
     others = [_other(case, name) for name in case.others]
     others += [f"**{part} failed**" for part in case.failures]
     return {
-        "work": _work(case),
+        "work": _work(case.title),
         "time": _with_reported(units.median_time(ours), ours) if ours else "not run",
         "GB/s": units.number(case.bandwidth(case.subject)) if ours else "",
         "of limit": units.share(case.speedup(over=LIMIT)),
@@ -101,34 +98,9 @@ def _other(case: CaseResult, name: str) -> str:
     return _with_reported(text, figures)
 
 
-def _growth(pairs: Sequence[tuple[CaseResult, CaseResult]]) -> str:
-    """How time and memory changed from the usual size, for the cases whose size did."""
-
-    def change(figure: str, show: Callable[[float | None], str], *cases: CaseResult) -> str:
-        return " → ".join(filter(None, (show(_own(case).get(figure)) for case in cases)))
-
-    rows = [
-        {
-            "work": _work(usual),
-            "grown to": grown.case,
-            "data": f"{grown.scale:g}×",
-            "time": change("seconds", units.duration, usual, grown),
-            "ratio": units.ratio(_own(grown)["seconds"] / _own(usual)["seconds"]),
-            "of limit": units.share(grown.speedup(over=LIMIT)),
-            "extra memory": change("extra_bytes", units.size, usual, grown),
-        }
-        for usual, grown in pairs
-        if grown.scale and grown.case != usual.case and _own(usual) and _own(grown)
-    ]
-    return _table(rows)
-
-
-def _own(case: CaseResult) -> Mapping[str, float]:
-    return case.figures.get(case.subject, {})
-
-
-def _work(case: CaseResult) -> str:
-    return case.title.replace(case.operation, f"`{case.operation}`", 1)
+def _work(title: str) -> str:
+    operation, _, case = title.partition(" ")
+    return f"`{operation}` {case}".rstrip()
 
 
 def _with_reported(text: str, figures: Mapping[str, float]) -> str:

@@ -64,6 +64,11 @@ class CaseResult:
         return f"{self.operation}{case}{'' if self.device == 'cpu' else f' on {self.device}'}"
 
     @property
+    def identity(self) -> tuple[str, str, str]:
+        """What stays the same when the case is run again, at any scale."""
+        return self.operation, self.usual_case, self.device
+
+    @property
     def others(self) -> list[str]:
         """The contenders but the subject and the limit."""
         return [name for name in self.figures if name not in (self.subject, LIMIT)]
@@ -127,7 +132,7 @@ def load(paths: Sequence[Path]) -> Results:
                 raise ValueError(f"it has format {tree['format']}, not {_FORMAT}")
             conditions += [Conditions(**entry) for entry in tree["conditions"]]
             for case in map(_case_from, tree["cases"]):
-                cases[case.operation, case.usual_case, case.device, case.scale] = case
+                cases[case.identity, case.scale] = case
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a saved benchmark: {error}") from error
     return Results(conditions, list(cases.values()))

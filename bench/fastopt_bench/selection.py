@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, Operation, Size
@@ -23,6 +24,14 @@ HEADLINE = (
 """The titles of a first look. With their compilation, they should take about a minute."""
 
 
+class Run(NamedTuple):
+    """A case to run, with `scale` times its usual data."""
+
+    operation: Operation
+    case: Case
+    scale: float = 1
+
+
 @dataclass(frozen=True)
 class Selection:
     """What to run.
@@ -39,8 +48,8 @@ class Selection:
     headline: bool = False
 
     def cases(
-        self, operations: Mapping[str, Operation], *, device: str, long: bool
-    ) -> list[tuple[Operation, Case]]:
+        self, operations: Mapping[str, Operation], *, device: str, long: bool, scale: float = 1
+    ) -> list[Run]:
         """The cases to run. Asking for none, or for an unknown name, is a `ValueError`."""
         known = {*operations, *(operation.family for operation in operations.values())}
         for name in self.names:
@@ -48,7 +57,7 @@ class Selection:
                 raise ValueError(
                     f"there is no operation or family {name!r}; {_advice(name, known)}"
                 )
-        chosen: list[tuple[Operation, Case]] = []
+        chosen: list[Run] = []
         hints = []
         for operation in operations.values():
             cases = [
@@ -68,7 +77,7 @@ class Selection:
                         raise
                     hints.append(str(misfit))
                     continue
-            chosen += [(operation, case) for case in cases]
+            chosen += [Run(operation, case, scale) for case in cases]
         if not chosen:
             hint = hints[0] if hints else "--list shows them all"
             raise ValueError(f"no {device} case is selected; {hint}")

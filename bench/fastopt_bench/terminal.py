@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fastopt_bench import units
+from fastopt_bench.growth import growth_rows
 from fastopt_bench.registry import GENERIC, LIMIT
 from fastopt_bench.results import CaseResult, Verdict
 
@@ -31,6 +32,13 @@ def summary(cases: Sequence[CaseResult], *, first_look: bool = False) -> str:
         lines.append("The sizes were tiny, so these times mean nothing.")
     lines += [f"  {case.title}: FAILED in {part}" for case in cases for part in case.failures]
     return "\n".join(lines).rstrip()
+
+
+def growth_table(cases: Sequence[CaseResult]) -> str:
+    if not (rows := growth_rows(cases)):
+        return "No case was timed at two sizes."
+    _, *headings = rows[0]
+    return "\n".join(_aligned([["", *headings], *(list(row.values()) for row in rows)]))
 
 
 def _summary_row(case: CaseResult) -> Sequence[str]:

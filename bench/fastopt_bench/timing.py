@@ -39,6 +39,9 @@ class Effort:
         )
 
 
+BRIEF = Effort(rounds=7, budget_seconds=0.3)
+"""For a survey of many cases, in which no target is judged."""
+
 GLANCE = Effort(rounds=1, fewest_turns=1, turn_seconds=0)
 """Enough to see that everything runs."""
 

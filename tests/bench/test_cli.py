@@ -10,6 +10,7 @@ import pytest
 
 from fastopt.cli import main as fastopt_main
 from fastopt_bench import cli, machine, operations, results, selection, timing
+from fastopt_bench.growth import growth_runs
 from fastopt_bench.overrides import Overrides
 from fastopt_bench.registry import Case, Size, discover
 from fastopt_kernels.cores import usable_cores
@@ -103,6 +104,7 @@ def test_a_run_is_saved_and_rendered_again_without_running(bench, tmp_path):
         ("--set dtype=int8", "--set dtype must be one of float32, float64; got 'int8'"),
         ("counting --set m=3", "counting has no parameter 'm'; it has n, dtype"),
         ("--set n=3 --tiny", "--set cannot go with"),
+        ("faulty --growth", "no selected case has a size that grows"),
         ("--plot sweep.txt", "cannot draw sweep.txt: it must end in .png"),
         ("absent.py", "there is no file absent.py"),
         ("--json toy.py", "will not write results to toy.py"),
@@ -176,6 +178,21 @@ def test_set_changes_parameters_and_keeps_only_the_targets_that_still_apply(benc
     ]
 
 
+def test_growth_times_one_case_of_each_operation_at_two_sizes(bench, monkeypatch):
+    monkeypatch.setattr(timing, "BRIEF", timing.GLANCE)
+    status, out, _ = bench("--growth --json run.json")
+    heading, row = (line.split() for line in out.splitlines())
+    assert (status, heading[:2]) == (0, ["grown", "to"])
+    assert row[:4] == ["counting", "n=1e6", "n=1e7", "10×"]
+    assert bench("--load run.json --growth") == (0, out, "")
+
+
+def test_a_case_too_large_to_grow_starts_from_a_tenth():
+    names = ["adam_step", "clipped_adamw", "variance_study"]
+    runs = growth_runs(selection.Selection(names).cases(discover(), device="cpu", long=True))
+    assert [run.case.name(run.scale) for run in runs] == ["n=1e6", "n=1e7", "n=3e6", "n=3e7"]
+
+
 def test_the_installed_command_starts_with_one_table_of_the_headline(bench, monkeypatch, capsys):
     monkeypatch.setattr(selection, "HEADLINE", ["counting n=1e6"])
     assert fastopt_main(["bench", "--set", "n=3,4", "--json", "run.json"]) == 0
@@ -188,7 +205,7 @@ def test_the_installed_command_starts_with_one_table_of_the_headline(bench, monk
 
 def test_every_headline_names_a_quick_case():
     chosen = selection.Selection(headline=True).cases(discover(), device="cpu", long=False)
-    titles = [f"{operation.name} {case.name()}" for operation, case in chosen]
+    titles = [f"{operation.name} {case.name()}" for operation, case, _ in chosen]
     assert sorted(titles) == sorted(selection.HEADLINE)
 
 
@@ -198,7 +215,7 @@ def test_every_headline_names_a_quick_case():
 )
 def test_set_alone_leaves_out_the_headline_cases_that_it_does_not_suit(setting, kept, left_out):
     asked = selection.Selection(overrides=Overrides.parse([setting]), headline=True)
-    names = {operation.name for operation, _ in asked.cases(discover(), device="cpu", long=False)}
+    names = {run.operation.name for run in asked.cases(discover(), device="cpu", long=False)}
     assert kept in names and left_out not in names
 
 

@@ -61,6 +61,9 @@ def test_a_scaled_run_beside_the_usual_one_becomes_a_growth_table():
     assert "| `step` n=1e6 | n=1e7 | 10× | 1 ms → 12 ms | 12× |" in growth
     assert "n=1e7" not in tables
     assert "`step` n=1e7" in markdown.render(results_of(grown))
+    shrunk = case_result("n=1e5", ours=2e-4, usual_case="n=1e6", scale=0.1)
+    text = markdown.render(results_of(case_result(), shrunk))
+    assert "| `step` n=1e5 | n=1e6 | 10× | 200 µs → 1 ms | 5.00× |" in text
 
 
 def test_writing_into_a_page_keeps_its_prose(tmp_path):

@@ -38,7 +38,7 @@ _LR, _MEMORY, _ADAM_RATES = 0.1, 100, (0.001, 0.003, 0.01)
 _FULL_WIDTH, _STEPS_AN_EPOCH = 1000, 5
 _WIDTH, _BATCH = Size(_FULL_WIDTH, tiny=8, power=0), Size(1000, tiny=4, power=0)
 _SHARES = (AtMost("optimizer_share", 0.38), AtMost("optimizer_share", 0.38, of=LIMITED))
-_NEEDS = ["torch", "mlxtend"]
+_NEEDS = ["torch", "mlxtend", "examples"]
 _OUTPUT = Path("build")
 
 

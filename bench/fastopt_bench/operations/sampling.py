@@ -65,7 +65,7 @@ def stochastic_adam(n: int, steps: int) -> Contest:
         Speedup(1.8, over=_ONE_WORKER),
         AtMost("seconds", 1.05, times="fastopt", of=_HOLDING),
         microseconds=Size(5_000, tiny=10, power=0),
-        held_bytes=Size(100_000_000),
+        held_bytes=Size(100_000_000, power=0),
         steps=Size(25, tiny=3, power=0),
         once=True,
     )

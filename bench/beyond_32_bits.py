@@ -1,4 +1,4 @@
-"""`python -m fastopt_bench.beyond_32_bits` steps an array of over 2³¹ elements, in 9 GB."""
+"""`python -m bench.beyond_32_bits` steps an array of over 2³¹ elements, in 9 GB."""
 
 import time
 

@@ -136,5 +136,5 @@ def _case(function):
     return SelfCheck("norms", function.name.partition(".")[2], shift, "2n")  # Any family would do.
 
 
-CASES = [_case(value) for value in list(globals().values()) if isinstance(value, type(sound))]
-BY_NAME = {case.operation: case for case in CASES}
+_CASES = [_case(value) for value in list(globals().values()) if isinstance(value, type(sound))]
+BY_NAME = {case.operation: case for case in _CASES}

@@ -8,6 +8,7 @@ import pytest
 import fastopt_kernels.cuda
 from fastopt_kernels import selfcheck
 from fastopt_kernels.formulas.first_order import FORMULAS
+from fastopt_kernels.selfcheck.first_order import amsgrad_many_settings
 from tests.cuda import tables
 from tests.support import ptx
 from tests.support.optional import need
@@ -58,6 +59,12 @@ def test_steps_and_scaling_move_every_array_16_bytes_at_a_time(dtype):
         accesses = ptx.accesses(ptx.build(*ptx.trace(cases[name], dtype)[1][0], 90).ptx)
         assert accesses.count(("st", 16)) >= count, name
         assert accesses.count(("ld", 16)) >= count + name.startswith("first_order"), name
+
+
+@pytest.mark.parametrize("dtype", selfcheck.DTYPES)
+def test_a_step_with_many_settings_still_runs_two_blocks_on_a_multiprocessor(dtype):
+    (launch,) = ptx.trace(amsgrad_many_settings, dtype)[1]
+    assert ptx.build(*launch, 90).registers <= 2 * ptx.MOST_REGISTERS
 
 
 def test_a_streaming_kernel_is_held_to_its_registers():

@@ -37,23 +37,23 @@ def test_an_empty_step_launches_nothing(backend):
         fastopt.adam_step(*arrays, step=1)
 
 
-@pytest.mark.parametrize(("sizes", "launches"), [(SIZES, 2), ([5000], 1)])
-def test_an_optimizer_launches_once_for_each_step_count(cuda_backend, sizes, launches):
-    expected = [normal(size) for size in sizes]
+@pytest.mark.parametrize("moment_dtype", [None, "bfloat16"])
+def test_an_optimizer_launches_once_whatever_its_step_counts(cuda_backend, moment_dtype):
+    expected = [normal(size) for size in SIZES]
     params = [cuda_backend.array(each) for each in expected]
-    grads = [normal(size, seed=1) for size in sizes]
-    ours, oracle = fastopt.Adam(params, lr=0.1), fastopt.Adam(expected, lr=0.1)
-    # Every other tensor falls a step behind, and so needs other coefficients.
-    for given in ([grad if i % 2 else None for i, grad in enumerate(grads)], grads):
+    grads = [normal(size, seed=1) for size in SIZES]
+    ours, oracle = (fastopt.Adam(p, lr=0.1, moment_dtype=moment_dtype) for p in (params, expected))
+    # Tensors fall behind by different numbers of steps, and so need other coefficients.
+    for lag in (2, 1, 0):
+        given = [grad if i % 3 >= lag else None for i, grad in enumerate(grads)]
         on_device = [grad if grad is None else cuda_backend.array(grad) for grad in given]
-        with cuda_backend.counting() as counts:
+        with cuda_backend.expect(launches=1, waits=0):
             ours.step(on_device)
         with fastopt.use_backend("generic"):
             oracle.step(given)
-    if cuda_backend.variant in EMULATED:
-        assert (counts.launches, counts.waits) == (launches, 0)
-    for param, wanted in zip(params, expected, strict=True):
-        np.testing.assert_allclose(cuda_backend.host(param), wanted, rtol=0, atol=1e-6)
+    found, wanted = np.concatenate(list(map(cuda_backend.host, params))), np.concatenate(expected)
+    # A difference in float32's last bit can tip a moment's rounding to 16 bits.
+    assert np.mean(~(abs(found - wanted) <= 1e-6)) <= (1e-3 if moment_dtype else 0)
 
 
 def test_the_table_is_uploaded_again_only_for_new_addresses_or_another_stream(cuda_backend):

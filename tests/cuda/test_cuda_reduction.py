@@ -33,13 +33,20 @@ def test_every_thread_gets_the_results_of_its_group(cuda_backend, width):
     )
 
 
-@pytest.mark.parametrize("shape", [(0,), (1,), (1056,), (2, 3, 257)])
-def test_sums_are_finished_in_one_launch_without_a_wait(cuda_backend, shape):
+@pytest.mark.parametrize("shape", [(1, 0), (1, 1), (1, 1056), (6, 257), (300, 3)])
+def test_norms_are_finished_in_one_launch_without_a_wait(cuda_backend, shape):
     partials = np.arange(math.prod(shape), dtype=float).reshape(shape)
     on_device = cuda_backend.array(partials)
     with cuda_backend.expect(launches=1, waits=0, operations=0):
-        sums = reduction.finish_sums(on_device)
-    np.testing.assert_array_equal(cuda_backend.host(sums), partials.sum(axis=-1), strict=True)
+        norms = reduction.finish_norms(on_device)
+    np.testing.assert_allclose(cuda_backend.host(norms), np.linalg.norm(partials, axis=1), 1e-14)
+
+
+def test_the_host_finishes_partials_quietly_and_keeps_nan(cuda_backend):
+    partials = cuda_backend.array([[1, 2], [1e308, 1e308], [np.inf, -np.inf], [np.nan, 1]])
+    with np.errstate(all="raise"):
+        results = reduction.fetch_sums_and_max(partials)
+    np.testing.assert_array_equal(results, [3, np.inf, np.nan, np.nan])
 
 
 @pytest.mark.parametrize(
@@ -61,5 +68,5 @@ def test_sums_are_finished_in_one_launch_without_a_wait(cuda_backend, shape):
 def test_norms_neither_overflow_nor_vanish(cuda_backend, values, stride):
     partials = np.zeros(len(values) * stride)
     partials[::stride] = values
-    norm = cuda_backend.host(reduction.finish_norms(cuda_backend.array(partials)))
+    norm = cuda_backend.host(reduction.finish_norms(cuda_backend.array([partials])))
     np.testing.assert_allclose(norm, math.hypot(*values), rtol=1e-15)

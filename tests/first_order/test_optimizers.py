@@ -73,12 +73,12 @@ def test_every_public_rule_has_a_row():
     assert sorted(rules) == sorted(RULE_NAMES)
 
 
-def test_tensors_of_a_dtype_take_one_launch_for_each_step_count(backend):
+def test_tensors_of_a_dtype_take_one_launch_whatever_their_step_counts(backend):
     params = [backend.array(np.ones(size), "float32") for size in (3, 500, 40)]
     grads = [backend.xp.ones_like(param) for param in params]
     optimizer = fastopt.AdamW(params)
     optimizer.step([grads[0], None, None])
-    with backend.expect(launches=2, waits=0):
+    with backend.expect(launches=1, waits=0):
         optimizer.step(grads)
     assert [entry["step"] for entry in optimizer.state_dict()["params"].values()] == [2, 1, 1]
     guarded = fastopt.AdamW([*params, backend.array([1.0])], max_grad_norm=1, skip_nonfinite=True)

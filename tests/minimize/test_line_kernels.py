@@ -18,7 +18,7 @@ def vectors(count, n, dtype):
 def test_one_search_step(backend, dtype, n):
     kernels, (x0, d0, g0, g1) = backend.kernels(LINE), vectors(4, n, dtype)
     x, direction, g, new, point, y = map(backend.array, (x0, d0, g0, g1, x0, x0))
-    with backend.expect(launches=5, waits=2):
+    with backend.expect(launches=3, waits=2):
         placed = kernels.trial_point(x, direction, 0.3, g, point)
         measured = kernels.measure_gradient(new, direction)
         kernels.take_step(x, direction, 0.3, g, new, y)

@@ -10,13 +10,12 @@ from fastopt_kernels.arrays import Array, device_module, ieee_silently
 from fastopt_kernels.cuda.reduction import (
     NO_SQUARES,
     add_square,
-    block_max,
-    block_norm,
-    block_sum,
     group_sum,
+    keep_max,
+    keep_norm,
+    keep_sum,
     larger,
     max_of,
-    root,
     sum_of,
 )
 from fastopt_kernels.cuda.runtime import (
@@ -133,12 +132,12 @@ def _survey(
         most_s, most_y = larger(most_s, abs(s_i)), larger(most_y, abs(y_i))
         most_diagonal = larger(most_diagonal, abs(np.float64(diagonal[i])))
         squares = add_square(squares, grad_i)
-    _keep(partials, _MOST_S, block_max(most_s))
-    _keep(partials, _MOST_Y, block_max(most_y))
-    _keep(partials, _MOST_DIAGONAL, block_max(most_diagonal))
-    _keep(partials, _GRAD_NORM, block_norm(root(squares)))
-    _keep(partials, _NON_FINITE, block_sum(non_finite))
-    _keep(partials, _INVALID, block_sum(invalid))
+    keep_max(partials, _MOST_S, most_s)
+    keep_max(partials, _MOST_Y, most_y)
+    keep_max(partials, _MOST_DIAGONAL, most_diagonal)
+    keep_norm(partials, _GRAD_NORM, squares)
+    keep_sum(partials, _NON_FINITE, non_finite)
+    keep_sum(partials, _INVALID, invalid)
 
 
 @float64_kernel
@@ -152,10 +151,10 @@ def _measure(diagonal: Array, Hy: Array, s: Array, y: Array, partials: Array) ->
         ss += s_i * s_i
         yu += y_i * (Hy[i] * scale)
         old_terms += diagonal[i] * y_i * y_i
-    _keep(partials, _SY, block_sum(sy))
-    _keep(partials, _SS, block_sum(ss))
-    _keep(partials, _YU, block_sum(yu))
-    _keep(partials, _OLD_TERMS, block_sum(old_terms))
+    keep_sum(partials, _SY, sy)
+    keep_sum(partials, _SS, ss)
+    keep_sum(partials, _YU, yu)
+    keep_sum(partials, _OLD_TERMS, old_terms)
 
 
 @float64_kernel
@@ -185,16 +184,10 @@ def _factor(
         s_terms += (s_i * y_i) * (s_i * y_i)
         w_terms += (w * y_i) * (w * y_i)
         most_w = larger(most_w, abs(w))
-    _keep(partials, _MOST_W, block_max(most_w))
-    _keep(partials, _S_TERMS, block_sum(s_terms))
-    _keep(partials, _W_TERMS, block_sum(w_terms))
-    _keep(partials, _LOST, block_sum(lost))
-
-
-@device_function
-def _keep(partials: Array, row: int, value: float) -> None:
-    if cuda.threadIdx.x == 0:
-        partials[row, cuda.blockIdx.x] = value
+    keep_max(partials, _MOST_W, most_w)
+    keep_sum(partials, _S_TERMS, s_terms)
+    keep_sum(partials, _W_TERMS, w_terms)
+    keep_sum(partials, _LOST, lost)
 
 
 @streaming

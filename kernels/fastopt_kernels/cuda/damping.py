@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cuda.reduction import block_sum, new_partials, sum_of
+from fastopt_kernels.cuda.reduction import keep_sum, new_partials, sum_of
 from fastopt_kernels.cuda.runtime import (
-    cuda,
     device_function,
     float64_kernel,
     grid_size,
     launch,
+    partner,
     streaming,
     thread_index,
 )
@@ -71,9 +71,8 @@ def _add(
 
 @device_function
 def _keep_sums(partials: Array, row: int, sums: tuple[float, float]) -> None:
-    has, full = block_sum(sums[0]), block_sum(sums[1])
-    if cuda.threadIdx.x == 0:
-        partials[row, cuda.blockIdx.x], partials[row + 1, cuda.blockIdx.x] = has, full
+    keep_sum(partials, row, sums[0])
+    keep_sum(partials, row + 1, sums[1])
 
 
 @streaming
@@ -97,7 +96,7 @@ def _blend(
     if thread_index() == 0:
         theta_out[0] = theta
     for i in range(thread_index(), out.size, 2 * grid_size()):
-        j = i + grid_size() if i + grid_size() < out.size else i
+        j = partner(i, out.size)
         a, b, x = _entries(vector, target, probe, i)
         c, d, z = _entries(vector, target, probe, j)
         out[i] = a if theta == 1 else theta * a + (1 - theta) * b

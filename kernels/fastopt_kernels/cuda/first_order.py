@@ -1,19 +1,27 @@
-"""Applies any first-order formula to any number of tensors, with a launch for each set of settings.
+"""Applies any first-order formula to any number of tensors, in one launch.
 
 The kernels take bare addresses, which serves every shape and dense layout with one compilation.
-Coefficients travel with the launch. They then take no registers, and the table of addresses is the
-same from step to step, so it stays on the device.
+Coefficients that all the tensors share travel with the launch. They then take no registers, and
+nothing is uploaded while the tensors stay where they are.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, device_module, is_aligned, is_dense, same_layout
+from fastopt_kernels.arrays import (
+    Array,
+    device_module,
+    ieee_silently,
+    is_aligned,
+    is_dense,
+    same_layout,
+)
 from fastopt_kernels.cuda.batches import (
     Place,
     load_widened_batch,
@@ -32,7 +40,7 @@ from fastopt_kernels.cuda.runtime import (
     streaming,
 )
 from fastopt_kernels.cuda.tiles import ADDRESSES, find_tile, tile_table
-from fastopt_kernels.dtypes import arithmetic_dtype, raw, tag_of
+from fastopt_kernels.dtypes import DType, arithmetic_dtype, raw, tag_of
 from fastopt_kernels.formulas.compiled import apply
 from fastopt_kernels.formulas.storage import as_tuple, flushed
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
@@ -67,23 +75,24 @@ def step_many(
         arrays, key = [role[0] for role in (grads, *written)], 0 if keys is None else int(keys[0])
         _step_dense(coefficients[choices[0]], arrays, grad_scale, key, _C_ORDER)
         return
-    if len(coefficients) == 1:
-        table = tile_table(grads, *written)
-        ends = table.ends[-1:]
-    else:  # The tensors that share coefficients are put together, for one launch.
-        order = np.argsort(choices, kind="stable")
-        table = tile_table(grads, *written, order=tuple(order.tolist()))
-        last_rows = np.bincount(choices, minlength=len(coefficients)).cumsum().tolist()
-        ends = [table.ends[row - 1] if row else 0 for row in last_rows]
-        keys = None if keys is None else keys[order]
-    dtype, rows = arithmetic_dtype(dtype_of(written[0])), table.rows
+    xp, table = device_module(), tile_table(grads, *written)
+    dtype = arithmetic_dtype(dtype_of(written[0]))
+    c, scales = narrowed(coefficients[0], dtype), narrowed(split_scale(grad_scale), dtype)
     tags = tuple([tag_of(dtype_of(role)) for role in (grads, *written)])
-    scales, roles = narrowed(split_scale(grad_scale), dtype), (0,) * len(tags)
     # Keys change at every step, so they are not in the table. If nothing is rounded, any will do.
-    key_rows = rows if keys is None else device_module().asarray(keys.reshape(-1, 1))
-    for c, first, end in zip(coefficients, [0, *ends], ends, strict=False):
-        arguments = narrowed(c, dtype), scales, tags, roles, rows, key_rows, first
-        launch(_step_tiles, end - first, *arguments)
+    key_rows = table.rows if keys is None else xp.asarray(keys.reshape(-1, 1))
+    arguments = c, scales, tags, (0,) * len(tags), table.rows, key_rows
+    if len(coefficients) == 1:
+        launch(_step_tiles, table.tiles, *arguments)
+    else:
+        own = xp.asarray(_rows_of(coefficients, dtype).take(choices, axis=0))
+        launch(_step_tiles_apart, table.tiles, *arguments, own)
+
+
+@ieee_silently
+def _rows_of(coefficients: Sequence[Coefficients], dtype: DType) -> Array:
+    # `np.array` is slow to read named tuples.
+    return np.fromiter(chain.from_iterable(coefficients), dtype).reshape(len(coefficients), -1)
 
 
 def step_strided(
@@ -157,14 +166,37 @@ def _step_tiles(
     roles: Addresses,
     table: Array,
     keys: Array,
-    first_tile: int,
 ) -> None:
     """A block for each tile. `roles` is there for its length."""
-    tensor, start, stop = find_tile(table, first_tile + cuda.blockIdx.x)
+    tensor, start, stop = find_tile(table, cuda.blockIdx.x)
     addresses = table[tensor, ADDRESSES:]
     place = wide_place(as_tuple(addresses, roles), start, stop, scales[0])
     while place.first < place.stop:
         # Reading the addresses again from the cache spares the registers that would keep them.
+        _step_batch(c, scales, tags, as_tuple(addresses, roles), place, keys[tensor, 0], _C_ORDER)
+        place = next_place(place, scales[0])
+
+
+@kernel
+def _step_tiles_apart(
+    like: Coefficients,
+    scales: Scales,
+    tags: Tags,
+    roles: Addresses,
+    table: Array,
+    keys: Array,
+    coefficients: Array,
+) -> None:
+    """`_step_tiles`, with a row of coefficients for each tensor.
+
+    Those take too many registers for `streaming`. Half as many threads still fill the bus, since
+    each loads a batch of two arrays or more.
+    """
+    tensor, start, stop = find_tile(table, cuda.blockIdx.x)
+    addresses = table[tensor, ADDRESSES:]
+    place = wide_place(as_tuple(addresses, roles), start, stop, scales[0])
+    while place.first < place.stop:
+        c = as_tuple(coefficients[tensor], like)
         _step_batch(c, scales, tags, as_tuple(addresses, roles), place, keys[tensor, 0], _C_ORDER)
         place = next_place(place, scales[0])
 

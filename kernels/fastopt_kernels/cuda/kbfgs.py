@@ -19,6 +19,7 @@ from fastopt_kernels.cuda.runtime import (
     grid_size,
     kernel,
     launch,
+    partner,
     streaming,
     thread_index,
 )
@@ -132,9 +133,9 @@ def _descend(block: Array, direction: Array, offset: int, lr: float, fault: Arra
 
 @device_function
 def _two_cells(matrix: Array, item: int) -> tuple[Cell, Cell]:
-    """An item's and the next one's, to load before either is stored. The last may come twice."""
-    one, width = np.uint64(item), np.uint64(matrix.shape[1])
-    other = np.uint64(item + grid_size() if item + grid_size() < matrix.size else item)
+    """Those of an item and its `partner`."""
+    one, other = np.uint64(item), np.uint64(partner(item, matrix.size))
+    width = np.uint64(matrix.shape[1])
     return (one // width, one % width), (other // width, other % width)
 
 

@@ -10,23 +10,23 @@ from fastopt_kernels.arrays import LARGEST, Array, device_module
 from fastopt_kernels.cuda.reduction import (
     NO_SQUARES,
     add_square,
-    block_norm,
     block_sum,
-    group_sum,
+    keep_norm,
+    keep_sum,
     new_partials,
     norm_of,
-    root,
     sum_of,
+    sum_rows,
 )
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
-    WARP,
     blocks_for,
     cuda,
     device_function,
     float64_kernel,
     grid_size,
     launch,
+    partner,
     streaming,
     thread_index,
 )
@@ -34,7 +34,9 @@ from fastopt_kernels.formulas import pairs as formulas
 from fastopt_kernels.formulas.pairs import UPDATED, judge_for_ring, row_factor
 from fastopt_kernels.interface.lbfgs import Ring
 
-_WARPS = BLOCK // WARP
+# The rows of a pair's partials. The first counts the entries that are not finite.
+_FAULTS, _SY, _SS, _YY, _GRAD_NORM, _PAIR_ROWS = range(6)
+
 _to_float32_digits = device_function(formulas.to_float32_digits)
 
 
@@ -50,7 +52,7 @@ def lbfgs_update(
     out: Array,
 ) -> tuple[int, float, float]:
     xp, n, narrow = device_module(), s.size, ring.rows.itemsize < s.itemsize
-    with_y, of_pair = new_partials(n, 2 * count), new_partials(n, 5)
+    with_y, of_pair = new_partials(n, 2 * count), new_partials(n, _PAIR_ROWS)
     with_v = new_partials(n, 2 * max(count, slot + 1) if v.size else 0)
     blocks = _blocks_to_project(2 * count, with_y)
     launch(_project_both, blocks, ring.rows, v, with_v, y, with_y)
@@ -154,21 +156,6 @@ def _keep_sums(partials: Array, part: int, rows: tuple[int, ...], own: tuple[flo
         partials[rows[2], part], partials[rows[3], part] = sum2, sum3
 
 
-@device_function
-def total_rows(partials: Array, totals: Array) -> None:
-    """Sum each row with one warp. The whole block may read `totals` afterwards."""
-    lane = cuda.threadIdx.x % WARP
-    for first in range(0, totals.size, _WARPS):
-        row, own = first + cuda.threadIdx.x // WARP, 0.0
-        if row < totals.size:
-            for part in range(lane, partials.shape[1], WARP):
-                own += partials[row, part]
-        total = group_sum(own, WARP)
-        if row < totals.size and lane == 0:
-            totals[row] = total
-    cuda.syncthreads()
-
-
 @float64_kernel
 def _weigh(
     inverse: Array,
@@ -184,7 +171,7 @@ def _weigh(
     weights, dots = room[1 : 1 + 2 * count], room[1 + 2 * count :]
     if thread == 0:
         room[0] = gamma
-    total_rows(partials, dots)
+    sum_rows(partials, dots)
     z, middle = weights[1::2], dots[0::2]  # `middle` replaces S v, once z no longer needs that.
     for i in range(thread, count, BLOCK):
         total = 0.0
@@ -230,7 +217,6 @@ def _combine(
 @streaming
 @float64_kernel
 def _measure_pair(s: Array, y: Array, grad: Array, narrow: bool, partials: Array) -> None:
-    """Partials of the count of entries that are not finite, s·y, s·s, y·y and ‖grad‖."""
     faults = sy = ss = yy = 0.0
     squares = NO_SQUARES
     for i in range(thread_index(), s.size, grid_size()):
@@ -242,10 +228,11 @@ def _measure_pair(s: Array, y: Array, grad: Array, narrow: bool, partials: Array
         ss += s_i * s_i
         yy += y_i * y_i
         squares = add_square(squares, grad_i)
-    _keep_sums(partials, cuda.blockIdx.x, (0, 1, 2, 3), (faults, sy, ss, yy))
-    grad_norm = block_norm(root(squares))
-    if cuda.threadIdx.x == 0:
-        partials[4, cuda.blockIdx.x] = grad_norm
+    keep_sum(partials, _FAULTS, faults)
+    keep_sum(partials, _SY, sy)
+    keep_sum(partials, _SS, ss)
+    keep_sum(partials, _YY, yy)
+    keep_norm(partials, _GRAD_NORM, squares)
 
 
 @float64_kernel
@@ -259,8 +246,9 @@ def _summarise(
     summary: Array,
     border: Array,
 ) -> None:
+    """The small matrices' new border, and the sums by which `judge_for_ring` decides."""
     count, size = border.shape[1], 0.0
-    total_rows(with_y, dots)
+    sum_rows(with_y, dots)
     for i in range(cuda.threadIdx.x, count, BLOCK):
         column = yy = 0.0
         if i != slot:
@@ -270,8 +258,12 @@ def _summarise(
             yy = dots[2 * i + 1] * scales[2 * i + 1]
         border[0, i], border[1, i] = column, yy
         size += abs(column) + abs(yy)
-    size, faults, grad_norm = block_sum(size), sum_of(of_pair[0]), norm_of(of_pair[4])
-    sy, ss, yy = sum_of(of_pair[1]), sum_of(of_pair[2]), sum_of(of_pair[3])
+    size, faults, grad_norm = (
+        block_sum(size),
+        sum_of(of_pair[_FAULTS]),
+        norm_of(of_pair[_GRAD_NORM]),
+    )
+    sy, ss, yy = sum_of(of_pair[_SY]), sum_of(of_pair[_SS]), sum_of(of_pair[_YY])
     if cuda.threadIdx.x == 0:
         summary[0] = 0.0 if faults else 1.0
         summary[1], summary[2], summary[3], summary[4], summary[5] = sy, ss, yy, grad_norm, size
@@ -296,7 +288,7 @@ def _store(
     yy: float,
 ) -> None:
     for i in range(thread_index(), s.size, 2 * grid_size()):
-        j = i + grid_size() if i + grid_size() < s.size else i
+        j = partner(i, s.size)
         s_i, y_i, s_j, y_j = np.float64(s[i]), np.float64(y[i]), np.float64(s[j]), np.float64(y[j])
         rows[2 * slot, i], rows[2 * slot + 1, i] = s_i * s_factor, y_i * y_factor
         rows[2 * slot, j], rows[2 * slot + 1, j] = s_j * s_factor, y_j * y_factor

@@ -19,50 +19,48 @@ from fastopt_kernels.cuda.reduction import (
     MOST_PARTIALS,
     NO_SQUARES,
     add_square,
-    block_norm,
-    block_sum,
-    finish_norms,
+    keep_norm,
+    keep_sum,
     norm_of,
-    root,
     sum_of,
 )
-from fastopt_kernels.cuda.runtime import cuda, float64_kernel, kernel, launch, narrowed, streaming
-from fastopt_kernels.cuda.tiles import (
-    ADDRESSES,
-    TileTable,
-    find_tile,
-    tile_count,
-    tile_table,
+from fastopt_kernels.cuda.runtime import (
+    Kernel,
+    cuda,
+    float64_kernel,
+    kernel,
+    launch,
+    narrowed,
+    streaming,
 )
+from fastopt_kernels.cuda.tiles import ADDRESSES, find_tile, tile_count, tile_table
 from fastopt_kernels.dtypes import arithmetic_dtype, tag_of
 from fastopt_kernels.interface.first_order import split_scale
 from fastopt_kernels.table import dtype_of
 
 
 def global_norm(arrays: Sequence[Array]) -> Array:
-    table = tile_table(arrays)
-    partials = device_module().empty(_partial_count(table), np.float64)
-    launch(_norm_tiles, partials.size, table.rows, tag_of(dtype_of(arrays)), partials)
-    return finish_norms(partials)
+    return _reduce(_norm_tiles, 1, arrays).reshape(())
 
 
 def scale(arrays: Sequence[Array], factor: float) -> None:
     table, dtype = tile_table(arrays), dtype_of(arrays)
     scales = narrowed(split_scale(factor), arithmetic_dtype(dtype))
-    launch(_scale_tiles, table.ends[-1], table.rows, tag_of(dtype), scales)
+    launch(_scale_tiles, table.tiles, table.rows, tag_of(dtype), scales)
 
 
 def measure(grads: Sequence[Array], averages: Sequence[Array]) -> Array:
-    xp, table = device_module(), tile_table(grads, averages)
-    blocks = _partial_count(table)
-    partials, results = xp.empty((4, blocks), np.float64), xp.empty(4, np.float64)
-    launch(_measure_tiles, blocks, table.rows, tag_of(dtype_of(grads)), partials)
-    launch(_finish_measures, results.size, partials, results)
+    return _reduce(_measure_tiles, 4, grads, averages)
+
+
+def _reduce(function: Kernel, count: int, *roles: Sequence[Array]) -> Array:
+    """Launch a kernel that keeps `count` results, a norm and then sums, and finish those."""
+    xp, table = device_module(), tile_table(*roles)
+    blocks = max(1, min(table.tiles, MOST_PARTIALS))
+    partials, results = xp.empty((count, blocks), np.float64), xp.empty(count, np.float64)
+    launch(function, blocks, table.rows, tag_of(dtype_of(roles[0])), partials)
+    launch(_finish, count, partials, results)
     return results
-
-
-def _partial_count(table: TileTable) -> int:
-    return max(1, min(table.ends[-1], MOST_PARTIALS))
 
 
 @streaming
@@ -81,9 +79,7 @@ def _norm_tiles(table: Array, like: float, partials: Array) -> None:
             ):
                 squares = add_square(squares, value)
             place = next_place(second, like)
-    norm = block_norm(root(squares))
-    if cuda.threadIdx.x == 0:
-        partials[cuda.blockIdx.x] = norm
+    keep_norm(partials, 0, squares)
 
 
 @streaming
@@ -116,18 +112,14 @@ def _measure_tiles(table: Array, like: float, partials: Array) -> None:
                 average_squares += b * b
                 nonzeros += 1.0 if g != 0 else 0.0
             place = next_place(place, like)
-    results = (
-        block_norm(root(squares)),
-        block_sum(products),
-        block_sum(average_squares),
-        block_sum(nonzeros),
-    )
-    if cuda.threadIdx.x < len(results):
-        partials[cuda.threadIdx.x, cuda.blockIdx.x] = results[cuda.threadIdx.x]
+    keep_norm(partials, 0, squares)
+    keep_sum(partials, 1, products)
+    keep_sum(partials, 2, average_squares)
+    keep_sum(partials, 3, nonzeros)
 
 
 @float64_kernel
-def _finish_measures(partials: Array, results: Array) -> None:
+def _finish(partials: Array, results: Array) -> None:
     row = cuda.blockIdx.x
     result = sum_of(partials[row]) if row else norm_of(partials[row])
     if cuda.threadIdx.x == 0:

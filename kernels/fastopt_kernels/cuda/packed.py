@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cuda.reduction import block_sum, new_partials, sum_of
+from fastopt_kernels.cuda.reduction import keep_sum, new_partials, sum_of
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     blocks_for,
@@ -117,9 +117,8 @@ def _project(factors: Array, v: Array, partials: Array) -> None:
     for i in range(thread_index(), v.size, grid_size()):
         sv += factors[0, i] * np.float64(v[i])
         wv += factors[1, i] * np.float64(v[i])
-    sv, wv = block_sum(sv), block_sum(wv)
-    if cuda.threadIdx.x == 0:
-        partials[0, cuda.blockIdx.x], partials[1, cuda.blockIdx.x] = sv, wv
+    keep_sum(partials, 0, sv)
+    keep_sum(partials, 1, wv)
 
 
 @float64_kernel

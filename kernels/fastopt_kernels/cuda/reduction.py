@@ -7,30 +7,28 @@ A reduction has two stages. Each block first reduces its threads' values to one 
         own = 0.0
         for i in range(thread_index(), x.size, grid_size()):
             own += np.float64(x[i]) * np.float64(y[i])
-        total = block_sum(own)
-        if cuda.threadIdx.x == 0:
-            partials[cuda.blockIdx.x] = total
+        keep_sum(partials, 0, own)
 
-    partials = new_partials(x.size)
-    launch(_dot_partials, partials.shape[-1], x, y, partials)
+    partials = new_partials(x.size, 1)
+    launch(_dot_partials, partials.shape[1], x, y, partials)
 
-The kernel that needs the result then calls `sum_of(partials)`, in every block, which saves a
-launch. If none does, `finish_sums(partials)` leaves it in a device array. Neither waits.
+Whoever needs the result finishes it, which saves a launch. A kernel calls `sum_of(partials[0])` in
+every block, and the host fetches the partials.
 
-The device functions named `block_*`, `group_*` and `*_of` hold barriers: every thread of a block
-must make the same calls, so none may sit under a condition or in a loop that differs among threads.
-Every thread gets the result. Maxima and norms keep NaN.
+The device functions here hold barriers, but for `larger`, `add_square` and `root`. Every thread of
+a block must make the same calls, so none may sit under a condition or in a loop that differs among
+threads. Every thread gets the result. Maxima and norms keep NaN.
 """
 
 import math
 
 import numpy as np
 
-from fastopt_kernels.arrays import Array, device_module
+from fastopt_kernels.arrays import Array, device_module, ieee_silently
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     RESIDENT_BLOCKS,
-    Kernel,
+    WARP,
     blocks_for,
     cuda,
     device_function,
@@ -52,14 +50,16 @@ NO_SQUARES: Squares = (0.0, 0.0, 0.0)
 _TINY, _HUGE, _RESCALE = 2.0**-450, 2.0**450, 2.0**600
 
 
-def partial_count(size: int) -> int:
-    """How many blocks share a reduction over `size` items. There is always at least one."""
-    return min(blocks_for(size), MOST_PARTIALS)
+def new_partials(size: int, rows: int) -> Array:
+    """Room for so many reductions over `size` items, with a column for each block to launch."""
+    return device_module().empty((rows, min(blocks_for(size), MOST_PARTIALS)), np.float64)
 
 
-def new_partials(size: int, *results: int) -> Array:
-    """Room for reductions over `size` items: float64 of shape (*results, blocks)."""
-    return device_module().empty((*results, partial_count(size)), np.float64)
+@ieee_silently
+def fetch_sums_and_max(partials: Array) -> list[float]:
+    """Wait for the device. Return the sum of each row but the last, and then that one's maximum."""
+    rows = partials.get()
+    return [*rows[:-1].sum(axis=1).tolist(), float(rows[-1].max())]
 
 
 def group_width(size: int) -> int:
@@ -68,8 +68,7 @@ def group_width(size: int) -> int:
 
 
 @device_function
-def group_sum(own: float, width: int) -> float:
-    """The sum over this thread's run of `width` threads, a power of two up to `BLOCK`."""
+def _reduce_group(own: float, width: int, is_max: bool) -> float:
     values = cuda.shared.array(BLOCK, np.float64)
     thread = cuda.threadIdx.x
     lane = thread & (width - 1)
@@ -78,7 +77,8 @@ def group_sum(own: float, width: int) -> float:
     half = width >> 1
     while half:
         if lane < half:
-            values[thread] += values[thread + half]
+            first, second = values[thread], values[thread + half]
+            values[thread] = larger(first, second) if is_max else first + second
         cuda.syncthreads()
         half >>= 1
     result: float = values[thread - lane]
@@ -87,27 +87,18 @@ def group_sum(own: float, width: int) -> float:
 
 
 @device_function
+def group_sum(own: float, width: int) -> float:
+    """The sum over this thread's run of `width` threads, a power of two up to `BLOCK`."""
+    return _reduce_group(own, width, False)
+
+
+@device_function
 def group_max(own: float, width: int) -> float:
-    """The maximum over this thread's run of `width` threads, a power of two up to `BLOCK`."""
-    values = cuda.shared.array(BLOCK, np.float64)
-    thread = cuda.threadIdx.x
-    lane = thread & (width - 1)
-    values[thread] = own
-    cuda.syncthreads()
-    half = width >> 1
-    while half:
-        if lane < half:
-            values[thread] = larger(values[thread], values[thread + half])
-        cuda.syncthreads()
-        half >>= 1
-    result: float = values[thread - lane]
-    cuda.syncthreads()
-    return result
+    return _reduce_group(own, width, True)
 
 
 @device_function
 def group_norm(own: float, width: int) -> float:
-    """The Euclidean norm of the values held by this thread's run of `width` threads."""
     largest = group_max(abs(own), width)
     scale = largest if 0.0 < largest < math.inf else 1.0
     ratio = own / scale
@@ -120,13 +111,25 @@ def block_sum(own: float) -> float:
 
 
 @device_function
-def block_max(own: float) -> float:
-    return group_max(own, BLOCK)
+def keep_sum(partials: Array, row: int, own: float) -> None:
+    """Store the sum over this block's threads, as its partial in a row."""
+    _keep(partials, row, block_sum(own))
 
 
 @device_function
-def block_norm(own: float) -> float:
-    return group_norm(own, BLOCK)
+def keep_max(partials: Array, row: int, own: float) -> None:
+    _keep(partials, row, group_max(own, BLOCK))
+
+
+@device_function
+def keep_norm(partials: Array, row: int, own: Squares) -> None:
+    _keep(partials, row, group_norm(root(own), BLOCK))
+
+
+@device_function
+def _keep(partials: Array, row: int, value: float) -> None:
+    if cuda.threadIdx.x == 0:
+        partials[row, cuda.blockIdx.x] = value
 
 
 @device_function
@@ -158,7 +161,7 @@ def add_square(squares: Squares, value: float) -> Squares:
 
 @device_function
 def root(squares: Squares) -> float:
-    """The norm of the values given to `add_square`. Pass it to `block_norm` to combine threads."""
+    """The norm of the values given to `add_square`. `group_norm` combines those of threads."""
     tiny, ordinary, huge = squares
     if huge != 0.0:
         return math.sqrt(huge + ordinary / _RESCALE / _RESCALE) * _RESCALE
@@ -182,7 +185,7 @@ def max_of(values: Array) -> float:
     own = -math.inf
     for i in range(cuda.threadIdx.x, values.size, BLOCK):
         own = larger(own, values[i])
-    return block_max(own)
+    return group_max(own, BLOCK)
 
 
 @device_function
@@ -191,36 +194,29 @@ def norm_of(values: Array) -> float:
     squares = NO_SQUARES
     for i in range(cuda.threadIdx.x, values.size, BLOCK):
         squares = add_square(squares, values[i])
-    return block_norm(root(squares))
+    return group_norm(root(squares), BLOCK)
 
 
-def finish_sums(partials: Array) -> Array:
-    """The sums along the last axis of partials in C order, as a new device array. One launch."""
-    return _finish(_finish_sums, partials)
+@device_function
+def sum_rows(partials: Array, totals: Array) -> None:
+    """Sum each row with one warp. The whole block may read `totals` afterwards."""
+    lane = cuda.threadIdx.x % WARP
+    for first in range(0, totals.size, BLOCK // WARP):
+        row, own = first + cuda.threadIdx.x // WARP, 0.0
+        if row < totals.size:
+            for part in range(lane, partials.shape[1], WARP):
+                own += partials[row, part]
+        total = group_sum(own, WARP)
+        if row < totals.size and lane == 0:
+            totals[row] = total
+    cuda.syncthreads()
 
 
 def finish_norms(partials: Array) -> Array:
-    """Like `finish_sums`, for partials that came from `block_norm`."""
-    return _finish(_finish_norms, partials)
-
-
-def _finish(function: Kernel, partials: Array) -> Array:
-    results = device_module().empty(partials.shape[:-1], np.float64)
-    rows = partials.reshape(results.size, partials.shape[-1])
-    width = group_width(rows.shape[1])
-    launch(function, -(-results.size * width // BLOCK), rows, width, results.reshape(-1))
-    return results
-
-
-@float64_kernel
-def _finish_sums(partials: Array, width: int, results: Array) -> None:
-    row, lane = thread_index() // width, cuda.threadIdx.x % width
-    own = 0.0
-    for i in range(lane, partials.shape[1] if row < results.size else 0, width):
-        own += partials[row, i]
-    result = group_sum(own, width)
-    if lane == 0 and row < results.size:
-        results[row] = result
+    """The norm of each row, as a new device array. It takes one launch, and does not wait."""
+    norms, width = device_module().empty(len(partials), np.float64), group_width(partials.shape[1])
+    launch(_finish_norms, -(-norms.size * width // BLOCK), partials, width, norms)
+    return norms
 
 
 @float64_kernel

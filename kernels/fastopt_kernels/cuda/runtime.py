@@ -139,6 +139,15 @@ def grid_size() -> int:
     return int(np.int64(cuda.gridDim.x) * BLOCK)
 
 
+@device_function
+def partner(i: int, size: int) -> int:
+    """The item after i in a grid-stride loop, or i again if there is none.
+
+    A loop that takes both in one turn has twice the loads in flight before its first store.
+    """
+    return i + grid_size() if i + grid_size() < size else i
+
+
 def blocks_for(size: int, per_block: int = BLOCK * _ITEMS_PER_THREAD) -> int:
     """The blocks for a grid-stride loop over `size` items. There is always at least one."""
     return max(1, min(-(-size // per_block), _MOST_BLOCKS))

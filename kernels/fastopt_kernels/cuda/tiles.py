@@ -26,34 +26,32 @@ class TileTable(NamedTuple):
     """A table that may be read on the current stream, and must not be written."""
 
     rows: Any  # On the device. A single row is a tuple, which travels with the launch.
-    ends: list[int]  # The first column, on the host.
+    tiles: int
 
 
-def tile_table(*roles: Sequence[Array], order: tuple[int, ...] | None = None) -> TileTable:
-    """Each role holds every tensor's dense array. `order` gives the tensor for each row."""
+def tile_table(*roles: Sequence[Array]) -> TileTable:
+    """Each role holds every tensor's dense array."""
     columns, cupy = list(map(Column.of, roles)), device_module()
-    contents = columns[0].sizes.tobytes(), *[column.addresses.tobytes() for column in columns]
+    contents = b"".join([columns[0].sizes, *[column.addresses for column in columns]])
     # Every thread's own default stream goes by the same pointer.
-    stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr, get_ident()
-    return _uploaded(cupy, contents, order, stream)
+    device = cupy.cuda.runtime.getDevice()
+    stream = device, cupy.cuda.get_current_stream(device).ptr, get_ident()
+    return _uploaded(cupy, contents, len(columns[0]), stream)
 
 
 @functools.lru_cache(maxsize=64)
-def _uploaded(
-    cupy: Any, contents: tuple[bytes, ...], order: tuple[int, ...] | None, stream: object
-) -> TileTable:
+def _uploaded(cupy: Any, contents: bytes, tensors: int, stream: object) -> TileTable:
     """An optimizer's steps usually ask for one table. Found by its contents, it cannot go stale.
 
     It serves one stream alone, on which its upload, its readers, and the next use of its memory
     once it is dropped all keep their order.
     """
-    columns = np.frombuffer(b"".join(contents), np.int64).reshape(len(contents), -1)
-    if order is not None:
-        columns = columns[:, order]
-    ends = (-(-columns[0] // TILE)).cumsum()
-    table = np.column_stack([ends, columns.T])
-    rows = (tuple(table[0].tolist()),) if len(table) == 1 else cupy.asarray(table, order="C")
-    return TileTable(rows, ends.tolist())
+    columns = np.frombuffer(contents, np.int64).reshape(-1, tensors)
+    table = np.empty((tensors, 1 + len(columns)), np.int64)
+    table[:, SIZE:] = columns.T
+    np.add.accumulate((columns[0] + (TILE - 1)) // TILE, out=table[:, TILES])
+    rows = (tuple(table[0].tolist()),) if tensors == 1 else cupy.asarray(table)
+    return TileTable(rows, table.item(-1, TILES))
 
 
 @device_function

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from fastopt_kernels.arrays import Array, device_module
-from fastopt_kernels.cuda.lbfgs import combine, project, total_rows
-from fastopt_kernels.cuda.reduction import new_partials
+from fastopt_kernels.cuda.lbfgs import combine, project
+from fastopt_kernels.cuda.reduction import new_partials, sum_rows
 from fastopt_kernels.cuda.runtime import (
     BLOCK,
     cuda,
@@ -98,7 +98,7 @@ def _operands(pair: int, note: int, last: int) -> tuple[int, int]:
 def _solve_backwards(first: int, end: int, partials: Array, notes: Array, weights: Array) -> None:
     """The first loop, α = R⁻¹ S q. An unusable pair's is NaN, which then reaches all of q."""
     own = notes[first * _NOTES : end * _NOTES]
-    total_rows(partials, own)
+    sum_rows(partials, own)
     if cuda.threadIdx.x == 0:
         weights[0] = 1.0
         for i in range(end - first - 1, -1, -1):
@@ -116,7 +116,7 @@ def _solve_forwards(
     first: int, end: int, gamma: float, partials: Array, notes: Array, weights: Array
 ) -> None:
     """The second loop. Its oldest batch also multiplies q by γ."""
-    total_rows(partials[first:end], weights[1 : 1 + end - first])
+    sum_rows(partials[first:end], weights[1 : 1 + end - first])
     if cuda.threadIdx.x == 0:
         if gamma == AUTOMATIC:
             newest = notes.size // _NOTES - 1

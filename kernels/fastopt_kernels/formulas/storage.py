@@ -22,11 +22,6 @@ from fastopt_kernels.formulas.rounding import (
 )
 
 
-def _alignment(builder: Any) -> int | None:
-    """Memory-mapped weights may lie at any address. On a GPU that would mean loading bytes."""
-    return None if builder.module.triple.startswith("nvptx") else 1
-
-
 def _element(builder: Any, address: Any, index: Any, kind: Any) -> Any:
     """A pointer to the element at `index`, or to the vector that starts with it."""
     scalars = builder.inttoptr(address, getattr(kind, "element", kind).as_pointer())
@@ -34,11 +29,12 @@ def _element(builder: Any, address: Any, index: Any, kind: Any) -> Any:
 
 
 def load_at(builder: Any, address: Any, index: Any, kind: Any) -> Any:
-    return builder.load(_element(builder, address, index, kind), align=_alignment(builder))
+    """Memory-mapped weights may lie at any address, so no alignment is promised."""
+    return builder.load(_element(builder, address, index, kind), align=1)
 
 
 def store_at(builder: Any, address: Any, index: Any, value: Any) -> None:
-    builder.store(value, _element(builder, address, index, value.type), align=_alignment(builder))
+    builder.store(value, _element(builder, address, index, value.type), align=1)
 
 
 def broadcast(builder: Any, value: Any, count: int) -> Any:

@@ -35,7 +35,7 @@ class FirstOrder(Protocol):
         grad_scale: float,
         keys: Array | None = None,
     ) -> None:
-        """Apply one rule to one or more tensors, in one kernel call, or a launch for each choice.
+        """Apply one rule to one or more tensors, in one kernel call or launch.
 
         Tensor i has the gradient `grad_scale * grads[i]`, the arrays `written[role][i]`, and
         the coefficients `coefficients[choices[i]]`. The arrays of a role share a dtype: a 16-bit

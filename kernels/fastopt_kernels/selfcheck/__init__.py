@@ -17,7 +17,6 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -98,14 +97,11 @@ def families() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(interface.__path__)]
 
 
-def cases_in(module: ModuleType) -> list[SelfCheck]:
-    """The cases that a module declares, and any that it builds in a list named CASES."""
+def cases_of(family: str) -> list[SelfCheck]:
+    """The cases that its module declares, and any that it builds in a list named CASES."""
+    module = importlib.import_module(f"{__name__}.{family}")
     declared = [value for value in vars(module).values() if isinstance(value, SelfCheck)]
     return [*declared, *getattr(module, "CASES", ())]
-
-
-def cases_of(family: str) -> list[SelfCheck]:
-    return cases_in(importlib.import_module(f"{__name__}.{family}"))
 
 
 def all_cases() -> list[SelfCheck]:

@@ -10,8 +10,8 @@ def accumulate_moments(kernels: Accumulation, make: Inputs) -> object:
     table, changes = make.xp.empty((5, n), "float64"), make.xp.zeros(n, "float32")
     target = make.array(make.rng.standard_normal(n), "float64")
     return [
-        (kernels.accumulate(make.normal(2, n), 0, 0, table, changes, target, edges)),
-        (kernels.accumulate(make.normal(2, n), 1, 2, table, changes, target, edges)),
+        kernels.accumulate(make.normal(2, n), 0, 0, table, changes, target, edges),
+        kernels.accumulate(make.normal(2, n), 1, 2, table, changes, target, edges),
         table,
         changes,
     ]

@@ -138,18 +138,19 @@ def torch_network(
 
         from fastopt.interop import torch as interop
 
-        tensor = functools.partial(torch.tensor, dtype=getattr(torch, dtype))
-        params = [tensor(array, requires_grad=True) for array in _initial_parameters(width)]
+        stored = {"dtype": getattr(torch, dtype), "requires_grad": True}
+        params = [torch.tensor(array, **stored) for array in _initial_parameters(width)]
         keywords: dict[str, Any] = {"lr": 1e-3 if rule == "AdamW" else 1e-4}
         if rule == "AdamW" and not ours:
             keywords["fused"] = True  # The other rules have no fused form.
         optimizer = (getattr(interop, rule) if ours else pytorch_class(rule))(params, **keywords)
-        batches = itertools.cycle([(tensor(x), torch.tensor(y)) for x, y in _batches(batch)])
-        W1, b1, W2, b2, W3, b3 = params
+        batches = itertools.cycle([tuple(map(torch.tensor, pair)) for pair in _batches(batch)])
 
         def step() -> None:
             images, labels = next(batches)
             optimizer.zero_grad()
+            # Most processors multiply in bfloat16 so slowly that it would hide the optimizer.
+            W1, b1, W2, b2, W3, b3 = (param.float() for param in params)
             hidden = b2.addmm(b1.addmm(images, W1).relu(), W2).relu()
             loss: Any = cross_entropy(b3.addmm(hidden, W3), labels)
             loss.backward()

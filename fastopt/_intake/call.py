@@ -140,6 +140,8 @@ class Call:
             array = self.xp.asarray(_from_numbers(name, value))
         self._read.append((name, array))
         if like is not None:
+            if any_layout and array.dtype is like.dtype and array.shape == like.shape:
+                return array  # The rest would find the same, in twice the time.
             shape, dtype = like.shape, arithmetic_dtype(like.dtype)
         elif dtype is None:
             dtype = FLOATS[array.dtype != FLOATS[0]]
@@ -213,8 +215,7 @@ class Call:
         return Footprint(self._written)
 
     def refuse_inputs_in(self, footprint: Footprint) -> None:
-        for name, array in self._read:
-            footprint.refuse_overlap(name, array)
+        footprint.refuse_overlaps(self._read)
 
     def will_write(self, originals: Iterable[object]) -> None:
         """Have any PyTorch tensors among these marked as changed when the call succeeds."""
@@ -252,11 +253,6 @@ class Call:
         source = f", as {models[0]} has" if models else ""
         error = TypeError if what == "dtype" else ValueError
         return error(f"{name} has {what} {found}; it must have {what} {needed}{source}")
-
-
-def conforms(array: Array, like: Array) -> bool:
-    """Whether an array has the dtype of `like`, and `lies_like` it."""
-    return array.dtype == like.dtype and lies_like(array, like)
 
 
 def lies_like(array: Array, like: Array) -> bool:

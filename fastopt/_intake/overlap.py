@@ -37,16 +37,25 @@ class Footprint:
             if len(region.members) > 1:
                 region.refuse_overlaps_within()
 
-    def refuse_overlap(self, name: str, array: Array) -> None:
-        """Raise if an input shares memory with any of the written arrays."""
-        start, end = _byte_range(array)
-        for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
-            self._regions[index].refuse_overlap(name, array)
+    def refuse_overlaps(self, inputs: Iterable[tuple[str, Array]]) -> None:
+        """Raise if one of some named inputs shares memory with any of the written arrays."""
+        clear_base = None  # Views of one array, such as its columns, are cleared with it.
+        for name, array in inputs:
+            base = array.base if type(array) is np.ndarray else None
+            if type(base) is np.ndarray and (base is clear_base or not self._regions_at(base)):
+                clear_base = base
+                continue
+            for region in self._regions_at(array):
+                region.refuse_overlap(name, array)
 
     def may_overlap(self, starts: Array, ends: Array) -> Array:
         """Which of many byte ranges collide with a written array's."""
         written_starts, written_ends = self._bounds
         return written_ends[written_starts.searchsorted(ends)] > starts
+
+    def _regions_at(self, array: Array) -> list[_Region]:
+        start, end = _byte_range(array)
+        return self._regions[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
+from fastopt.first_order.one_array import step_array
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot
 from fastopt.first_order.settings import DECAY, FLAG, NOT_NEGATIVE, one_of
 from fastopt_kernels.formulas import first_order as formulas
 

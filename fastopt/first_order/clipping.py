@@ -8,7 +8,7 @@ from typing import Any
 
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
-from fastopt._intake import Call
+from fastopt._intake import Call, plain_leaves
 from fastopt.first_order.structure import Structure
 from fastopt_kernels.arrays import Array, is_dense, to_host
 from fastopt_kernels.interface.norms import NORMS
@@ -29,9 +29,10 @@ def global_norm(arrays: Any) -> float:
         >>> fastopt.global_norm([np.array([3.0]), np.array([[0.0, 4.0]])])
         5.0
     """
-    named = _named(arrays)
+    plain = plain_leaves(arrays, written=False)
+    named = {} if plain else _named(arrays)
     with Call(**named) as call:
-        views = [call.read(*each, any_layout=True, narrow=True) for each in named.items()]
+        views = plain or [call.read(*each, any_layout=True, narrow=True) for each in named.items()]
         return _norm(call, _by_dtype(_densified(call, views)))
 
 
@@ -53,9 +54,10 @@ def clip_by_global_norm(arrays: Any, max_norm: float) -> float:
         (5.0, array([1.5, 2. ]))
     """
     max_norm = _checks.number("max_norm", max_norm, above=0, finite=False)
-    named = _named(arrays)
+    plain = plain_leaves(arrays, written=True)
+    named = {} if plain else _named(arrays)
     with Call(**named) as call:
-        views = [call.written(name, value, narrow=True) for name, value in named.items()]
+        views = plain or [call.written(*each, narrow=True) for each in named.items()]
         call.refuse_overlaps()
         dense = _densified(call, views)
         groups = _by_dtype(dense)
@@ -90,7 +92,7 @@ def joint_norm(norms: Sequence[float]) -> float:
 
 def _named(arrays: Any) -> dict[str, Any]:
     structure = Structure("arrays", arrays)
-    entries = zip(structure.labels("arrays"), structure.values, strict=True)
+    entries = zip(structure.tree.labels("arrays"), structure.values, strict=True)
     return {name: value for name, value in entries if value is not None}
 
 

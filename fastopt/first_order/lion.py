@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from fastopt.first_order.adam import AdamRule
-from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
+from fastopt.first_order.one_array import step_array
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot
 from fastopt.first_order.settings import FLAG, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
 

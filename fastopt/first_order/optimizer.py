@@ -62,7 +62,7 @@ class ArrayOptimizer:
         self._params = Structure("params", params)
         if not self._params.values:
             raise ValueError("params is empty; it must hold at least one array")
-        self._labels = self._params.labels("params")
+        self._labels = self._params.tree.labels("params")
         self._lock = StepLock()
         self._steps, self._steps_of_each = 0, [0] * len(self._labels)
         self._replace_slots(slots, storage)
@@ -83,7 +83,7 @@ class ArrayOptimizer:
                 is not finite or the step would overflow. Nothing is changed.
         """
         with self._lock:
-            grads = self._params.match("grads", grads)
+            grads = self._params.tree.leaves("grads", grads)
             given = [grad is not None for grad in grads]
             if not any(given):
                 return StepInfo(False, None)
@@ -111,7 +111,7 @@ class ArrayOptimizer:
         """The arrays that the caller's collection holds now, checked again if any has changed."""
         params = self._params.refresh()
         if self._tensors is None or not self._tensors.snapshot.holds(params):
-            labels = self._labels, self._params.labels("grads")
+            labels = self._labels, self._params.tree.labels("grads")
             entries = map(Entry, params, self._slots, *labels, _numbers(self._params.keys))
             self._tensors = Tensors(list(entries))
         return self._tensors

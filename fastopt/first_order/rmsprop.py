@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
+from fastopt.first_order.one_array import check_momentum_buffer, step_array
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot
 from fastopt.first_order.settings import FLAG, FRACTION, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
 
@@ -93,10 +94,7 @@ def rmsprop_step(
         (array([-1.,  1.]), array([1., 4.]))
     """
     rule = RMSpropRule.of(alpha, eps, weight_decay, momentum, grad_avg is not None, maximize)
-    if momentum and momentum_buffer is None:
-        raise ValueError(f"momentum is {momentum}, so a momentum_buffer is needed; got None")
-    if momentum_buffer is not None and not momentum:
-        raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
+    check_momentum_buffer(momentum, momentum_buffer)
     arrays = {"param": param, "square_avg": square_avg}
     if momentum:
         arrays["momentum_buffer"] = momentum_buffer

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from fastopt import _checks
-from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot, step_array
+from fastopt.first_order.one_array import check_momentum_buffer, step_array
+from fastopt.first_order.rule import Coefficients, Optimizer, Rule, Schedule, Slot
 from fastopt.first_order.settings import FLAG, NOT_NEGATIVE
 from fastopt_kernels.formulas import first_order as formulas
 
@@ -83,15 +84,10 @@ def sgd_step(
         (array([-1.25]), array([1.5]))
     """
     rule = SGDRule.of(momentum, dampening, weight_decay, nesterov, maximize)
-    written = [param]
-    if momentum:
-        if momentum_buffer is None:
-            raise ValueError(f"momentum is {momentum}, so a momentum_buffer is needed; got None")
-        if dampening and step is None:
-            raise ValueError("dampening needs step, since the first step is not damped; got None")
-        written.append(momentum_buffer)
-    elif momentum_buffer is not None:
-        raise ValueError("a momentum_buffer was given, so momentum must be above 0; got 0")
+    check_momentum_buffer(momentum, momentum_buffer)
+    if momentum and dampening and step is None:
+        raise ValueError("dampening needs step, since the first step is not damped; got None")
+    written = [param, momentum_buffer] if momentum else [param]
     step_array(rule, lr, step, grad, written, ("param", "momentum_buffer"), seed)
 
 

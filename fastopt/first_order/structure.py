@@ -12,6 +12,7 @@ class Structure:
     """One array, a tree of arrays, or any iterable of trees, such as a module's parameters.
 
     Attributes:
+        tree: Where the leaves were at first.
         keys: Each leaf's key in saved state: its own in a flat dict or list, or else its name.
         values: The tensors, in the order of `keys`.
     """
@@ -21,32 +22,24 @@ class Structure:
         if not single and not hasattr(tensors, "__getitem__"):
             tensors = as_list(name, tensors)
         self._name, self._tensors = name, tensors
-        self._tree = tree = Tree(name, tensors, split=not single)
+        self.tree = tree = Tree(name, tensors, split=not single)
         self.values = tree.leaves(name, tensors)
         places = zip(tree.paths, tree.names, strict=True)
         self.keys = [0] if single else [path[0] if len(path) == 1 else n for path, n in places]
 
     def refresh(self) -> list[Any]:
         """Read `values` again, since the caller may have put other arrays in a dict or list."""
-        if self._tree.root is None:
+        if self.tree.root is None:
             return self.values
         grown: list[Branch] = []
         try:
-            values = _reread(self._tree.root, self._tensors, grown)
+            values = _reread(self.tree.root, self._tensors, grown)
         except LookupError as error:
             raise ValueError(f"{self._name} has lost an entry that it had ({error!r})") from None
         if grown and any(map(operator.is_not, values, self.values)):
             raise ValueError(f"{self._name} has grown, and its entries have changed places")
         self.values = values
         return values
-
-    def labels(self, name: str) -> list[str]:
-        """What to call each tensor of such a tree in an error."""
-        return self._tree.labels(name)
-
-    def match(self, name: str, tensors: Any) -> list[Any]:
-        """The tensors of a tree that mirrors this one, in the order of `keys`."""
-        return self._tree.leaves(name, tensors)
 
 
 def _reread(branch: Branch, collection: Any, grown: list[Branch]) -> list[Any]:

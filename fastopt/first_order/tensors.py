@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 from fastopt._intake import Call, RepeatedInputs, Snapshot, is_tensor, lies_like, pick
@@ -67,20 +65,21 @@ class Tensors:
                 dense = share_dense_layout(param, list(views.values()))
                 dtypes = tuple(array.dtype for array in (param, *views.values()))
                 alike.setdefault((dense, tuple(views), dtypes), []).append(index)
-            self._inputs = RepeatedInputs([e.grad_label for e in entries], call.footprint())
-            self._stream_owners = call.stream_owners
+            footprint, self._stream_owners = call.footprint(), call.stream_owners
             call.nothing_written()
         self.snapshot = Snapshot([entry.param for entry in entries], exposed_slots)
-        self._batches = []
+        self._batches: list[tuple[Batch, RepeatedInputs]] = []
         for (dense, keys, _), indices in alike.items():
             columns = {key: Column.of([slots[i][key] for i in indices]) for key in keys}
             params = Column.of(pick(self.params, indices))
             rounds = any_16_bit([column[0] for column in (params, *columns.values())])
-            self._batches.append(Batch(dense, rounds, indices, params, columns))
+            names = [entries[i].grad_label for i in indices]
+            inputs = RepeatedInputs(names, params, footprint, dense=dense)
+            self._batches.append((Batch(dense, rounds, indices, params, columns), inputs))
 
     def refuse_16_bit(self, method: str) -> None:
         """Raise if anything written is 16-bit, for a method that cannot round."""
-        for batch in self._batches:
+        for batch, _ in self._batches:
             if batch.rounds:
                 label, dtype = self._labels[batch.indices[0]], dtype_name(batch.params.dtype)
                 raise TypeError(
@@ -123,26 +122,14 @@ class Tensors:
             zeros: The indices of parameters that get a gradient of zero in place of None.
         """
         call.join(self._stream_owners)
-        moving, is_complete = list(self._torch_params.values()), not _has_none(grads)
-        if not is_complete:
-            moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
-        grads = list(grads)
-        for index in zeros:
-            grads[index] = call.xp.zeros_like(self.params[index])
-        work = []
-        for batch in self._batches:
-            given = pick(grads, batch.indices)
-            if not is_complete and _has_none(given):
-                present = [i for i, grad in enumerate(given) if grad is not None]
-                batch, given = batch.take(present, batch.dense), pick(given, present)
-            if not given:
-                continue
-            for group in self._inputs.read(
-                call, given, batch.indices, batch.params, dense=batch.dense, conform=measured
-            ):
-                work.append((batch.take(group.positions, group.dense), group.arrays))
+        moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
+        if zeros:
+            grads = list(grads)
+            for index in zeros:
+                grads[index] = call.xp.zeros_like(self.params[index])
+        work = [
+            (batch.take(group.positions, group.dense), group.arrays)
+            for batch, inputs in self._batches
+            for group in inputs.read(call, pick(grads, batch.indices), conform=measured)
+        ]
         return PendingStep(call, work, moving, self._numbers)
-
-
-def _has_none(values: list[Any]) -> bool:
-    return any(map(operator.is_, values, repeat(None)))  # `in` would compare the arrays' elements.

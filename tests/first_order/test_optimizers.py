@@ -13,6 +13,7 @@ from tests.first_order.rules import (
     pytorch_class,
     pytorch_result,
 )
+from tests.support.backends import only
 from tests.support.layouts import laid_out, untouched_around
 from tests.support.memory import peak_bytes
 from tests.support.optional import need
@@ -164,6 +165,15 @@ def test_a_bad_gradient_is_refused_even_after_good_ones(make, spoil, error, mess
     with pytest.raises(error, match=message):
         optimizer.step(spoil(*params))
     np.testing.assert_equal(snapshot(optimizer, *params), before)
+
+
+@only("cuda-forwards", "cuda-card")
+def test_host_gradients_are_refused_even_after_device_ones_of_their_layout(backend):
+    params, grads = ([backend.array([1.0], "float32") for _ in range(2)] for _ in range(2))
+    optimizer = fastopt.AdamW(params)
+    optimizer.step(grads)
+    with pytest.raises(ValueError, match=r"grads\[0\] is on the host"):
+        optimizer.step(list(map(backend.host, grads)))
 
 
 def test_a_gradient_whose_layout_changes_between_steps_is_still_read_rightly():

@@ -41,7 +41,7 @@ def are_plain(first: Any, others: Sequence[Any], dtypes: Sequence[Any] = FLOATS)
 def as_plain_bfloat16(first: Any, others: Sequence[Any]) -> list[Array]:
     """Arrays of `ml_dtypes.bfloat16` viewed as ours, if they `are_plain`. Otherwise none."""
     ml_dtypes = sys.modules.get("ml_dtypes")
-    if ml_dtypes and are_plain(first, others, [np.dtype(ml_dtypes.bfloat16)]):
+    if ml_dtypes and are_plain(first, others, [ml_dtypes.bfloat16]):
         return [array.view(BFLOAT16) for array in (first, *others)]
     return []
 

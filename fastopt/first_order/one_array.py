@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from fastopt import _checks
@@ -22,8 +21,8 @@ from fastopt.first_order.storage import any_16_bit, checked_seed, refuse_float16
 from fastopt.first_order.tensors import share_dense_layout
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.dtypes import FLOAT32, arithmetic_dtype, dtype_name
-from fastopt_kernels.interface.first_order import FIRST_ORDER
-from fastopt_kernels.noise import step_key, tensor_keys
+from fastopt_kernels.interface.first_order import FIRST_ORDER, Coefficients
+from fastopt_kernels.noise import step_key, tensor_key
 
 _LATER_STEP = 2  # Stands for a step whose number was not given. Only the first can be special.
 
@@ -45,54 +44,56 @@ def step_array(
         seed = checked_seed("seed", seed)
     if are_plain(grad, written) and backend_for(on_device=False) == "cpu":
         FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, grad.dtype), grad, written)
-        return
-    if are_plain_on_device([grad, *written]) and backend_for(on_device=True) == "cuda":
+    elif (views := as_plain_bfloat16(grad, written)) and backend_for(on_device=False) == "cpu":
+        grad, *arrays = views
+        key = _rounding_key(rule, step, seed, arrays, names)
+        FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, FLOAT32), grad, arrays, key=key)
+    elif are_plain_on_device([grad, *written]) and backend_for(on_device=True) == "cuda":
         FIRST_ORDER.on("cuda").step(rule.coefficients(lr, number, grad.dtype), grad, written)
-        return
-    if (views := as_plain_bfloat16(grad, written)) and backend_for(on_device=False) == "cpu":
-        keys = _rounding_keys(rule, step, seed, dict(zip(names, views[1:], strict=False)))
-        coefficients, columns = rule.coefficients(lr, number, FLOAT32), [[v] for v in views]
-        FIRST_ORDER.on("cpu").step_many([coefficients], [0], columns[0], columns[1:], 1.0, keys)
-        return
-    with Call(**{names[0]: written[0]}) as call:
-        arrays: list[Array] = []
-        for name, value in zip(names, written, strict=False):
-            arrays.append(call.written(name, value, arrays[0] if arrays else None, narrow=True))
-        param = arrays[0]
-        grad = call.read("grad", grad, param, any_layout=call.would_tile(param), narrow=True)
-        coefficients = rule.coefficients(lr, number, arithmetic_dtype(param.dtype))
-        plain = are_plain(grad, arrays)  # As the views of PyTorch's tensors usually are.
-        if not plain or grad.flags.owndata:  # If it is a copy, the original may still overlap.
-            call.refuse_overlaps()
-        keys = None
-        if not plain and any_16_bit(arrays):
-            keys = _rounding_keys(rule, step, seed, dict(zip(names, arrays, strict=False)))
-        kernels = FIRST_ORDER.on(backend := call.backend)
-        dense = plain or (share_dense_layout(param, arrays[1:]) and suits_dense_kernel(grad, param))
-        # One kernel cannot be interrupted, but the others write one array after another.
-        with nullcontext() if dense and backend != "generic" else uninterrupted():
-            if not dense:
-                key = 0 if keys is None else int(keys[0])
-                kernels.step_strided(coefficients, grad, arrays, 1.0, key)
-            elif keys is None and grad.itemsize > 2:
-                kernels.step(coefficients, grad, arrays)
-            else:
-                kernels.step_many([coefficients], [0], [grad], [[a] for a in arrays], 1.0, keys)
+    else:
+        with Call(**{names[0]: written[0]}) as call:
+            arrays = [param := call.written(names[0], written[0], narrow=True)]
+            for name, slot in zip(names[1:], written[1:], strict=False):
+                arrays.append(call.written(name, slot, param, narrow=True))
+            grad = call.read("grad", grad, param, any_layout=call.would_tile(param), narrow=True)
+            coefficients = rule.coefficients(lr, number, arithmetic_dtype(param.dtype))
+            key = _rounding_key(rule, step, seed, arrays, names) if any_16_bit(arrays) else 0
+            _step_in_any_layout(call, coefficients, grad, arrays, key)
 
 
-def _rounding_keys(rule: Rule, step: int | None, seed: int, written: dict[str, Array]) -> Array:
-    """The one tensor's `tensor_keys`, or a refusal of what cannot go with 16-bit arrays."""
+def _step_in_any_layout(
+    call: Call, coefficients: Coefficients, grad: Array, arrays: list[Array], key: int
+) -> None:
+    param, plain = arrays[0], are_plain(grad, arrays)  # As views of PyTorch's tensors usually are.
+    if not plain or grad.flags.owndata:  # If it is a copy, the original may still overlap.
+        call.refuse_overlaps()
+    dense = plain or (share_dense_layout(param, arrays[1:]) and suits_dense_kernel(grad, param))
+    kernels = FIRST_ORDER.on(backend := call.backend)
+    if dense and backend != "generic":
+        is_wide = plain or not any_16_bit([grad, *arrays])
+        kernels.step(coefficients, grad, arrays, key=None if is_wide else key)
+    else:
+        with uninterrupted():  # These may write one array after another.
+            kernels.step_strided(coefficients, grad, arrays, 1.0, key)
+
+
+def _rounding_key(
+    rule: Rule, step: int | None, seed: int, arrays: list[Array], names: Sequence[str]
+) -> int:
+    """The tensor's key, or a refusal of what cannot go with 16-bit arrays."""
     if step is None:
         raise ValueError("16-bit arrays need step, which keys their rounding; got None")
-    for slot, name in zip(reversed(rule.slots()), reversed(written), strict=False):
-        if slot.cancels and written[name].itemsize == 2:
+    slots = rule.slots()
+    for index, slot in enumerate(slots, start=len(arrays) - len(slots)):
+        name, moments = names[index], arrays[index]
+        if slot.cancels and moments.itemsize == 2:
             raise TypeError(
-                f"{name} has dtype {dtype_name(written[name].dtype)}, which is too coarse for the "
+                f"{name} has dtype {dtype_name(moments.dtype)}, which is too coarse for the "
                 "variance that comes from it; it must be float32"
             )
         if slot.sums_squares:
-            refuse_float16(name, written[name])
-    return tensor_keys([step_key(seed, int(step))], [0], [0])
+            refuse_float16(name, moments)
+    return tensor_key(step_key(seed, int(step)), 0)
 
 
 def check_momentum_buffer(momentum: float, momentum_buffer: object) -> None:

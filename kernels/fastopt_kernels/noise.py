@@ -36,11 +36,14 @@ def step_key(seed: int, step: int) -> int:
     return int(_mixed((_mixed(seed) + step * _GOLDEN) & _WORD))
 
 
+def tensor_key(of_step: int, number: int) -> int:
+    return int(_mixed((of_step + number * _GOLDEN) & _WORD)) >> 32
+
+
 def tensor_keys(step_keys: Sequence[int], choices: Sequence[int], numbers: Sequence[int]) -> Array:
     """The key of each tensor, given its number and which of the `step_key`s is its own."""
     if len(numbers) == 1:  # On so few, NumPy would take ten times as long.
-        word = (step_keys[choices[0]] + numbers[0] * _GOLDEN) & _WORD
-        return np.array([_mixed(word) >> 32], np.int64)
+        return np.array([tensor_key(step_keys[choices[0]], numbers[0])], np.int64)
     words = np.array(step_keys, np.uint64).take(choices) + np.array(numbers, np.uint64) * _GOLDEN
     return (_mixed(words) >> 32).astype(np.int64)
 

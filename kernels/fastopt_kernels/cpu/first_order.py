@@ -12,7 +12,7 @@ from numba import types
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.lanes import LANES, lanes_of
-from fastopt_kernels.cpu.pointers import cast_like, data_addresses, piece, tensor_at, width_of
+from fastopt_kernels.cpu.pointers import data_addresses, piece, tensor_at, width_of
 from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.storage import (
     Numbering,
@@ -40,11 +40,14 @@ Addresses = tuple[int, ...]
 Tags = tuple[Any, ...]
 
 
-def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
+def step(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    step_one, tags = _one_tensor_entry(type(coefficients), grad.dtype, len(written))
-    step_one((coefficients, tags, (id(grad), *map(id, written)), size), threads)
+    dtypes = (grad.dtype,) * len(written) if key is None else [array.dtype for array in written]
+    step_one, tags = _one_tensor_entry(type(coefficients), grad.dtype, *dtypes)
+    step_one((coefficients, 1.0, tags, (id(grad), *map(id, written)), key or 0, size), threads)
 
 
 def step_many(
@@ -92,9 +95,9 @@ class _TileStorage(NamedTuple):
 
 
 @functools.cache
-def _one_tensor_entry(formula: Any, dtype: DType, roles: int) -> tuple[Any, Tags]:
-    tags = (tag_of(dtype),) * (1 + roles)
-    entry = _specialised(_step_one, formula, tags, (0,) * len(tags), 0)
+def _one_tensor_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, Tags]:
+    tags, one = tuple(map(tag_of, (grad, *written))), tag_of(arithmetic_dtype(written[0]))
+    entry = _specialised(_step_one, formula, one, tags, (0,) * len(tags), 0, 0)
     return entry, tuple(tag.item() for tag in tags)
 
 
@@ -162,9 +165,8 @@ def _sweep(
 
 @kernel
 def _step_one(arguments: Any, threads: int) -> None:
-    c, tags, ids, size = arguments
-    one, no_key = cast_like(1, tags[0]), np.int64(0)
-    parallel_for(threads, size, _sweep, (c, (one, one), tags, data_addresses(ids), no_key))
+    c, one, tags, ids, key, size = arguments
+    parallel_for(threads, size, _sweep, (c, (one, one), tags, data_addresses(ids), key))
 
 
 @kernel

@@ -55,7 +55,12 @@ _LONE_TILE = 4 * BLOCK  # With no table to search, smaller tiles spread a tensor
 _C_ORDER = ((0, 1),)  # The outermost axis's length is never needed.
 
 
-def step(coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
+def step(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+) -> None:
+    if key is not None:
+        _step_dense(coefficients, [grad, *written], 1.0, key, _C_ORDER)
+        return
     dtype, size = grad.dtype, grad.size
     c, scales = narrowed(coefficients, dtype), narrowed((1.0, 1.0), dtype)
     addresses = tuple([array.data.ptr for array in (grad, *written)])

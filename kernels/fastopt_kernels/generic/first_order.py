@@ -13,8 +13,14 @@ from fastopt_kernels.generic.rounding import noise_for, store, widened
 from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 
-@ieee_silently
 def step(
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+) -> None:
+    step_strided(coefficients, grad, written, 1.0, key or 0)
+
+
+@ieee_silently
+def step_strided(
     coefficients: Any, grad: Array, written: Sequence[Array], grad_scale: float = 1.0, key: int = 0
 ) -> None:
     before = list(map(widened, written))
@@ -37,7 +43,5 @@ def step_many(
     keys: Array | None = None,
 ) -> None:
     for i, (choice, grad, *arrays) in enumerate(zip(choices, grads, *written, strict=True)):
-        step(coefficients[choice], grad, arrays, grad_scale, 0 if keys is None else int(keys[i]))
-
-
-step_strided = step
+        key = 0 if keys is None else int(keys[i])
+        step_strided(coefficients[choice], grad, arrays, grad_scale, key)

@@ -23,8 +23,18 @@ Coefficients: TypeAlias = tuple[float, ...]
 class FirstOrder(Protocol):
     """A tensor's arrays have one shape and one dense layout: C order, if any is to be rounded."""
 
-    def step(self, coefficients: Coefficients, grad: Array, written: Sequence[Array]) -> None:
-        """Apply a rule to one tensor, whose arrays are all float32 or all float64."""
+    def step(
+        self,
+        coefficients: Coefficients,
+        grad: Array,
+        written: Sequence[Array],
+        *,
+        key: int | None = None,
+    ) -> None:
+        """Apply a rule to one tensor. Its arrays share a dtype, unless it has a `key`.
+
+        It must have one if any array is 16-bit, the gradient included.
+        """
 
     def step_many(
         self,

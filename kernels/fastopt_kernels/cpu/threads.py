@@ -42,7 +42,7 @@ from fastopt_kernels.cpu.atomics import (
     pause,
     release,
 )
-from fastopt_kernels.cpu.placement import MASKS, current_core, sleep_away_from
+from fastopt_kernels.cpu.placement import PLACE_BYTES, current_core, offer_core, sleep_away_from
 from fastopt_kernels.cpu.runtime import kernel, share
 from fastopt_kernels.cpu.tasks import build_task, run_task
 
@@ -50,10 +50,11 @@ _CHUNKS_PER_THREAD = 16
 _SPINS = 1500  # Some 50 µs: enough to bridge two kernels of one call, and then the thread sleeps.
 
 # The shared memory is the job, and then a seat for each thread, the caller's first. These are byte
-# offsets in each. A block is two cache lines, since cores fetch lines in pairs.
-_BLOCK = 128
+# offsets in each. Blocks start two cache lines apart at least, since cores fetch lines in pairs.
+_LINE_PAIR = 128
+_BLOCK = _LINE_PAIR + PLACE_BYTES
 _TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _CORE, _FLOAT_MODES = range(0, 64, 8)
-_STATE, _WAKE_UP, _CHUNKS_TAKEN = range(0, 24, 8)
+_STATE, _WAKE_UP, _CHUNKS_TAKEN, _PLACE = 0, 8, 16, _LINE_PAIR
 # NumPy's integers, since Numba would compile a callee anew for each Python constant.
 _IDLE, _INVITED, _WORKING, _AWAITED, _ASLEEP = np.arange(5)
 
@@ -144,7 +145,7 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
         for seat in helpers:
             compare_and_swap(seat + _STATE, _INVITED, _IDLE)
             if _stays(seat, _WORKING) and compare_and_swap(seat + _STATE, _WORKING, _AWAITED):
-                # Sleeping frees this core for a helper that has lost its own.
+                offer_core(seat + _PLACE)
                 acquire(load(caller + _WAKE_UP), 1)
         failed = exchange(job + _FAILED, 0) != 0
         exchange(caller + _STATE, _IDLE)
@@ -157,7 +158,6 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
 @kernel
 def _help(job: int, seat: int) -> None:
     """A helper's life."""
-    masks = np.empty(MASKS, np.uint8)
     while True:
         if compare_and_swap(seat + _STATE, _INVITED, _WORKING):
             _set_float_modes(job + _FLOAT_MODES)
@@ -165,7 +165,7 @@ def _help(job: int, seat: int) -> None:
             if exchange(seat + _STATE, _IDLE) == _AWAITED:
                 release(load(job + _BLOCK + _WAKE_UP))
         elif _stays(seat, _IDLE) and compare_and_swap(seat + _STATE, _IDLE, _ASLEEP):
-            sleep_away_from(load(job + _CORE), load(seat + _WAKE_UP), masks)
+            sleep_away_from(load(job + _CORE), load(seat + _WAKE_UP), seat + _PLACE)
 
 
 @kernel
@@ -211,7 +211,7 @@ class _Team:
             self.capacity = min(self.capacity, usable_cores())
         allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
         memory = allocate(("PyMem_RawMalloc", ctypes.pythonapi))((2 + self.capacity) * _BLOCK)
-        self._job = memory + -memory % _BLOCK
+        self._job = memory + -memory % _LINE_PAIR
         llvmlite.binding.add_symbol(_SYMBOL, self._job)
         self.reset()
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from fastopt_kernels.cores import usable_cores
 from tests.support.optional import need
 from tests.support.scripts import run_script
 
@@ -130,6 +131,51 @@ def test_helpers_start_as_numba_allows_do_some_of_the_work_and_then_sleep():
         print(helper_time(helpers) > asleep)
     """
     assert run_script(WORK, script, NUMBA_NUM_THREADS="3").split() == [*"012", "True", "1", "True"]
+
+
+@on_linux
+@pytest.mark.skipif(usable_cores() < 2, reason="it moves a thread between cores")
+def test_a_helper_that_has_no_core_is_moved_to_its_callers_and_keeps_its_affinity():
+    script = """
+        import os, subprocess, sys, threading, time, numba, numpy as np
+        from pathlib import Path
+        from fastopt_kernels.cpu import placement
+        from fastopt_kernels.cpu.atomics import load
+
+        here, there = cores = sorted(os.sched_getaffinity(0))[:2]
+        memory = np.zeros(placement.PLACE_BYTES // 8, np.int64)
+        place, done = memory.ctypes.data, np.zeros(1, np.int64)
+
+        @numba.njit("void(int64, int64)", nogil=True)
+        def work(place, done):
+            placement.take_place(place)
+            while not load(done): pass
+
+        def core_of(thread):
+            return int(Path(f"/proc/self/task/{thread}/stat").read_text().split()[38])
+
+        os.sched_setaffinity(0, [there])
+        helper = threading.Thread(target=work, args=(place, done.ctypes.data), daemon=True)
+        helper.start()
+        while not memory[0]: time.sleep(0.01)
+        thread = helper.native_id
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        spin = f"import os\\nwhile os.getppid() == {os.getpid()}: pass"
+        spinner, moves = subprocess.Popen([sys.executable, "-c", spin]), 0
+        os.sched_setaffinity(0, [here])
+        for _ in range(20):
+            os.sched_setaffinity(thread, [there])
+            placement.offer_core(place)
+            assert core_of(thread) == there  # It is not moved where it may not run.
+            os.sched_setaffinity(thread, cores)
+            placement.offer_core(place)
+            moves += core_of(thread) == here
+            assert os.sched_getaffinity(thread) == set(cores)
+        spinner.kill()
+        done[0] = 1
+        print(moves > 10)
+    """
+    assert run_script(script) == "True"
 
 
 def test_a_program_can_start_the_helpers_as_it_exits_or_exit_while_they_work():

@@ -14,7 +14,7 @@ from numba import carray
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.pointers import piece, pointer, tensor_at
 from fastopt_kernels.cpu.runtime import kernel, summing_kernel
-from fastopt_kernels.cpu.sums import euclidean_norm, norm_from_squares, total
+from fastopt_kernels.cpu.sums import euclidean_norm, norm_from_squares, sum_of_squares, total
 from fastopt_kernels.cpu.threads import parallel_for, thread_count
 from fastopt_kernels.dtypes import DType, arithmetic_dtype, tag_of
 from fastopt_kernels.formulas.storage import nearest, widened
@@ -41,9 +41,9 @@ def scale(arrays: Sequence[Array], factor: float) -> None:
 
 def _reduce(table: Array, dtype: DType, sums: int) -> Array:
     size = int(table[0, -1])
-    partials = np.zeros((sums, -(-size // _BLOCK)))
-    _reduce_all(table, tag_of(dtype), partials, thread_count(size, _THREADED_FROM))
-    return np.array([euclidean_norm(partials[0]), *map(total, partials[1:])])
+    results, partials = np.empty(sums), np.zeros((sums, -(-size // _BLOCK)))
+    _reduce_all(table, tag_of(dtype), partials, results, thread_count(size, _THREADED_FROM))
+    return results
 
 
 @kernel
@@ -54,8 +54,11 @@ def _elements(table: Array, role: int, tensor: int, start: int, stop: int, like:
 
 
 @kernel
-def _reduce_all(table: Array, like: float, partials: Array, threads: int) -> None:
+def _reduce_all(table: Array, like: float, partials: Array, results: Array, threads: int) -> None:
     parallel_for(threads, partials.shape[1], _reduce_blocks, (table, like, partials))
+    results[0] = euclidean_norm(partials[0])
+    for row in range(1, results.size):
+        results[row] = total(partials[row])
 
 
 @kernel
@@ -65,7 +68,7 @@ def _reduce_blocks(table: Array, like: float, partials: Array, first: int, end: 
         for tensor in range(tensor_at(table, start), tensor_at(table, stop - 1) + 1):
             grad = _elements(table, 0, tensor, start, stop, like)
             if len(partials) == 1:
-                norm = norm_from_squares(_sum_of_squares(grad), grad)
+                norm = norm_from_squares(sum_of_squares(grad), grad)
             else:
                 sums = _measure(grad, _elements(table, 1, tensor, start, stop, like))
                 norm = norm_from_squares(sums[0], grad)
@@ -74,15 +77,6 @@ def _reduce_blocks(table: Array, like: float, partials: Array, first: int, end: 
             # `hypot` would let an infinity hide a NaN.
             so_far = partials[0, block]
             partials[0, block] = math.nan if math.isnan(so_far + norm) else math.hypot(so_far, norm)
-
-
-@summing_kernel
-def _sum_of_squares(values: Array) -> float:
-    squares = 0.0
-    for i in range(values.size):
-        value = float(np.float64(widened(values[i])))
-        squares += value * value
-    return squares
 
 
 @summing_kernel

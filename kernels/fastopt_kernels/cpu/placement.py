@@ -38,11 +38,14 @@ if sys.platform == "linux":
         return int(_get_core())
 
     @kernel
+    def take_place(place: int) -> None:
+        """A helper's first act."""
+        _get_clock(_get_thread(), place + _CLOCK)
+        exchange(place + _THREAD, _get_thread())
+
+    @kernel
     def sleep_away_from(core: int, lock: int, place: int) -> None:
         """Wait for a lock on any other core. Once awake, the thread may move to that one again."""
-        if not load(place + _THREAD):
-            _get_clock(_get_thread(), place + _CLOCK)
-            exchange(place + _THREAD, _get_thread())
         narrowed = _narrow(place, core, _ALL_BUT)
         acquire(lock, 1)
         if narrowed:
@@ -51,8 +54,6 @@ if sys.platform == "linux":
     @kernel
     def offer_core(place: int) -> None:
         """Move a helper that is not running to this core, which the caller is about to leave."""
-        if not load(place + _THREAD):
-            return
         _read_clock(load(place + _CLOCK), place + _SECONDS)
         before = load(place + _NANOSECONDS)
         _read_clock(load(place + _CLOCK), place + _SECONDS)
@@ -83,6 +84,10 @@ else:
     @kernel
     def current_core() -> int:
         return 0
+
+    @kernel
+    def take_place(place: int) -> None:
+        pass
 
     @kernel
     def sleep_away_from(core: int, lock: int, place: int) -> None:

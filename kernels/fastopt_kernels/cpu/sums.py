@@ -10,6 +10,7 @@ import numpy as np
 
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.cpu.runtime import kernel, summing_kernel
+from fastopt_kernels.formulas.storage import widened
 
 # Above this, squares that underflowed are far too small to matter to their sum.
 _SAFE_SUM_OF_SQUARES = 2.0**-900
@@ -36,7 +37,7 @@ def dot(first: Array, second: Array) -> float:
 def sum_of_squares(values: Array) -> float:
     result = 0.0
     for i in range(values.size):
-        value = float(np.float64(values[i]))
+        value = float(np.float64(widened(values[i])))
         result += value * value
     return result
 

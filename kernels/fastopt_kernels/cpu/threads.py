@@ -42,7 +42,13 @@ from fastopt_kernels.cpu.atomics import (
     pause,
     release,
 )
-from fastopt_kernels.cpu.placement import PLACE_BYTES, current_core, offer_core, sleep_away_from
+from fastopt_kernels.cpu.placement import (
+    PLACE_BYTES,
+    current_core,
+    offer_core,
+    sleep_away_from,
+    take_place,
+)
 from fastopt_kernels.cpu.runtime import kernel, share
 from fastopt_kernels.cpu.tasks import build_task, run_task
 
@@ -158,6 +164,7 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
 @kernel
 def _help(job: int, seat: int) -> None:
     """A helper's life."""
+    take_place(seat + _PLACE)
     while True:
         if compare_and_swap(seat + _STATE, _INVITED, _WORKING):
             _set_float_modes(job + _FLOAT_MODES)

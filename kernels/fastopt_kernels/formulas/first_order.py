@@ -1,7 +1,7 @@
 """The first-order rules. Every back end runs these same functions.
 
 `generic` passes whole arrays, `cpu` SIMD vectors, and `cuda` single elements. So a formula branches
-only on its coefficients, holds no literal, and calls only the functions of this module, of
+only on its coefficients, computes with no literal, and calls only the functions of this module, of
 `squares.py` and of `elementwise.py`.
 """
 
@@ -53,6 +53,8 @@ def apply(c: Any, g: Array, written: Sequence[Array]) -> Values:
 
 def _decayed(c: Any, g: Array, x: Array) -> Array:
     """The gradient, negated for ascent, with coupled weight decay."""
+    if c.sign > 0 and not c.weight_decay:
+        return g
     return c.sign * g + c.weight_decay * x if c.weight_decay else c.sign * g
 
 

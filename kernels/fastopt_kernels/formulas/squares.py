@@ -36,9 +36,9 @@ def less_square(total: Array, mean: Array) -> Array:
 def over_root(numerator: Array, total: Array, factor: Array, eps: Array) -> Array:
     """numerator / (√total · factor + eps)."""
     k = constants(total)
+    if eps >= k.negligible_eps and none_negative(total):
+        return numerator / (sqrt(total) * factor + eps)
     if eps < k.negligible_eps:  # Nothing else would bound the step of a gradient with no square.
         total = where(abs(total) < k.least_normal, k.vanished, total)
-    if none_negative(total):
-        return numerator / (sqrt(total) * factor + eps)
     scale = where(total < k.zero, k.shrink, k.one)
     return numerator * scale / (sqrt(abs(total)) * factor + eps * scale)

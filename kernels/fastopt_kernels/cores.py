@@ -7,6 +7,19 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+
+class OpenMPTeam(NamedTuple):
+    """Another library's threads."""
+
+    start: int  # The address of its `GOMP_parallel`.
+    size: int
+    process: int  # A forked child inherits the team without its threads, and would wait for them.
+
+
+borrowed_team: ContextVar[OpenMPTeam | None] = ContextVar("fastopt_borrowed_team", default=None)
+"""If set, CPU kernels run on these threads instead of our own."""
 
 thread_share: ContextVar[int] = ContextVar("fastopt_thread_share", default=sys.maxsize)
 """The most threads that a CPU kernel may use."""

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from fastopt import _checks
 from fastopt._atomic import StepLock, uninterrupted
 from fastopt._state.fields import SavedFields
+from fastopt._torch_threads import on_torch_threads
 from fastopt.first_order.guard import Guard, StepInfo
 from fastopt.first_order.storage import Slot
 from fastopt.interop.torch.members import Group, Member, Members, State, States, labels_of
@@ -133,7 +134,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Tracing would reach into Numba.
     def _step_members(self, gradient_of: GradientOf) -> None:
-        with self._lock, uninterrupted():
+        with self._lock, uninterrupted(), on_torch_threads():
             groups = self._stepped_groups()
             settings = list(map(self._checked_group, groups))
             members = self._current_members(groups, list(map(self._slots, settings)), gradient_of)

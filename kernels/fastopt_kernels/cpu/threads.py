@@ -15,6 +15,9 @@ Each helper has a seat, whose state passes between the caller (c) and the helper
       +-----h----- IDLE <-----------+--------------+
 
 Only a helper that is WORKING or AWAITED reads the job, and the caller returns only when none is.
+
+Inside a PyTorch loop the spinning threads are themselves OpenMP's, and start at once. There the
+caller borrows that team (`cores.borrowed_team`) in place of the helpers.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fastopt_kernels.cores import thread_share, usable_cores
+from fastopt_kernels.cores import OpenMPTeam, borrowed_team, thread_share, usable_cores
 from fastopt_kernels.cpu.atomics import (
     acquire,
     compare_and_swap,
@@ -42,6 +45,7 @@ from fastopt_kernels.cpu.atomics import (
     pause,
     release,
 )
+from fastopt_kernels.cpu.openmp import on_each_thread
 from fastopt_kernels.cpu.placement import (
     PLACE_BYTES,
     current_core,
@@ -59,14 +63,16 @@ _SPINS = 1500  # Some 50 µs: enough to bridge two kernels of one call, and then
 # offsets in each. Blocks start two cache lines apart at least, since cores fetch lines in pairs.
 _LINE_PAIR = 128
 _BLOCK = _LINE_PAIR + PLACE_BYTES
-_TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _CORE, _FLOAT_MODES = range(0, 64, 8)
-_STATE, _WAKE_UP, _CHUNKS_TAKEN, _PLACE = 0, 8, 16, _LINE_PAIR
+_TASK, _ARGUMENTS, _TOTAL, _THREADS, _BACKWARDS, _FAILED, _CORE = range(0, 56, 8)
+_BORROWER, _TEAM_START, _TEAM_SIZE, _CALLER, _ARRIVED, _FLOAT_MODES = range(56, 104, 8)
+_STATE, _WAKE_UP, _CHUNKS_TAKEN, _OWN_FLOAT_MODES, _PLACE = 0, 8, 16, 64, _LINE_PAIR
 # NumPy's integers, since Numba would compile a callee anew for each Python constant.
 _IDLE, _INVITED, _WORKING, _AWAITED, _ASLEEP = np.arange(5)
 
 _SYMBOL = "fastopt_thread_team"
 _get_float_modes = types.ExternalFunction("fegetenv", types.intc(types.intp))
 _set_float_modes = types.ExternalFunction("fesetenv", types.intc(types.intp))
+_thread_id = types.ExternalFunction("PyThread_get_thread_ident", types.long_())
 
 
 def thread_count(work: int, threshold: int) -> int:
@@ -76,6 +82,7 @@ def thread_count(work: int, threshold: int) -> int:
     threads = min(1 + work // threshold, most_threads())
     if threads > _team.size:
         _team.grow(threads)
+    _team.borrow(borrowed_team.get())
     return threads
 
 
@@ -144,10 +151,15 @@ def _run(threads: int, total: int, task: int, arguments: int, backwards: int) ->
         exchange(caller + _CHUNKS_TAKEN, 0)
         for seat in helpers:
             exchange(seat + _CHUNKS_TAKEN, 0)
-        for seat in helpers:
-            if exchange(seat + _STATE, _INVITED) == _ASLEEP:
-                release(load(seat + _WAKE_UP))
-        _take_chunks(job, caller)
+        if load(job + _BORROWER) == _thread_id():
+            exchange(job + _CALLER, _thread_id())
+            exchange(job + _ARRIVED, 1)
+            on_each_thread(load(job + _TEAM_START), load(job + _TEAM_SIZE), _work_as_borrowed, job)
+        else:
+            for seat in helpers:
+                if exchange(seat + _STATE, _INVITED) == _ASLEEP:
+                    release(load(seat + _WAKE_UP))
+            _take_chunks(job, caller)
         for seat in helpers:
             compare_and_swap(seat + _STATE, _INVITED, _IDLE)
             if _stays(seat, _WORKING) and compare_and_swap(seat + _STATE, _WORKING, _AWAITED):
@@ -173,6 +185,18 @@ def _help(job: int, seat: int) -> None:
                 release(load(job + _BLOCK + _WAKE_UP))
         elif _stays(seat, _IDLE) and compare_and_swap(seat + _STATE, _IDLE, _ASLEEP):
             sleep_away_from(load(job + _CORE), load(seat + _WAKE_UP), seat + _PLACE)
+
+
+@kernel
+def _work_as_borrowed(job: int) -> None:
+    """What each thread of a borrowed team does. Those beyond the job's count do nothing."""
+    index = 0 if load(job + _CALLER) == _thread_id() else fetch_add(job + _ARRIVED, 1)
+    if index < load(job + _THREADS):
+        seat = job + (1 + index) * _BLOCK
+        _get_float_modes(seat + _OWN_FLOAT_MODES)
+        _set_float_modes(job + _FLOAT_MODES)
+        _take_chunks(job, seat)
+        _set_float_modes(seat + _OWN_FLOAT_MODES)
 
 
 @kernel
@@ -219,6 +243,7 @@ class _Team:
         allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
         memory = allocate(("PyMem_RawMalloc", ctypes.pythonapi))((2 + self.capacity) * _BLOCK)
         self._job = memory + -memory % _LINE_PAIR
+        self._loan = (ctypes.c_uint64 * 3).from_address(self._job + _BORROWER)
         llvmlite.binding.add_symbol(_SYMBOL, self._job)
         self.reset()
 
@@ -240,6 +265,13 @@ class _Team:
                 # thread can be started, the seat stays empty and the others do its share.
                 with contextlib.suppress(RuntimeError):
                     _thread.start_new_thread(helper, (self._job, seat))
+
+    def borrow(self, team: OpenMPTeam | None) -> None:
+        """Say whose threads this thread's next job is to run on. Only the last to borrow does."""
+        if team and team.process == os.getpid():
+            self._loan[:] = _thread.get_ident(), team.start, team.size
+        elif self._loan[0] == _thread.get_ident():
+            self._loan[0] = 0
 
     def _add_seat(self, index: int) -> int:
         seat: int = self._job + (1 + index) * _BLOCK

@@ -1,7 +1,6 @@
 """K-BFGS and K-BFGS(L) for dense layers, on plain arrays."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -15,6 +14,7 @@ from fastopt.kbfgs.layer import LayerWeights
 from fastopt.kbfgs.passes import LayerPass, loss_value
 from fastopt.kbfgs.settings import checked_rates
 from fastopt.kbfgs.state import UpdateCounts
+from fastopt.kbfgs.step import Step, WarmStart
 from fastopt_kernels.arrays import Array
 
 Evaluate = Callable[[], tuple[Any, Sequence[Sequence[Any]]]]
@@ -114,7 +114,11 @@ class KBFGS:
         """
         with self._engine.lock:
             self._follow_weights()
-            self._engine.warm_start(partial(self._run_batches, batches))
+            with self._engine.call() as call, WarmStart(self._engine, call) as warm_start:
+                passes = warm_start.passes()
+                for batch in batches:
+                    self._add_batch(batch, passes)
+                warm_start.finish()
 
     def step(self, evaluate: Evaluate, *, generators: Iterable[Any] = ()) -> float:
         """Take one step. If it is refused, or a pass raises, weights and state are as they were.
@@ -136,7 +140,12 @@ class KBFGS:
         with self._engine.lock:
             self._follow_weights()
             rates = self._rates._replace(lr=value_at("lr", self._lr, self.steps + 1))
-            return float(self._engine.step(partial(self._run_pass, evaluate), rates, generators))
+            with self._engine.call() as call, Step(self._engine, call, rates, generators) as step:
+                loss = self._run_pass(evaluate, step.first_pass())
+                step.descend(loss)
+                step.check(self._run_pass(evaluate, step.second_pass()))
+                step.finish()
+            return loss
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the state, but not of the weights, for `save_state`."""
@@ -171,12 +180,11 @@ class KBFGS:
         for layer, own in zip(layers, weights, strict=True):
             layer.weights = own
 
-    def _run_batches(self, batches: Iterable[Sequence[Any]], passes: Sequence[LayerPass]) -> None:
-        for batch in batches:
-            inputs = _one_for_each_layer("a warm-start batch", batch, "h", len(passes))
-            with self._engine.call() as call:  # A new one, as a call holds on to what it has read.
-                for seen, h in zip(passes, inputs, strict=True):
-                    seen.add_inputs(_read_inputs(call, seen, h))
+    def _add_batch(self, batch: Sequence[Any], passes: Sequence[LayerPass]) -> None:
+        inputs = _one_for_each_layer("a warm-start batch", batch, "h", len(passes))
+        with self._engine.call() as call:  # A new one, as a call holds on to what it has read.
+            for seen, h in zip(passes, inputs, strict=True):
+                seen.add_inputs(_read_inputs(call, seen, h))
 
     def _run_pass(self, evaluate: Evaluate, passes: Sequence[LayerPass]) -> float:
         result = evaluate()

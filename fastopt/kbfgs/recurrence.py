@@ -61,7 +61,8 @@ class FirstPass(LayerPass):
     @ieee_silently
     def derive_gradients(self, call: Call, h: Array, delta: Array) -> None:
         layer, work = self.layer, self.work
-        summed = work.matmul(delta.T, h, work.scratch(0, layer.outputs, layer.inputs))
+        summed = work.scratch(0, layer.outputs, layer.inputs)[:, : layer.inputs]
+        work.matmul(delta.T, h, summed)
         of_bias = [self.delta.astype(work.dtype)[:, None]] if layer.weights.has_bias else []
         self.add_gradients(call, [summed, *of_bias], scale=1 / self.rows)
 
@@ -87,8 +88,9 @@ class FirstPass(LayerPass):
             inverse = _damped_inverse(to_host(layer.next_A), self._shift)
             state.H_a.matrix[...] = work.xp.asarray(inverse)
         half, direction = (work.scratch(which, layer.outputs, layer.columns) for which in (0, 1))
+        half = half[:, : layer.columns]
         state.H_g.apply_to_matrix(layer.next_M, half, work.matmul)
-        state.H_a.apply_to_matrix(half.T, direction.T, work.matmul)
+        state.H_a.apply_to_matrix(half.T, direction[:, : layer.columns].T, work.matmul)
         lr, offset = work.dtype.type(self._rates.lr), 0
         for block in self._blocks:
             work.kernels(block).descend(block, direction, offset, lr, self.fault("step"))
@@ -112,7 +114,7 @@ class FirstPass(LayerPass):
         # This pair is exact, y = (A + √λ I) s, so it needs no damping.
         h, s = self.h.astype(dtype), work.xp.empty(layer.columns, dtype)
         state.H_a.apply_to_matrix(h[:, None], s[:, None], work.matmul)
-        y = work.matmul(state.A, s) + self._shift * s
+        y = work.matmul(state.A, s[:, None])[:, 0] + self._shift * s
         input_updated = state.H_a.update(s, y, h if isinstance(state.H_a, DenseInverse) else None)
 
         counts = state.counts

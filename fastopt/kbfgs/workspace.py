@@ -1,13 +1,23 @@
 """What the layers share during one step: kernels, matrix products and scratch memory."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from fastopt._intake import Call
-from fastopt_kernels.arrays import Array, ieee_silently, is_aligned
+from fastopt._torch_threads import on_torch_threads
+from fastopt_kernels.arrays import Array, address, ieee_silently, is_aligned
 from fastopt_kernels.interface.kbfgs import KBFGS_KERNELS, KBFGSKernels
 
-_BAND = 192  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
+_BAND = 128  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
+_ROW_ALIGNMENT = 16  # In elements: a cache line of float32, and two of float64.
+
+
+def scratch_size(rows: int, columns: int) -> int:
+    """How large a buffer must be for `Workspace.scratch` to find such a matrix in it."""
+    return rows * _padded(columns) + _ROW_ALIGNMENT
 
 
 class Workspace:
@@ -26,36 +36,54 @@ class Workspace:
         self._buffers = buffers
         self._uses_torch = call.device is None and call.is_led_by_tensor
 
+    def threads(self) -> AbstractContextManager[None]:
+        """A block in which kernels, too, run on the threads of the caller's network."""
+        return on_torch_threads() if self._uses_torch else nullcontext()
+
     def kernels(self, array: Array) -> KBFGSKernels:
         """The kernels for a caller's array. Those of `cuda` need it in C order and aligned."""
         suits = self.backend == "cpu" or (array.flags.c_contiguous and is_aligned(array))
         return KBFGS_KERNELS.on(self.backend if suits else "generic")
 
     def scratch(self, which: int, rows: int, columns: int) -> Array:
-        """A matrix in C order, which lasts until that buffer is next asked for."""
-        return self._buffers[which][: rows * columns].reshape(rows, columns)
+        """A matrix in C order of at least so many columns, until its buffer is next asked for."""
+        return self._matrix_in(self._buffers[which], rows, columns)
 
     @ieee_silently
     def matmul(self, left: Array, right: Array, out: Array | None = None) -> Array:
         if not self._uses_torch:
             return self.xp.matmul(left, right, out=out)
         if out is None:  # With `out`, PyTorch's autocast leaves the precision alone.
-            out = self.xp.empty(left.shape[:-1] + right.shape[1:], left.dtype)
-        sys.modules["torch"].matmul(_tensor(left), _tensor(right), out=_tensor(out))
+            rows, columns = len(left), right.shape[1]
+            buffer = np.empty(scratch_size(rows, columns), left.dtype)
+            out = self._matrix_in(buffer, rows, columns)[:, :columns]
+        sys.modules["torch"].mm(_tensor(left), _tensor(right), out=_tensor(out))
         return out
 
     def gram(self, rows: Array) -> Array:
-        """rowsᵀ rows, in scratch memory. NumPy sees the symmetry, and computes one triangle."""
-        out = self.scratch(0, rows.shape[1], rows.shape[1])
+        """rowsᵀ rows, as a `scratch` matrix. NumPy sees the symmetry, and computes one triangle."""
+        n = rows.shape[1]
+        out = self.scratch(0, n, n)
         if not self._uses_torch:
             return self.matmul(rows.T, rows, out)
         # PyTorch has no symmetric product, so compute a triangle in bands and mirror it.
-        h, gram = _tensor(rows), _tensor(out)
-        for start in range(0, len(out), _BAND):
+        h, gram = _tensor(rows), _tensor(out[:, :n])
+        for start in range(0, n, _BAND):
             stop = start + _BAND
             sys.modules["torch"].mm(h[:, :stop].T, h[:, start:stop], out=gram[:stop, start:stop])
             gram[start:stop, :start] = gram[:start, start:stop].T
         return out
+
+    def _matrix_in(self, buffer: Array, rows: int, columns: int) -> Array:
+        """PyTorch's BLAS writes a product a quarter faster to rows that start on cache lines."""
+        if self._uses_torch and columns > 1:
+            buffer = buffer[-(address(buffer) // buffer.itemsize) % _ROW_ALIGNMENT :]
+            columns = _padded(columns)
+        return buffer[: rows * columns].reshape(rows, columns)
+
+
+def _padded(columns: int) -> int:
+    return columns + -columns % _ROW_ALIGNMENT
 
 
 def _tensor(array: Array) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +23,10 @@ from fastopt.interop.torch.saved import checked_copy
 from fastopt.interop.torch.step_counts import as_number, new_count
 from fastopt.kbfgs.engine import Engine
 from fastopt.kbfgs.passes import LayerPass
-from fastopt.kbfgs.recurrence import FirstPass
 from fastopt.kbfgs.settings import Rates, checked_rates
 from fastopt.kbfgs.state import LayerState, UpdateCounts
+from fastopt.kbfgs.step import Step, WarmStart
 
-Gradients = dict[torch.Tensor, torch.Tensor | None]
 _ADAM = plain_adam((0.9, 0.999), 1e-8, "corrected", maximize=False)
 
 
@@ -126,7 +124,13 @@ class KBFGS(RuleOptimizer):
         self._refuse_new_parameters()
         with self._lock:
             self._follow_layers()
-            self._engine.warm_start(partial(self._run_batches, input_batches))
+            with self._engine.call() as call, WarmStart(self._engine, call) as warm_start:
+                passes = warm_start.passes()
+                for batch in input_batches:
+                    with ExitStack() as cleanup, torch.no_grad():
+                        self._hook(passes, cleanup)
+                        self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
+                warm_start.finish()
 
     def step(self, closure: Callable[[], Any], *, generators: Iterable[Any] = ()) -> Any:  # type: ignore[override]
         """Take one step. If it is refused, or a pass raises, weights and state are as they were.
@@ -148,18 +152,15 @@ class KBFGS(RuleOptimizer):
         self._refuse_new_parameters()
         rates = _rates(self.param_groups[0])
         self._engine.require_settings(SavedFields(self.param_groups[0], name="param_groups[0]"))
-        first_gradients: Gradients = {}
         with self._lock:
             self._follow_layers()
-            steps, buffers = self._engine.steps, SavedBuffers(self._model)
-            run_pass = partial(self._run_pass, closure, first_gradients)
-            try:
-                step_others = partial(self._step_adam, first_gradients)
-                return self._engine.step(run_pass, rates, generators, step_others)
-            finally:
-                if self._engine.steps == steps:
-                    buffers.restore()
-                self._publish_layers()
+            with self._engine.call() as call, Step(self._engine, call, rates, generators) as step:
+                buffers = SavedBuffers(self._model)
+                try:
+                    return self._take(step, closure)
+                finally:
+                    if not step.is_finished:
+                        buffers.restore()
 
     def add_param_group(self, param_group: Group) -> None:
         if self.defaults:
@@ -186,17 +187,48 @@ class KBFGS(RuleOptimizer):
         new = super()._new_entries(label, param, group, slots)
         return new if _has_moments(self.state.get(param, {})) else new | {"step": new_count(label)}
 
-    def _step_adam(self, gradients: Gradients) -> bool:
-        """Whether anything moved. It comes last, so that it never has to be undone."""
-        if all(gradient is None for gradient in gradients.values()):
-            return False
+    def _take(self, step: Step, closure: Callable[[], Any]) -> Any:
+        loss, bypassed = self._run_pass(closure, step.first_pass())
+        for_adam = [*bypassed, *(p for group in self.param_groups[1:] for p in group["params"])]
+        gradients = {param: param.grad for param in for_adam if param.grad is not None}
+        step.descend(loss)
+        if step.moving:
+            buffers = SavedBuffers(self._model)
+            step.check(self._run_pass(closure, step.second_pass())[0])
+            buffers.restore()  # Running statistics count the batch once.
+        elif bypassed:
+            raise ValueError(
+                "no linear layer's gradient came through its output, which leaves K-BFGS "
+                "nothing to step; call the layers themselves, not their weights or forward"
+            )
+        elif not gradients:
+            raise ValueError("no layer got a gradient; each pass must run backward")
+        with uninterrupted():
+            if gradients:  # Adam comes after all that can fail, so it never has to be undone.
+                self._step_adam(gradients)
+            step.finish()
+            self._publish_layers()
+        return loss
+
+    def _run_pass(
+        self, closure: Callable[[], Any], passes: Sequence[LayerPass]
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """The loss, and the linear layers' parameters that were used without a call of theirs."""
+        self.zero_grad()  # A stale gradient would pass for one that this batch made.
+        with ExitStack() as cleanup, torch.enable_grad():
+            hooks = self._hook(passes, cleanup)
+            loss = closure()
+        for layer_hooks in hooks:
+            layer_hooks.take_gradients()
+        return loss, [param for layer_hooks in hooks for param in layer_hooks.bypassed()]
+
+    def _step_adam(self, gradients: Mapping[torch.Tensor, torch.Tensor]) -> None:
         self._step_members(gradients.get)
         if not (self.last_step and self.last_step.applied):
             raise _checks.NonFiniteError(
                 "a gradient of Adam's parameters is infinite or NaN in the first pass; "
                 "the weights and the optimizer's state are unchanged"
             )
-        return True
 
     def _first_params(self) -> list[torch.Tensor]:
         """Each layer's first trained parameter, whose state holds the layer's curvature."""
@@ -215,6 +247,7 @@ class KBFGS(RuleOptimizer):
     def _follow_layers(self) -> None:
         """Take the curvature from `state`, where it may have been loaded or cleared."""
         self._engine.adopt([self.state[first].get("curvature") for first in self._first_params()])
+        self._publish_layers()
 
     def _finish_saved(self, saved: dict[str, Any]) -> None:
         super()._finish_saved(saved)
@@ -267,36 +300,6 @@ class KBFGS(RuleOptimizer):
     def _adopt(self, states: States) -> None:
         super()._adopt(states)
         self._follow_layers()
-        self._publish_layers()
-
-    def _run_batches(self, input_batches: Iterable[Any], passes: Sequence[LayerPass]) -> None:
-        for batch in input_batches:
-            with ExitStack() as cleanup, torch.no_grad():
-                self._hook(passes, cleanup)
-                self._model(*(batch if isinstance(batch, (tuple, list)) else [batch]))
-
-    def _run_pass(
-        self, closure: Callable[[], Any], first_gradients: Gradients, passes: Sequence[LayerPass]
-    ) -> Any:
-        self.zero_grad()  # A stale gradient would pass for one that this batch made.
-        with ExitStack() as cleanup, torch.enable_grad():
-            if not isinstance(passes[0], FirstPass):  # Running statistics count the batch once.
-                cleanup.callback(SavedBuffers(self._model).restore)
-            hooks = self._hook(passes, cleanup)
-            loss = closure()
-        for layer_hooks in hooks:
-            layer_hooks.take_gradients()
-        if isinstance(passes[0], FirstPass):
-            for_adam = [param for layer_hooks in hooks for param in layer_hooks.bypassed()]
-            if for_adam and not any(seen.has_gradient for seen in passes):
-                raise ValueError(
-                    "no linear layer's gradient came through its output, which leaves K-BFGS "
-                    "nothing to step; call the layers themselves, not their weights or forward"
-                )
-            for group in self.param_groups[1:]:
-                for_adam += group["params"]
-            first_gradients.update({param: param.grad for param in for_adam})
-        return loss
 
     def _hook(self, passes: Sequence[LayerPass], cleanup: ExitStack) -> list[LayerHooks]:
         # An autocast around the whole step would hand this pass's casts of the weights to the next.

@@ -38,7 +38,13 @@ def _average_strips(rows: Array, means: Array, fault: Array, first: int, end: in
     first, end = first * _STRIP, min(end * _STRIP, means.size)
     # Sums of a thread's own keep it from sharing a cache line of `means` with its neighbour.
     sums = np.zeros(end - first)
-    for i in range(len(rows)):
+    in_fours = len(rows) // 4 * 4
+    for i in range(0, in_fours, 4):  # Which rewrites the sums a quarter as often.
+        a, b = rows[i, first:end], rows[i + 1, first:end]
+        c, d = rows[i + 2, first:end], rows[i + 3, first:end]
+        for j in range(sums.size):
+            sums[j] = sums[j] + a[j] + b[j] + c[j] + d[j]
+    for i in range(in_fours, len(rows)):
         row = rows[i, first:end]
         for j in range(row.size):
             sums[j] += row[j]

@@ -20,7 +20,7 @@ def average_inputs(
 ) -> None:
     k = len(gram)
     new[...] = c.keep * old
-    new[:k, :k] += c.gain * gram
+    new[:k, :k] += c.gain * gram[:, :k]
     if k < len(new):
         border = c.extra_gain * means.astype(new.dtype)
         new[k] += border

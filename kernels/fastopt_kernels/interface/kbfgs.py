@@ -6,7 +6,8 @@ until many kernels have run.
 
 A layer's matrices have the bias as their last column, but the caller may keep weights and bias in
 two arrays. So `block` is either of those, as a matrix, and `offset` is the column where it starts.
-A block may have the other float width, and but for `cuda` any strides. All else is in C order.
+A block may have the other float width, and but for `cuda` any strides. All else is in C order,
+but for `gradient` on the host. `gram` and `direction` may end in columns of padding.
 """
 
 from typing import Any, NamedTuple, Protocol

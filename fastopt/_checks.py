@@ -45,6 +45,14 @@ def number(
     raise ValueError(f"{name} must be {needed}, got {real!r}")
 
 
+def loss_value(loss: Any) -> float:
+    """What a closure returned, which may be a tensor in a graph. It need not be finite."""
+    try:
+        return float(loss.detach() if hasattr(loss, "detach") else loss)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"the loss must be one real number, got {loss!r}") from None
+
+
 def count(name: str, value: Any, *, at_least: int = 1) -> int:
     """A whole number. Floats and booleans are refused, since they usually mean a slip."""
     if type(value) is not int:

@@ -11,10 +11,10 @@ from fastopt._state.fields import SavedFields
 from fastopt.first_order.optimizer import Schedule, checked_schedule, saved_schedule, value_at
 from fastopt.kbfgs.engine import Engine
 from fastopt.kbfgs.layer import LayerWeights
-from fastopt.kbfgs.passes import LayerPass, loss_value
+from fastopt.kbfgs.passes import LayerPass
 from fastopt.kbfgs.settings import checked_rates
 from fastopt.kbfgs.state import UpdateCounts
-from fastopt.kbfgs.step import Step, WarmStart
+from fastopt.kbfgs.step import KBFGSStep, WarmStart
 from fastopt_kernels.arrays import Array
 
 Evaluate = Callable[[], tuple[Any, Sequence[Sequence[Any]]]]
@@ -140,7 +140,10 @@ class KBFGS:
         with self._engine.lock:
             self._follow_weights()
             rates = self._rates._replace(lr=value_at("lr", self._lr, self.steps + 1))
-            with self._engine.call() as call, Step(self._engine, call, rates, generators) as step:
+            with (
+                self._engine.call() as call,
+                KBFGSStep(self._engine, call, rates, generators) as step,
+            ):
                 loss = self._run_pass(evaluate, step.first_pass())
                 step.descend(loss)
                 step.check(self._run_pass(evaluate, step.second_pass()))
@@ -200,7 +203,7 @@ class KBFGS:
                 seen.add_deltas(delta)
                 seen.derive_gradients(call, h, delta)
             call.refuse_overlaps()
-        return loss_value(result[0])  # As a number, since the next pass may reuse its buffer.
+        return _checks.loss_value(result[0])  # A number, as the next pass may reuse its buffer.
 
 
 def _kept(weights: Any) -> Sequence[Any]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fastopt._checks import NonFiniteError
-from fastopt._intake import Call, is_tensor
+from fastopt._checks import NonFiniteError, loss_value
+from fastopt._intake import Call
 from fastopt.kbfgs.layer import Layer
 from fastopt.kbfgs.workspace import Workspace
 from fastopt_kernels.arrays import Array, namespace, to_host
@@ -30,6 +30,8 @@ class LayerPass:
         rows: How many rows of inputs have been seen.
         has_gradient: If not, the layer sits the step out.
     """
+
+    NEEDS_INPUTS: ClassVar = False  # If not, they are only counted and checked.
 
     def __init__(self, layer: Layer, work: Workspace) -> None:
         self.layer, self.work, self.name = layer, work, layer.weights.name
@@ -69,13 +71,6 @@ class LayerPass:
 
     def _reduce(self, what: str, rows: Array, means: Array) -> None:
         self.work.kernels(rows).column_means(rows, means, self.fault(what))
-
-
-def loss_value(loss: Any) -> float:
-    try:
-        return float(loss.detach() if is_tensor(loss) else loss)
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"the loss must be one real number, got {loss!r}") from None
 
 
 def refuse_other_batch(first: Sequence[LayerPass], second: Sequence[LayerPass]) -> None:

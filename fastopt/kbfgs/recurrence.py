@@ -27,6 +27,8 @@ _TINY = float(np.finfo("float64").tiny)
 class WarmStartPass(LayerPass):
     """Makes A the mean of hᵀh over the rows of any number of batches."""
 
+    NEEDS_INPUTS = True
+
     def add_inputs(self, h: Array) -> None:
         earlier = self.rows
         super().add_inputs(h)
@@ -41,6 +43,8 @@ class WarmStartPass(LayerPass):
 
 class FirstPass(LayerPass):
     """A step's first pass, which builds the next A and M, and then moves the weights."""
+
+    NEEDS_INPUTS = True
 
     def __init__(self, layer: Layer, work: Workspace, rates: Rates) -> None:
         super().__init__(layer, work)

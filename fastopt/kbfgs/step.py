@@ -2,7 +2,7 @@
 
 The optimizers for arrays and for PyTorch drive them alike, and differ in how they run a pass::
 
-    with engine.call() as call, Step(engine, call, rates, generators) as step:
+    with engine.call() as call, KBFGSStep(engine, call, rates, generators) as step:
         step.descend(run(step.first_pass()))
         step.check(run(step.second_pass()))
         step.finish()
@@ -22,7 +22,7 @@ from fastopt.kbfgs.recurrence import FirstPass, WarmStartPass
 from fastopt.kbfgs.settings import Rates
 
 
-class Step:
+class KBFGSStep:
     """If its block ends before `finish`, the weights are put back. Nothing else has changed then.
 
     Args:

@@ -105,13 +105,20 @@ def test_a_distributed_checkpoint_resumes_with_the_same_bits(make, flat, tmp_pat
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["YellowFin", "KBFGS"])
-def test_hooks_run_before_a_load_is_checked_and_after_it_is_whole(name):
-    train(model := network(), optimizer := CHECKPOINTED[name](model))
-    resumed, seen = CHECKPOINTED[name](network()), []
+@pytest.mark.parametrize(
+    ("name", "progress"),
+    [
+        ("YellowFin", lambda it: it.lr),
+        ("KBFGS", lambda it: it.counts),
+        ("LBFGS", lambda it: [state["n_iter"] for state in it.state.values()]),
+    ],
+)
+def test_hooks_run_before_a_load_is_checked_and_after_it_is_whole(name, progress):
+    make = CHECKPOINTED.get(name, lambda model: ours.LBFGS(model.parameters(), max_iter=2))
+    train(model := network(), optimizer := make(model))
+    resumed, seen = make(network()), []
     optimizer.register_state_dict_post_hook(lambda _, saved: {"text": pickle.dumps(saved)})
     resumed.register_load_state_dict_pre_hook(lambda _, saved: pickle.loads(saved["text"]))
-    progress = (lambda it: it.lr) if name == "YellowFin" else (lambda it: it.counts)
     resumed.register_load_state_dict_post_hook(lambda it: seen.append(progress(it)))
     resumed.load_state_dict(optimizer.state_dict())
     assert seen == [progress(optimizer)]
@@ -138,6 +145,14 @@ def test_a_count_of_any_kind_is_taken_up(count):
     optimizer.step()
     assert [optimizer.state[param]["step"].item() for param in params] == [2, 5]
     assert params[1].item() == pytest.approx(-1 - 0.5**0.5 / 5)
+
+
+def test_a_count_that_parameters_share_is_advanced_for_each_as_in_pytorch():
+    optimizer = ours.Adam(params := [with_gradient([0.0]) for _ in range(2)])
+    optimizer.step()
+    count = optimizer.state[params[0]]["step"] = optimizer.state[params[1]]["step"]
+    optimizer.step()
+    assert count.item() == 3
 
 
 def test_a_count_that_moves_in_memory_is_followed():

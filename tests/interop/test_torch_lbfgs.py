@@ -335,7 +335,7 @@ def test_a_search_backs_off_from_nan_and_a_fixed_step_is_undone():
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
-    [(np.nan, FloatingPointError, "at the start"), (None, TypeError, "must return the loss")],
+    [(np.nan, FloatingPointError, "at the start"), (None, TypeError, "loss must be one real")],
 )
 def test_a_bad_first_loss_changes_nothing(search, loss, error, message):
     fit, twin = (Fit(line_search_fn=search, max_iter=3) for _ in range(2))

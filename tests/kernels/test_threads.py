@@ -186,7 +186,6 @@ def test_a_program_can_start_the_helpers_as_it_exits_or_exit_while_they_work():
     """
     assert run_script(WORK, at_exit, NUMBA_NUM_THREADS="3") == "1000.0"
     while_busy = """
-        import threading
         ones = np.ones(10**6)
         def forever():
             while fastopt.global_norm(ones): pass
@@ -218,3 +217,40 @@ def test_no_global_setting_changes_and_pytorchs_are_followed():
             assert np.count_nonzero(x.view("int64") << 1) == (0 if flushes else x.size)
     """
     assert run_script(WORK, script, NUMBA_NUM_THREADS="3").split() == ["2", "None"]
+
+
+@on_linux
+def test_pytorchs_threads_are_borrowed_in_the_block_but_not_in_a_fork():
+    need("torch")
+    script = """
+        import threading, torch
+        from fastopt._torch_threads import on_torch_threads
+        from fastopt_kernels.cpu.threads import _thread_id
+
+        @numba.njit
+        def sign(ids, first, end):
+            for i in range(first, end):
+                for _ in range(5_000):
+                    fetch_add(ids[i:].ctypes.data, 0)
+                ids[i] = _thread_id()
+
+        @numba.njit(nogil=True)
+        def signed(threads):
+            ids = np.zeros(400, np.int64)
+            parallel_for(threads, ids.size, sign, (ids,))
+            return ids
+
+        def others():
+            return set(signed(thread_count(9, 1))) - {threading.get_ident()}
+
+        helpers = others()
+        for count in (2, 5):  # Fewer and more than the kernel asks for.
+            torch.set_num_threads(count)
+            with on_torch_threads():
+                assert there_and_back(np.zeros(999, np.int64), 9, thread_count(9, 1))
+                borrowed = others()
+                assert borrowed and len(borrowed) < min(count, 3) and not borrowed & helpers
+                assert in_a_fork(lambda: signed(thread_count(9, 1)).all())
+        assert not others() & borrowed
+    """
+    run_script(WORK, COUNTING, script, NUMBA_NUM_THREADS="3")

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_, itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fastopt.first_order.storage import Slot
 from fastopt.first_order.tensors import Entry, Tensors
 from fastopt.interop.torch.devices import TensorsOnDevices
+from fastopt.interop.torch.groups import Group, State, States
 from fastopt.interop.torch.shards import Shards, is_distributed, local_parts
 from fastopt.interop.torch.step_counts import StepCounts, new_count
 
-Group = dict[str, Any]
-State = dict[str, Any]
-States = dict[torch.Tensor, State]
 _PARAMS, _STEP = itemgetter("params"), itemgetter("step")
 
 
@@ -121,13 +119,3 @@ class Members:
         param, *parts = local_parts([member.param, *map(member.state.get, keys)])
         slots = dict(zip(keys, parts, strict=True))
         return Entry(param, slots, member.label, f"the gradient of {member.label}", member.number)
-
-
-def labels_of(groups: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    """What to call each parameter of each group in an error."""
-    return [
-        [f"parameter {name!r}" for name in group["param_names"]]
-        if "param_names" in group and len(group["param_names"]) == len(group["params"])
-        else [f"parameter {position} of group {index}" for position in range(len(group["params"]))]
-        for index, group in enumerate(groups)
-    ]

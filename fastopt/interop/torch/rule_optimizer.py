@@ -16,8 +16,9 @@ from fastopt.first_order.guard import Guard, StepInfo, in_one_process
 from fastopt.first_order.rule import Coefficients, Rule, Slot
 from fastopt.first_order.settings import FLAG, Check
 from fastopt.first_order.storage import Storage
-from fastopt.interop.torch.base import FusedOptimizer, GradientOf, current_lr, one_element
-from fastopt.interop.torch.members import Group, Members, States, labels_of
+from fastopt.interop.torch.fused import FusedOptimizer, GradientOf
+from fastopt.interop.torch.groups import Group, States, as_number, current_lr, labels_of
+from fastopt.interop.torch.members import Members
 
 # PyTorch's choices of an implementation. There is only one here, and it has neither ability.
 _UNSUPPORTED = {"capturable": False, "differentiable": False}
@@ -64,9 +65,7 @@ class RuleOptimizer(FusedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            param_group.update(
-                Storage({**Storage.DEFAULTS, **self.defaults, **param_group}).as_dict()
-            )
+            param_group.update(_storage(self.defaults | param_group).as_dict())
         super().add_param_group(param_group)
 
     def _checked_group(self, group: Mapping[str, Any]) -> GroupSettings:
@@ -120,20 +119,26 @@ class RuleOptimizer(FusedOptimizer):
             index, taken, _ = key
             return _storage(settings[index].group).seed, int(taken) + 1
 
+        unscale = 1.0 if scale is None else 1 / _checks.number("grad_scale", float(scale), above=0)
         counts = members.counts.read()
+        keys: list[StepKey]
+        if members.is_adopted and counts.count(counts[0]) == len(counts):
+            # The usual case. Keys that are one object are far quicker to make and to compare.
+            of_group = [(index, counts[0], False) for index in range(len(settings))]
+            keys = list(map(of_group.__getitem__, members.group_indices))
+        else:
+            keys = list(zip(members.group_indices, counts, members.is_new, strict=True))
         info = members.tensors.step(
             grads,
             self._guard,
-            list(zip(members.group_indices, counts, members.is_new, strict=True)),
+            keys,
             coefficients,
             rounding=rounding,
-            grad_scale=1.0
-            if scale is None
-            else 1 / _checks.number("grad_scale", float(scale), above=0),
+            grad_scale=unscale,
             gather=members.shards.gather if members.shards else in_one_process,
         )
         if info.applied:
-            members.counts.advance(counts, map(is_not, grads, repeat(None)))
+            members.counts.advance(counts, list(map(is_not, grads, repeat(None))))
         return info
 
     def _loaded_groups(self, saved: SavedFields) -> list[Group]:
@@ -166,4 +171,4 @@ def _plain(name: str, setting: Any, check: Check) -> Any:
         return bool(setting)
     if isinstance(setting, (tuple, list)):
         return tuple(_plain(name, part, check) for part in setting)
-    return one_element(name, setting)
+    return as_number(name, setting)

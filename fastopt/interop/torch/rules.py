@@ -16,7 +16,7 @@ from fastopt.first_order import adagrad, adam
 from fastopt.first_order.lion import LionRule
 from fastopt.first_order.rmsprop import RMSpropRule
 from fastopt.first_order.sgd import SGDRule
-from fastopt.interop.torch.members import Group
+from fastopt.interop.torch.groups import Group
 from fastopt.interop.torch.rule_optimizer import RuleOptimizer
 
 Number = float | torch.Tensor  # A tensor has one element, and is read at every step.

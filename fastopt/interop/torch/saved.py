@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastopt._intake import as_tensor
+from fastopt._intake import Call, as_tensor
 from fastopt.first_order.storage import Slot
-from fastopt.interop.torch.members import State
+from fastopt.interop.torch.groups import State
 from fastopt.interop.torch.shards import is_distributed
 from fastopt.interop.torch.step_counts import new_count
 
@@ -78,6 +78,15 @@ def with_tensors(entries: Mapping[str, Any]) -> dict[str, Any]:
         name: as_tensor(value.copy()) if isinstance(value, np.ndarray) else value
         for name, value in entries.items()
     }
+
+
+def exported(saved: Any, call: Call) -> Any:
+    """Nested dicts and lists, with each of our arrays as a tensor. A tensor must lead the call."""
+    if isinstance(saved, dict):
+        return {key: exported(value, call) for key, value in saved.items()}
+    if isinstance(saved, list):
+        return [exported(value, call) for value in saved]
+    return call.result(saved) if isinstance(saved, call.xp.ndarray) else saved
 
 
 def _outgrown_key(slot_key: str, dtype: torch.dtype) -> str:

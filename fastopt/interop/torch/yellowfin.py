@@ -14,8 +14,9 @@ from fastopt.first_order.storage import Slot
 from fastopt.first_order.tensors import Tensors
 from fastopt.first_order.yellowfin.tuned import SLOTS, Tuned
 from fastopt.first_order.yellowfin.tuner import Preset, TunerSettings
-from fastopt.interop.torch.base import FusedOptimizer, current_lr
-from fastopt.interop.torch.members import Group, Members, States
+from fastopt.interop.torch.fused import FusedOptimizer
+from fastopt.interop.torch.groups import Group, States, current_lr
+from fastopt.interop.torch.members import Members
 
 # Keys that a group written for another optimizer may hold, and that would silently do nothing.
 _NOT_APPLIED = ("weight_decay", "momentum", "nesterov", "maximize", "preset", "lr_factor")
@@ -28,6 +29,7 @@ class YellowFin(Tuned, FusedOptimizer):
     starts as `lr_factor` and multiplies the tuned learning rate, so that LR schedulers work.
     """
 
+    _PICKLED = ("_guard", "_settings", "_tuning", "_published")
     _STEPS_WITHOUT_GRADIENT = True
 
     def __init__(
@@ -56,10 +58,6 @@ class YellowFin(Tuned, FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         self._publish_tuner()
-
-    def __getstate__(self) -> dict[str, Any]:
-        ours = ("_settings", "_tuning", "_published")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
     def _checked_group(self, group: Mapping[str, Any]) -> float:
         if shared := [name for name in TunerSettings.SETTINGS if name in group]:

@@ -1,6 +1,6 @@
 """The passes over a layer's matrices that K-BFGS makes between its matrix products.
 
-Threads take whole rows, or whole columns of a mean, so their number changes no result.
+Threads take whole rows, or whole bands of rows for a mean, so their number changes no result.
 """
 
 from __future__ import annotations
@@ -18,39 +18,43 @@ from fastopt_kernels.formulas.kbfgs import flushed
 from fastopt_kernels.interface.kbfgs import Blend
 
 _THREADED_FROM = 1 << 18
-_STRIP = 256  # The columns that a thread sums at once. Narrower strips are read slowly.
+_BAND = 128  # The rows that a thread sums at once.
 
 
 register_jitable(flushed)
 
 
 def column_means(rows: Array, means: Array, fault: Array) -> None:
-    _column_means(rows, means, fault, thread_count(rows.size, _THREADED_FROM))
+    sums = np.empty((-(-len(rows) // _BAND), means.size))
+    _column_means(rows, sums, means, fault, thread_count(rows.size, _THREADED_FROM))
 
 
 @kernel
-def _column_means(rows: Array, means: Array, fault: Array, threads: int) -> None:
-    parallel_for(threads, -(-means.size // _STRIP), _average_strips, (rows, means, fault))
+def _column_means(rows: Array, sums: Array, means: Array, fault: Array, threads: int) -> None:
+    parallel_for(threads, len(sums), _sum_bands, (rows, sums))
+    _sum_rows(sums, means)
+    for j in range(means.size):
+        means[j] /= len(rows)
+    _check(means, fault)
 
 
 @kernel
-def _average_strips(rows: Array, means: Array, fault: Array, first: int, end: int) -> None:
-    first, end = first * _STRIP, min(end * _STRIP, means.size)
-    # Sums of a thread's own keep it from sharing a cache line of `means` with its neighbour.
-    sums = np.zeros(end - first)
+def _sum_bands(rows: Array, sums: Array, first: int, end: int) -> None:
+    for band in range(first, end):
+        _sum_rows(rows[band * _BAND : (band + 1) * _BAND], sums[band])
+
+
+@kernel
+def _sum_rows(rows: Array, sums: Array) -> None:
+    for j in range(sums.size):
+        sums[j] = 0
     in_fours = len(rows) // 4 * 4
     for i in range(0, in_fours, 4):  # Which rewrites the sums a quarter as often.
-        a, b = rows[i, first:end], rows[i + 1, first:end]
-        c, d = rows[i + 2, first:end], rows[i + 3, first:end]
         for j in range(sums.size):
-            sums[j] = sums[j] + a[j] + b[j] + c[j] + d[j]
+            sums[j] = sums[j] + rows[i, j] + rows[i + 1, j] + rows[i + 2, j] + rows[i + 3, j]
     for i in range(in_fours, len(rows)):
-        row = rows[i, first:end]
-        for j in range(row.size):
-            sums[j] += row[j]
-    for j in range(sums.size):
-        means[first + j] = sums[j] / len(rows)
-    _check(sums, fault)
+        for j in range(sums.size):
+            sums[j] += rows[i, j]
 
 
 @ieee_silently

@@ -9,23 +9,22 @@ from torch import nn
 
 from fastopt import _checks
 from fastopt._atomic import uninterrupted
-from fastopt._intake import is_array
 from fastopt._state.fields import SavedFields
 from fastopt.first_order.adam import AdamRule, plain_adam
 from fastopt.first_order.guard import Guard
 from fastopt.first_order.storage import Slot
-from fastopt.interop.torch.base import FusedOptimizer, current_lr
-from fastopt.interop.torch.kbfgs_hooks import LayerHooks
-from fastopt.interop.torch.kbfgs_model import SavedBuffers, trained_layers, trained_weights
-from fastopt.interop.torch.members import Group, State, States, labels_of
+from fastopt.interop.torch.fused import FusedOptimizer
+from fastopt.interop.torch.groups import Group, State, States, as_number, current_lr, labels_of
+from fastopt.interop.torch.kbfgs.hooks import LayerHooks
+from fastopt.interop.torch.kbfgs.model import SavedBuffers, trained_layers, trained_weights
 from fastopt.interop.torch.rule_optimizer import RuleOptimizer
-from fastopt.interop.torch.saved import checked_copy
-from fastopt.interop.torch.step_counts import as_number, new_count
+from fastopt.interop.torch.saved import checked_copy, exported
+from fastopt.interop.torch.step_counts import new_count
 from fastopt.kbfgs.engine import Engine
 from fastopt.kbfgs.passes import LayerPass
 from fastopt.kbfgs.settings import Rates, checked_rates
 from fastopt.kbfgs.state import LayerState, UpdateCounts
-from fastopt.kbfgs.step import Step, WarmStart
+from fastopt.kbfgs.step import KBFGSStep, WarmStart
 
 _ADAM = plain_adam((0.9, 0.999), 1e-8, "corrected", maximize=False)
 
@@ -66,6 +65,7 @@ class KBFGS(RuleOptimizer):
     """
 
     _rule_type = AdamRule
+    _PICKLED = ("_guard", "_model", "_layers", "_engine")
     _FIRST_GROUP = 1
     _STATE_FROM_THE_START = True
     _step_supports_amp_scaling = False
@@ -88,8 +88,8 @@ class KBFGS(RuleOptimizer):
             raise TypeError(
                 f"model must be an nn.Module, not its parameters; got {type(model).__name__}"
             )
-        rates = checked_rates(*map(as_number, (lr, damping, weight_decay)))._asdict()
-        adam_lr = _checks.number("adam_lr", as_number(adam_lr), at_least=0)
+        rates = checked_rates(*map(as_number, Rates._fields, (lr, damping, weight_decay)))._asdict()
+        adam_lr = _checks.number("adam_lr", as_number("adam_lr", adam_lr), at_least=0)
         chosen = dict.fromkeys(_parameters("adam_params", adam_params))
         self._model, self._layers = model, trained_layers(model, chosen)
         if not self._layers:
@@ -154,7 +154,10 @@ class KBFGS(RuleOptimizer):
         self._engine.require_settings(SavedFields(self.param_groups[0], name="param_groups[0]"))
         with self._lock:
             self._follow_layers()
-            with self._engine.call() as call, Step(self._engine, call, rates, generators) as step:
+            with (
+                self._engine.call() as call,
+                KBFGSStep(self._engine, call, rates, generators) as step,
+            ):
                 buffers = SavedBuffers(self._model)
                 try:
                     return self._take(step, closure)
@@ -170,10 +173,6 @@ class KBFGS(RuleOptimizer):
         else:
             torch.optim.Optimizer.add_param_group(self, param_group)
 
-    def __getstate__(self) -> dict[str, Any]:
-        ours = ("_model", "_layers", "_engine")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
-
     def _stepped_groups(self) -> list[Group]:
         """Adam's settings for the linear layers too, since a pass may bypass one."""
         linear, *others = self.param_groups
@@ -187,7 +186,7 @@ class KBFGS(RuleOptimizer):
         new = super()._new_entries(label, param, group, slots)
         return new if _has_moments(self.state.get(param, {})) else new | {"step": new_count(label)}
 
-    def _take(self, step: Step, closure: Callable[[], Any]) -> Any:
+    def _take(self, step: KBFGSStep, closure: Callable[[], Any]) -> Any:
         loss, bypassed = self._run_pass(closure, step.first_pass())
         for_adam = [*bypassed, *(p for group in self.param_groups[1:] for p in group["params"])]
         gradients = {param: param.grad for param in for_adam if param.grad is not None}
@@ -255,7 +254,7 @@ class KBFGS(RuleOptimizer):
             for index, state in saved["state"].items():
                 if isinstance(state.get("curvature"), LayerState):
                     arrays = state["curvature"].state_dict(fixed_shapes=True)
-                    saved["state"][index] = state | {"curvature": _converted(arrays, call.result)}
+                    saved["state"][index] = state | {"curvature": exported(arrays, call)}
 
     def _loaded_groups(self, saved: SavedFields) -> list[Group]:
         groups = super()._loaded_groups(saved)
@@ -265,7 +264,7 @@ class KBFGS(RuleOptimizer):
         _rates(first)
         if len(groups) == 1:
             adam_lr = groups[0].setdefault("adam_lr", self.param_groups[0]["adam_lr"])
-            _checks.number("adam_lr", as_number(adam_lr))
+            _checks.number("adam_lr", as_number("adam_lr", adam_lr))
         self._engine.require_settings(first)
         return groups
 
@@ -322,7 +321,7 @@ class KBFGS(RuleOptimizer):
 
 
 def _rates(group: Mapping[str, Any] | SavedFields) -> Rates:
-    others = (as_number(group[key]) for key in ("damping", "weight_decay"))
+    others = (as_number(key, group[key]) for key in ("damping", "weight_decay"))
     return checked_rates(0.0, *others)._replace(lr=current_lr({"lr": group["lr"]}))
 
 
@@ -341,10 +340,3 @@ def _parameters(name: str, params: Iterable[torch.Tensor]) -> list[torch.Tensor]
 def _is_first_release(saved: SavedFields) -> bool:
     """That kept the curvature beside `state` and `param_groups`, where checkpoints drop it."""
     return saved.entries.get("kind") == "torch.KBFGS"
-
-
-def _converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """Nested dicts, with each array converted."""
-    if isinstance(tree, dict):
-        return {key: _converted(value, convert) for key, value in tree.items()}
-    return convert(tree) if is_array(tree) else tree

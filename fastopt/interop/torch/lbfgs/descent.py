@@ -14,6 +14,7 @@ from fastopt._minimize.descent import Descent
 from fastopt._minimize.line_search import Failure, TrialStep, Wolfe
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
+from fastopt.interop.torch.saved import exported
 from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt_kernels.arrays import Array, ieee_silently, to_host
 
@@ -126,7 +127,7 @@ class TorchDescent(Descent):
             "prev_loss": self.value,
             "exact": exact if math.isfinite(self.value) else None,
         }
-        return _with_tensors(state, call)  # type: ignore[no-any-return]
+        return exported(state, call)  # type: ignore[no-any-return]
 
     @ieee_silently
     def load_torch_state(self, call: Call, saved: SavedFields) -> None:
@@ -171,11 +172,3 @@ class TorchDescent(Descent):
             and exact.array("x").dtype == self.x.dtype
             and curvature.array("gram").dtype == np.float64
         )
-
-
-def _with_tensors(value: Any, call: Call) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_tensors(item, call) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_tensors(item, call) for item in value]
-    return call.result(value) if isinstance(value, call.xp.ndarray) else value

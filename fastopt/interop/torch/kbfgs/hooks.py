@@ -79,7 +79,9 @@ class LayerHooks:
             )
         h = args[0] if args else keywords["input"]
         self._called, self._rows = True, math.prod(h.shape[:-1])
-        if self._rows:
+        if not self._seen.NEEDS_INPUTS:  # Any that are not finite show in the output.
+            self._seen.rows = self._rows
+        elif self._rows:
             with self._weights.call() as call:
                 # A layer whose weight is frozen has only the bias's column of ones.
                 trained = h.detach().to_dense()[..., : self._seen.layer.inputs]

@@ -294,6 +294,25 @@ def test_a_grad_scaler_is_undone_before_clipping(fused):
     assert param.grad.tolist() == ([3, 4] if fused is False else [12, 16])
 
 
+@pytest.mark.parametrize("where", ["hook", "subclass"])
+def test_code_that_runs_inside_step_sees_unscaled_gradients(where):
+    param, scaler = torch.zeros(2), torch.amp.GradScaler("cpu", init_scale=8.0)
+
+    def clip(*_):
+        torch.nn.utils.clip_grad_value_([param], 3.5)
+
+    class Clipping(ours.SGD):
+        def step(self):
+            clip()
+            super().step()
+
+    optimizer = (Clipping if where == "subclass" else ours.SGD)([param], lr=1.0)
+    if where == "hook":
+        optimizer.register_step_pre_hook(clip)
+    scaled_step(optimizer, scaler, param, [3.0, 4.0])
+    assert param.tolist() == [-3, -3.5]
+
+
 def test_a_refused_step_leaves_no_scale_behind():
     param, scaler = torch.zeros(1), torch.amp.GradScaler("cpu", init_scale=8.0)
     optimizer = ours.SGD([param], lr=1.0)

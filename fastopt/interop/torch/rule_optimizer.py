@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from inspect import unwrap
 from itertools import repeat
 from operator import is_not
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +20,7 @@ from fastopt.first_order.storage import Storage
 from fastopt.interop.torch.fused import FusedOptimizer, GradientOf
 from fastopt.interop.torch.groups import Group, States, as_number, current_lr, labels_of
 from fastopt.interop.torch.members import Members
+from fastopt.interop.torch.step_hooks import may_have_hooks
 
 # PyTorch's choices of an implementation. There is only one here, and it has neither ability.
 _UNSUPPORTED = {"capturable": False, "differentiable": False}
@@ -47,8 +49,13 @@ class RuleOptimizer(FusedOptimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If so, `GradScaler` sets `grad_scale` and `found_inf` instead of unscaling."""
-        return self.defaults.get("fused") is not False
+        """If so, `GradScaler` sets `grad_scale` and `found_inf` instead of unscaling.
+
+        A hook or a subclass's `step` may use the gradients, and expects them to be unscaled.
+        """
+        if (fused := self.defaults.get("fused")) is not None:
+            return bool(fused)
+        return unwrap(type(self).step) is FusedOptimizer.step and not may_have_hooks(self)
 
     def _defaults(self, arguments: Mapping[str, Any]) -> Group:
         """The checked settings. Tensors stay, since the caller or a scheduler may fill them."""

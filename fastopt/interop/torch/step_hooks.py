@@ -32,6 +32,11 @@ def hooked_when_watched(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper if watchers_show() else hooked
 
 
+def may_have_hooks(optimizer: Optimizer) -> bool:
+    """Whether any of the user's hooks may run around `step`."""
+    return not watchers_show() or any(_watchers(optimizer)[:-1])
+
+
 def _watchers(optimizer: Optimizer) -> tuple[Any, ...]:
     return (
         optimizer._optimizer_step_pre_hooks,

@@ -24,10 +24,14 @@ def dense_gradient(kernels: Products, make: Inputs) -> object:
     return kernels.dense_gradient(make.normal(13, 10), wide_normal(make, 10), labels, True)
 
 
-@case(moves="4n·p")
-def dense_sums(kernels: Products, make: Inputs) -> object:
-    matrix = make.normal(13, 10)
-    return kernels.dense_sums(matrix, True), kernels.dense_sums(matrix, False)
+@case(moves="n·p")
+def dense_column_sums(kernels: Products, make: Inputs) -> object:
+    return kernels.dense_sums(make.normal(101, 9), True)
+
+
+@case(moves="n·p")
+def dense_row_sums(kernels: Products, make: Inputs) -> object:
+    return kernels.dense_sums(make.normal(7, 45), False)
 
 
 @case(moves="3·stored")

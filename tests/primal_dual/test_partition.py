@@ -242,9 +242,10 @@ def test_errors_come_home_and_leave_nothing_behind(client):
 
 def test_blocks_may_be_device_arrays(client):
     def enter(dask_worker):
-        from tests.support.backends import activated
+        # The back end travels with each block. Chosen here, it could not be undone in a later call.
+        from tests.support.emulator import on_strict_arrays
 
-        dask_worker.stand_in = activated("cuda-generic")
+        dask_worker.stand_in = on_strict_arrays()
         dask_worker.stand_in.__enter__()
 
     def upload(chunk):

@@ -137,9 +137,9 @@ def design_for(context: Context, A: Any, columns: Subset, intercept: bool = Fals
     return design if p == columns.indices.size else WithIntercept(design, columns)
 
 
-def columns_for(context: Context, A: Any, columns: Subset, centred: bool) -> LocalColumns:
+def columns_for(context: Context, A: Any, columns: Subset) -> LocalColumns:
     """The same for the default method."""
-    local = LocalColumns(_matrix(context, A, columns), centred)
+    local = LocalColumns(_matrix(context, A, columns))
     if not np.isfinite(local.moments.spreads2).all():
         _require_finite(A, columns)
     return local

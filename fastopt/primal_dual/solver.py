@@ -1,7 +1,7 @@
 """The public entry points."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fastopt.primal_dual import intake, methods
 from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.driver import RunOptions
 from fastopt.primal_dual.first_order import solve_first_order
+from fastopt.primal_dual.newton.columns import Columns
 from fastopt.primal_dual.newton.fitter import Fitter
 from fastopt.primal_dual.partition.columns import remote_columns
 from fastopt.primal_dual.penalties import Penalty, non_negative_numbers
@@ -103,6 +104,8 @@ def solve(
             monitor = Monitor(call, intake.working_dtype(inputs.A), callback, advance)
             try:
                 if first_order is None:
+                    if not lam:  # Then every variable is unpenalised, and is treated as such.
+                        inputs = inputs._replace(structure=inputs.structure.at(0.0))
                     with _fitter(call, inputs) as fitter:
                         end = fitter.solve(lam, plan, start, monitor.report)
                 else:
@@ -200,11 +203,12 @@ def _plan(tol: float, maxiter: int, check_every: int, report_every_step: bool) -
 
 @contextmanager
 def _fitter(call: Call, inputs: intake.CheckedProblem) -> Iterator[Fitter]:
-    A, loss, structure, intercept, workers = inputs
-    dtype = intake.working_dtype(A)
-    if workers is None:
-        here = intake.columns_for(Context.of(call), A, Subset.whole(A.shape[1]), intercept)
-        yield Fitter(here, loss, structure, dtype)
+    A = inputs.A
+    placed: AbstractContextManager[Columns]
+    if inputs.workers is None:
+        placed = nullcontext(intake.columns_for(Context.of(call), A, Subset.whole(A.shape[1])))
     else:
-        with remote_columns(workers, A, intercept, on_device=call.device is not None) as there:
-            yield Fitter(there, loss, structure, dtype)
+        placed = remote_columns(inputs.workers, A, on_device=call.device is not None)
+    with placed as columns:
+        dtype = intake.working_dtype(A)
+        yield Fitter(columns, inputs.loss, inputs.structure, inputs.intercept, dtype)

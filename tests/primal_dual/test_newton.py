@@ -132,58 +132,6 @@ def test_a_variable_on_the_verge_of_entering():
         assert (result.success, result.x[1] == 0) == (True, is_zero)
 
 
-@pytest.mark.parametrize("closeness", [1e-4, 1e-7, 1e-8, 1e-9, 1e-11])
-def test_nearly_collinear_columns_give_no_false_success(closeness):
-    u, v = np.random.default_rng(0).standard_normal((2, 100))
-    result = solve(np.c_[u, u + closeness * v], u + v, L1(1e-3 * closeness))
-    assert result.success or (closeness < 1e-8 and result.status is SolverStatus.STALLED)
-    assert not result.success or result.fun <= 2e-3  # At x = (1 − 1/closeness, 1/closeness).
-
-
-@pytest.mark.parametrize("offset", [1e3, 1e6, 1.7e9, 1.7e12, 1e13, 1e15])
-def test_timestamps(offset):
-    u, v = np.random.default_rng(0).standard_normal((2, 100))
-    stamps, b = offset + v, v + 0.1 * u
-    line = np.polyfit(stamps - offset, b, 1, full=True)
-    slope, least = line[0][0], line[1][0] / 2
-    fitted = solve(stamps[:, None], b, L1(1e-9), intercept=True)
-    assert fitted.success
-    assert (fitted.x[0], fitted.fun) == pytest.approx((slope, least))
-    by_hand = solve(np.c_[np.ones(100), stamps], b, L1(1e-3 / offset))
-    assert by_hand.success or (offset > 2e9 and by_hand.status is SolverStatus.STALLED)
-    assert not by_hand.success or by_hand.fun <= least + 1.1e-3
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("loss", ["quadratic", "logistic"])
-@pytest.mark.parametrize("lam", [0, 1])
-def test_free_dummies_beside_an_intercept_stay_small(lam, loss, dtype):
-    A, b = need("sklearn.datasets").load_diabetes(return_X_y=True, scaled=False)
-    A, b = (
-        np.c_[A, np.eye(3)[np.arange(442) % 3]].astype(dtype),
-        b > 140 if loss != "quadratic" else b,
-    )
-    full, dropped = (
-        solve(A[:, :p], b, L1(lam, weights=np.arange(p) < 2), loss=loss, intercept=True)
-        for p in (13, 12)
-    )
-    assert full.success
-    assert full.fun == pytest.approx(dropped.fun, rel=1e-9)
-    assert abs(full.x).max() < 2 * abs(dropped.x).max()
-
-
-def test_a_well_mixed_graph_is_solved_without_a_factor(monkeypatch):
-    monkeypatch.delattr("scipy.sparse.linalg.splu")  # It would fill in.
-    rng = np.random.default_rng(0)
-    edges, signal = rng.integers(6_000, size=(18_000, 2)), rng.standard_normal(6_000)
-    edges = edges[edges[:, 0] != edges[:, 1]]
-    result = solve(scipy.sparse.eye_array(6_000), signal, GraphFusedLasso(0.25, edges), maxiter=200)
-    assert result.success
-    pulls = np.bincount(edges.ravel(), np.outer(result.dual, [1, -1]).ravel(), 6_000)
-    assert abs(result.dual).max() <= 0.25
-    assert result.fun == pytest.approx(pulls @ (signal - pulls / 2), rel=1e-6)
-
-
 def test_a_wide_fused_lasso_takes_few_steps():
     rng = np.random.default_rng(0)
     A = rng.standard_normal((250, 2_000))

@@ -1,5 +1,6 @@
 """The lasso and total variation, as users of scikit-learn and its relatives meet them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -89,15 +90,43 @@ def lasso_cross_validation(strengths: int) -> Contest:
 )
 def total_variation(n: int) -> Contest:
     """Denoising ten flat stretches with λ = 100, beside the first-order method for a sparse A."""
-    from scipy.sparse import eye_array
-
     levels, noise = normal(10, "float64", seed=0), normal(n, "float64", seed=1)
     signal = levels[np.arange(n) * 10 // n] + 0.3 * noise
     edges = np.column_stack([np.arange(n - 1), np.arange(1, n)])
+    return _denoising(signal, 100.0, edges)
+
+
+_AHEAD_OF_RESTARTED = Speedup(1.5, over="fastopt restarted")
+
+
+@operation(
+    Case(_AHEAD_OF_RESTARTED, WITHIN_GAP, graph="image", n=Size(65_536, tiny=100), long=True),
+    Case(_AHEAD_OF_RESTARTED, WITHIN_GAP, graph="random", n=Size(20_000, tiny=100), long=True),
+)
+def graph_denoising(graph: str, n: int) -> Contest:
+    """Total variation of two rectangles in noise, or of noise on a random graph of degree 6."""
+    signal = normal(n, "float64", seed=0)
+    if graph == "random":
+        edges = np.random.default_rng(1).integers(n, size=(3 * n, 2))
+        return _denoising(signal, 0.25, edges[edges[:, 0] != edges[:, 1]])
+    side = math.isqrt(n)
+    pixels = np.arange(side * side).reshape(side, side)
+    across = np.column_stack([pixels[:, :-1].ravel(), pixels[:, 1:].ravel()])
+    down = np.column_stack([pixels[:-1].ravel(), pixels[1:].ravel()])
+    image = 0.2 * signal[pixels]
+    image[side // 5 : 3 * side // 5, side // 4 : 4 * side // 5] += 1
+    image[side // 2 : 6 * side // 7, side // 12 : 2 * side // 5] += 0.5
+    return _denoising(image.ravel(), 0.2, np.vstack([across, down]))
+
+
+def _denoising(signal: Any, lam: float, edges: Any) -> Contest:
+    from scipy.sparse import eye_array
 
     def solve(**keywords: Any) -> Any:
-        penalty = primal_dual.GraphFusedLasso(100.0, edges)
-        return primal_dual.solve(eye_array(n), signal, penalty, progress=False, **keywords)
+        penalty = primal_dual.GraphFusedLasso(lam, edges)
+        return primal_dual.solve(
+            eye_array(signal.size), signal, penalty, progress=False, **keywords
+        )
 
     optimum = solve(tol=1e-10).fun
 

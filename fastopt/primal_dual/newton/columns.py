@@ -23,7 +23,7 @@ class ColumnMoments(NamedTuple):
 
 
 class Columns(Protocol):
-    """A, or A less its columns' means if it is `centred`.
+    """A, or A less its columns' means once it is `centred`.
 
     Attributes:
         stored: How many elements a product reads.
@@ -35,6 +35,9 @@ class Columns(Protocol):
     centred: bool
     moments: ColumnMoments
 
+    def centre(self) -> None:
+        """Subtract the means from now on."""
+
     def apply(self, x: Array) -> Array:
         """Ax."""
 
@@ -44,19 +47,24 @@ class Columns(Protocol):
     def normal(self, x: Array, shift: float) -> tuple[Array, Array]:
         """z = Ax + shift, and Aᵀz."""
 
-    def take(self, rows: slice, columns: Array) -> Any:
-        """A float64 copy of a submatrix, on the host. A sparse one is still to be centred."""
+    def take(self, rows: slice, columns: Array, as_given: bool = False) -> Any:
+        """A float64 copy of a submatrix, on the host. A sparse one is still to be centred.
+
+        If `as_given`, no mean has been subtracted from either kind.
+        """
 
 
 class LocalColumns(Columns):
     """Columns in this process. Centring copies no dense matrix, and fills no sparse one.
 
     (A − 1μᵀ)x = Ax − (μ·x)1 cancels if a mean is far beyond its column's spread, as a timestamp's
-    is. Such columns are left out of that product, and centred a band of rows at a time.
+    is. Such columns are set apart from that product. Those that are not constant are *far*, and
+    are centred a band of rows at a time.
     """
 
-    def __init__(self, matrix: DenseMatrix | SparseMatrix, centred: bool) -> None:
-        self._matrix, self._xp, self.centred = matrix, matrix.context.xp, centred
+    def __init__(self, matrix: DenseMatrix | SparseMatrix) -> None:
+        self._matrix = self._given = matrix
+        self._xp, self.centred = matrix.context.xp, False
         self.shape = n, p = len(matrix.rows.indices), len(matrix.columns.indices)
         self.sparse = isinstance(matrix, SparseMatrix)
         self.stored = matrix.matrix.nnz if isinstance(matrix, SparseMatrix) else n * p
@@ -68,22 +76,23 @@ class LocalColumns(Columns):
         sums, squares = matrix.column_sums()
         means = sums / n
         spreads2 = squares - sums * means
-        far = np.flatnonzero(sums * means > _FAR**2 * spreads2)
-        if far.size:
-            means[far], spreads2[far] = self._moments_about_first_row(far)
+        self._offset = offset = np.flatnonzero(sums * means > _FAR**2 * spreads2)
+        if offset.size:
+            means[offset], spreads2[offset] = self._moments_about_first_row(offset)
         self.moments = ColumnMoments(means, spreads2)
-        self._shifts = means.copy() if centred else np.zeros(p)
-        self._far = far if centred else far[:0]
-        self._shifts[self._far] = 0
-        if isinstance(matrix, SparseMatrix) and self._far.size:
-            self._matrix = replace(matrix, matrix=_less_in_full(matrix.matrix, far, means[far]))
-            self._far = far[:0]
+        self._shifts, self._apart, self._far = np.zeros(p), offset[:0], offset[:0]
+
+    def centre(self) -> None:
+        (means, spreads2), given, offset = self.moments, self._given, self._offset
+        self.centred, self._shifts = True, means.copy()
+        self._shifts[offset] = 0
+        if isinstance(given, DenseMatrix):
+            self._apart, self._far = offset, offset[spreads2[offset] > 0]
+        elif offset.size:
+            self._matrix = replace(given, matrix=_less_in_full(given.matrix, offset, means[offset]))
 
     def apply(self, x: Array) -> Array:
-        near = x
-        if self._far.size:
-            near = x.copy()
-            near[self._far] = 0
+        near = self._near(x)
         there = self._xp.asarray(near)
         if self._sweeps:
             z = self._matrix.evaluate(there, Quadratic(np.zeros(self.shape[0]))).product
@@ -100,7 +109,7 @@ class LocalColumns(Columns):
             sums = self._matrix.evaluate(np.zeros(self.shape[1]), Quadratic(-v)).gradient
         else:
             sums = to_host(self._matrix.adjoint(there))
-        result = sums - self._shifts * v.sum()
+        result = self._near(sums - self._shifts * v.sum())
         if self._far.size:
             result[self._far] = to_host(sum(there[rows] @ band for rows, band in self._far_bands()))
         return result
@@ -109,19 +118,27 @@ class LocalColumns(Columns):
         if self._far.size:
             z = self.apply(x) + shift
             return z, self.adjoint(z)
-        xp, offset = self._xp, self._mean_of(x) - shift
-        one_pass = self._matrix.evaluate(xp.asarray(x), Quadratic(xp.full(self.shape[0], offset)))
-        z, gradient = to_host(one_pass.product) - offset, to_host(one_pass.gradient)
-        return z, gradient - self._shifts * z.sum() if self.centred else gradient
+        xp, x, level = self._xp, self._near(x), self._mean_of(x) - shift
+        one_pass = self._matrix.evaluate(xp.asarray(x), Quadratic(xp.full(self.shape[0], level)))
+        z, gradient = to_host(one_pass.product) - level, to_host(one_pass.gradient)
+        return z, self._near(gradient - self._shifts * z.sum()) if self.centred else gradient
 
-    def take(self, rows: slice, columns: Array) -> Any:
-        if isinstance(self._matrix, SparseMatrix):
-            whole = self._matrix.matrix
+    def take(self, rows: slice, columns: Array, as_given: bool = False) -> Any:
+        held = self._given if as_given else self._matrix
+        if isinstance(held, SparseMatrix):
+            whole = held.matrix
             return (whole if rows == EVERY_ROW else whole[rows])[:, columns].astype("float64")
         part = to_host(self._band(rows, columns))
-        if self.centred:
+        if self.centred and not as_given:
             part -= self.moments.means[columns]
         return part
+
+    def _near(self, values: Array) -> Array:
+        """The same, with zeros for the columns that are set apart."""
+        if self._apart.size:
+            values = values.copy()
+            values[self._apart] = 0
+        return values
 
     def _mean_of(self, x: Array) -> float:
         return dot(self._shifts, x) if self.centred else 0.0

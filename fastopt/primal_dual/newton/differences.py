@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -30,15 +31,10 @@ class Differences:
         self.has_edges = bool((second < size).any())
 
     def apply(self, x: Array) -> Array:
-        if not self.has_edges:
-            return x[self.first]
-        padded = np.append(x, 0.0)
-        return padded[self.first] - padded[self.second]
+        return self.matrix @ x if self.has_edges else x[self.first]
 
     def adjoint(self, y: Array) -> Array:
-        if not self.has_edges:
-            return sum_at(self.first, y, self.size)
-        return (sum_at(self.first, y, self.size + 1) - sum_at(self.second, y, self.size + 1))[:-1]
+        return self._transpose @ y if self.has_edges else sum_at(self.first, y, self.size)
 
     def sum_by_unknown(self, values: Array) -> Array:
         """|D|ᵀ·values: for each unknown, the sum over the rows that touch it."""
@@ -102,6 +98,19 @@ class Differences:
         rows = np.flatnonzero(np.minimum(first, second) < kept.size)
         blocks, sizes = np.unique(self.owners[rows], return_counts=True)
         return Differences(first[rows], second[rows], sizes, kept.size), rows, blocks
+
+    @functools.cached_property
+    def matrix(self) -> Any:
+        """D as a CSR array."""
+        from scipy.sparse import csr_array
+
+        ends = np.column_stack([self.first, self.second]).ravel()
+        parts = np.tile([1.0, -1.0], self.rows), ends, 2 * np.arange(self.rows + 1)
+        return csr_array(parts, shape=(self.rows, self.size + 1))[:, :-1]
+
+    @functools.cached_property
+    def _transpose(self) -> Any:
+        return self.matrix.T
 
     @functools.cached_property
     def edges(self) -> Array:

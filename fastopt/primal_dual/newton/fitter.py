@@ -19,12 +19,15 @@ from fastopt.primal_dual.penalties import PenaltyStructure
 from fastopt.primal_dual.problem import Assessment, require_safe_scales, require_safe_strength
 from fastopt_kernels.arrays import Array
 
+_LEAST_CONSTANT = 1e-60
+
 
 class Fitter:
     """Solves one problem at any strengths, after one set-up.
 
-    With an intercept, the columns are centred: Ax + c = (A − 1μᵀ)x + c′. Blocks of weight 0 are
-    left out, and a row's factor moves into its weight.
+    With an intercept, the columns are centred: Ax + c = (A − 1μᵀ)x + c′. An unpenalised constant
+    column is an intercept too, and takes c into its coefficient. Blocks of weight 0 are left out,
+    and a row's factor moves into its weight.
 
     Args:
         structure: The penalty at λ = 1.
@@ -36,10 +39,14 @@ class Fitter:
         columns: Columns,
         loss: Loss,
         structure: PenaltyStructure,
+        intercept: bool,
         dtype: np.dtype[np.floating],
     ) -> None:
         self._columns, self._latent, self._dtype = columns, structure.latent, dtype
         chosen = structure.matrix.indices if structure.latent else np.arange(columns.shape[1])
+        self._constant = None if intercept else _free_constant(columns, chosen, structure)
+        if intercept or self._constant is not None:
+            columns.centre()
         A = Predictors(columns, chosen)
         self._level = 0.0
         if A.intercept and not loss.logistic:
@@ -88,7 +95,8 @@ class Fitter:
         Until the zeros change, that is exact for the quadratic loss with blocks of one row.
         """
         before, last = self._recent[0], self._recent[-1]
-        D, (x0, y0, *_), (x1, y1, *_) = self.problem.D, before.checked, last.checked
+        D, x0, y0 = self.problem.D, before.checked.x, before.checked.y
+        x1, y1 = last.checked.x, last.checked.y
         if 0 < last.lam - lam <= 2 * (before.lam - last.lam):
             ahead = (last.lam - lam) / (before.lam - last.lam)
             if ((D.apply(x0) == 0) == (D.apply(x1) == 0)).all():
@@ -111,10 +119,13 @@ class Fitter:
         if start.dual is not None:
             y = start.dual[self._rows] * self._factors
         if A.intercept and loss.logistic:  # For the quadratic loss, c′ is 0 whatever x is.
-            if start.intercept is None:
+            given = start.intercept
+            if self._constant is not None and start.unknown is not None:
+                given = 0.0
+            if given is None:
                 x[-1] = math.log(max((loss.b > 0).sum(), 0.5) / max((loss.b < 0).sum(), 0.5))
             else:
-                x[-1] = start.intercept + dot(self._columns.moments.means, A.coefficients(x))
+                x[-1] = given + dot(self._columns.moments.means, A.coefficients(x))
         return Guess(x, y)
 
     def _finish(self, run: NewtonRun, report: Callable[[Iterate], bool]) -> Termination:
@@ -128,24 +139,37 @@ class Fitter:
         status, last, every = run.finish(translated), run.checked, self._every_block
         if shown is None or shown.assessment is None or shown.step != run.checked_at:
             shown = self._iterate(run.lam, run.checked_at, last.x, last.y, last)
-        is_zero = every.sum_by_block(abs(every.apply(last.x.astype(self._dtype)))) == 0
+        unknown = self._uncentred(last.x)[0].astype(self._dtype)
+        is_zero = every.sum_by_block(abs(every.apply(unknown))) == 0
         return Termination(status, shown, is_zero)
 
     def _iterate(
         self, lam: float, step: int, unknown: Array, y: Array, certificate: Certificate | None
     ) -> Iterate:
-        A = self.problem.A
-        x, dual, intercept = A.coefficients(unknown), np.zeros(self._every_block.rows), 0.0
+        A, (unknown, intercept) = self.problem.A, self._uncentred(unknown)
+        x, dual = A.coefficients(unknown), np.zeros(self._every_block.rows)
         if lam:
             dual[self._rows] = y / self._factors
-        if A.intercept:
-            rounded = x.astype(self._dtype, copy=False)
-            intercept = self._level + float(unknown[-1]) - dot(self._columns.moments.means, rounded)
         latent = unknown[: A.chosen.size] if self._latent else None
         assessment = None
         if certificate is not None:
             assessment = Assessment(certificate.fun, certificate.gap, certificate.error)
         return Iterate(step, x, dual, latent, assessment, intercept)
+
+    def _uncentred(self, unknown: Array) -> tuple[Array, float]:
+        """The unknowns and the intercept for the columns as they were given."""
+        A, means, constant = self.problem.A, self._columns.moments.means, self._constant
+        if not A.intercept:
+            return unknown, 0.0
+        if constant is not None:
+            unknown = unknown.copy()
+            unknown[constant] = 0.0
+        rounded = A.coefficients(unknown).astype(self._dtype, copy=False)
+        intercept = self._level + float(unknown[-1]) - dot(means, rounded)
+        if constant is None:
+            return unknown, intercept
+        unknown[constant] = intercept / means[A.chosen[constant]]
+        return unknown, 0.0
 
     def _require_safe_scales(self) -> None:
         """Squares that vanish are told from a matrix, or from targets, that are all zero."""
@@ -158,6 +182,16 @@ class Fitter:
             squares = 1.0
         fun = self.problem.fun_at_zero if loss.b.any() else 1.0
         require_safe_scales(math.sqrt(abs(squares)), fun, squares)
+
+
+def _free_constant(columns: Columns, chosen: Array, structure: PenaltyStructure) -> int | None:
+    """The first unpenalised unknown whose column is a constant, and not one too small to square."""
+    means, spreads2 = columns.moments
+    is_wanted = ((spreads2 == 0) & (abs(means) > _LEAST_CONSTANT))[chosen]
+    if is_wanted.any():
+        D, _ = _differences(structure, chosen.size)
+        is_wanted &= D.sum_by_unknown(D.on_rows(structure.radii)) == 0
+    return int(is_wanted.argmax()) if is_wanted.any() else None
 
 
 def _differences(structure: PenaltyStructure, size: int) -> tuple[Differences, Array]:

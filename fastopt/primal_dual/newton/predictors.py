@@ -81,6 +81,25 @@ class Predictors:
     def sparse_columns(self) -> Any:
         return self.source.take(EVERY_ROW, self.chosen)
 
+    @functools.cached_property
+    def given_norms(self) -> Array:
+        """The columns' lengths before any centring, which set the size of their rounding."""
+        means, spreads2 = (moment[self.chosen] for moment in self.source.moments)
+        return np.sqrt(np.append(spreads2 + self.n * means * means, [self.n] * self.intercept))
+
+    @functools.cached_property
+    def is_orthogonal(self) -> bool:
+        """Whether A is sparse with no column empty and no row shared, as the identity is."""
+        if not self.sparse or self.intercept or self.stored > self.n:
+            return False
+        return bool(self.norms2.all() and np.diff(self.sparse_columns.indptr).max() <= 1)
+
+    def dense_rows(self, rows: slice) -> Array:
+        band = self.source.take(rows, self.chosen)
+        if self.sparse:
+            band = band.toarray() - (self._sparse_means if self.intercept else 0.0)
+        return np.column_stack([band, np.ones(len(band))]) if self.intercept else band
+
     def subset(self, kept: Array) -> Predictors:
         """For the unknowns with these indices, in order. Few columns are copied to the host."""
         chosen, source = self.chosen[kept[: kept.size - self.intercept]], self.source
@@ -108,7 +127,7 @@ class Predictors:
             return np.block([[gram, sums[:, None]], [sums, total]])
         gram = np.zeros((self.size, self.size))
         for rows in bands(self.n, self.size, _GRAM_ROWS):
-            band = self._dense_rows(rows)
+            band = self.dense_rows(rows)
             if weights is not None:
                 band = band * np.sqrt(weights[rows, None])
             gram += band.T @ band
@@ -117,10 +136,6 @@ class Predictors:
     @functools.cached_property
     def _sparse_means(self) -> Array:
         return self.sparse_columns.sum(axis=0) / self.n
-
-    def _dense_rows(self, rows: slice) -> Array:
-        band = self.source.take(rows, self.chosen)
-        return np.column_stack([band, np.ones(len(band))]) if self.intercept else band
 
     def _gathered(self, sums: Array, v: Array) -> Array:
         own = sums if self._is_whole else sums[self.chosen]
@@ -150,7 +165,7 @@ class SmallPredictors(Predictors):
         z = self._array.dot(x)
         return z, (z if weights is None else weights * z).dot(self._array)
 
-    def _dense_rows(self, rows: slice) -> Array:
+    def dense_rows(self, rows: slice) -> Array:
         return self._array[rows]
 
 
@@ -159,6 +174,9 @@ def on_host(matrix: Any, centred: bool) -> Columns:
     with Call() as call:
         context, (rows, columns) = Context.of(call), map(Subset.whole, matrix.shape)
     if isinstance(matrix, np.ndarray):
-        dense = DenseMatrix(context, np.ascontiguousarray(matrix), rows, columns)
-        return LocalColumns(dense, centred)
-    return LocalColumns(SparseMatrix(context, matrix, rows, columns), centred)
+        local = LocalColumns(DenseMatrix(context, np.ascontiguousarray(matrix), rows, columns))
+    else:
+        local = LocalColumns(SparseMatrix(context, matrix, rows, columns))
+    if centred:
+        local.centre()
+    return local

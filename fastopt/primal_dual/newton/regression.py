@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fastopt.primal_dual.losses import Loss
+from fastopt.primal_dual.newton.collinearity import weak_directions
 from fastopt.primal_dual.newton.differences import Differences
 from fastopt.primal_dual.newton.predictors import Predictors
 from fastopt_kernels.arrays import Array
@@ -25,6 +26,7 @@ class Regression:
     loss: Loss
     D: Differences
     weights: Array
+    _weak: dict[bytes, Array] = field(default_factory=dict)
 
     def radii(self, lam: float) -> Array:
         """The radius of each block's ball in the dual."""
@@ -36,6 +38,14 @@ class Regression:
         if not self.D.has_edges:  # Then y is as large as what it balances, or an anchor takes it.
             return by_loss
         return by_loss + _SUM_ROUNDING * self.D.sum_by_unknown(abs(y))
+
+    def weak_directions(self, unknowns: Array) -> Array:
+        """Those among these unknowns' columns. The intercept, if there is one, must be the last."""
+        key = unknowns.tobytes()
+        if key not in self._weak:
+            columns = self.A.chosen[unknowns[: unknowns.size - self.A.intercept]]
+            self._weak = {key: weak_directions(Predictors(self.A.source, columns))}
+        return self._weak[key]
 
     @functools.cached_property
     def masses(self) -> Array:
@@ -56,9 +66,14 @@ class Regression:
         return self.D.sum_by_unknown(self.D.on_rows(self.weights) * self.D.is_anchor)
 
     @functools.cached_property
+    def reach(self) -> Array:
+        """The hardest that the penalty can pull each unknown, at λ = 1."""
+        return self.D.sum_by_unknown(self.D.on_rows(self.weights))
+
+    @functools.cached_property
     def leverage(self) -> float:
         """The most that a unit change in Ax can pull an unknown, beside its penalty at λ = 1."""
-        reach = self.D.sum_by_unknown(self.D.on_rows(self.weights))
+        reach = self.reach
         return float((self.column_norms[reach > 0] / reach[reach > 0]).max(initial=0.0))
 
     @functools.cached_property

@@ -48,7 +48,8 @@ def strongest(problem: Regression, start: Array) -> tuple[float, Guess]:
         if not penalty:
             break
         lam = _MARGIN * max(dot(pull, x) / penalty, lam)
-        x, y, *_ = _solved(prox, lam, np.zeros(A.size))
+        solution = _solved(prox, lam, np.zeros(A.size))
+        x, y = solution.x, solution.y
     return lam, Guess(null.x, y, is_near=True)
 
 

@@ -50,6 +50,10 @@ class WorkingSet:
         D = whole.D
         return cls(whole, D.is_anchor[D.starts] & (D.norms(D.apply(x)) == 0))
 
+    @classmethod
+    def everything(cls, whole: Regression) -> WorkingSet:
+        return cls(whole, np.zeros(whole.D.count, bool))
+
     def grown(self, x: Array, loads: Array, fun: float) -> WorkingSet | None:
         """The next one, if a held block's multiplier is outside its ball, as `loads` says.
 

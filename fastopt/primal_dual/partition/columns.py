@@ -26,9 +26,9 @@ class ColumnsQuery(NamedTuple):
 class ColumnsActor:
     """Keeps a block of columns on a worker, and answers requests about it."""
 
-    def __init__(self, block: Any, columns: Subset, centred: bool, placement: Placement) -> None:
+    def __init__(self, block: Any, columns: Subset, placement: Placement) -> None:
         self._block, self._placement = placement.adopted(block), placement
-        self._subset, self._centred = columns, centred
+        self._subset = columns
         self._columns: LocalColumns | None = None
 
     def resume(self, request: ColumnsQuery) -> Any:
@@ -37,7 +37,7 @@ class ColumnsActor:
             with self._placement.call(self._block) as call:
                 if self._columns is None:
                     block, context = intake.read_matrix(call, self._block), Context.of(call)
-                    self._columns = intake.columns_for(context, block, self._subset, self._centred)
+                    self._columns = intake.columns_for(context, block, self._subset)
                 member = getattr(self._columns, request.name)
                 return member if request.arguments is None else member(*request.arguments)
         except Exception as error:
@@ -47,13 +47,17 @@ class ColumnsActor:
 class RemoteColumns(Columns):
     """A product sends each worker its share of the vector, and joins or adds their answers."""
 
-    def __init__(self, actors: Actors, n: int, cuts: Array, centred: bool) -> None:
-        self._actors, self._cuts, self.centred = actors, cuts, centred
+    def __init__(self, actors: Actors, n: int, cuts: Array) -> None:
+        self._actors, self._cuts, self.centred = actors, cuts, False
         self.shape = n, int(cuts[-1])
         pieces = self._ask_all(ColumnsQuery("moments"))
         self.moments = ColumnMoments(*map(np.concatenate, zip(*pieces, strict=True)))
         self.stored = sum(self._ask_all(ColumnsQuery("stored")))
         self.sparse = self._ask_all(ColumnsQuery("sparse"))[0]
+
+    def centre(self) -> None:
+        self._ask_all(ColumnsQuery("centre", ()))
+        self.centred = True
 
     def apply(self, x: Array) -> Array:
         shares = np.split(x, self._cuts[1:-1])
@@ -66,13 +70,13 @@ class RemoteColumns(Columns):
         z = self.apply(x) + shift
         return z, self.adjoint(z)
 
-    def take(self, rows: slice, columns: Array) -> Any:
+    def take(self, rows: slice, columns: Array, as_given: bool = False) -> Any:
         from scipy.sparse import hstack
 
         distinct, places = np.unique(columns, return_inverse=True)
         shares = np.split(distinct, np.searchsorted(distinct, self._cuts[1:-1]))
-        firsts = zip(shares, self._cuts[:-1], strict=True)
-        pieces = self._ask([ColumnsQuery("take", (rows, share - first)) for share, first in firsts])
+        own = (share - first for share, first in zip(shares, self._cuts[:-1], strict=True))
+        pieces = self._ask([ColumnsQuery("take", (rows, share, as_given)) for share in own])
         return (hstack(pieces, format="csr") if self.sparse else np.hstack(pieces))[:, places]
 
     def _ask_all(self, request: ColumnsQuery) -> list[Any]:
@@ -87,7 +91,7 @@ class RemoteColumns(Columns):
 
 
 @contextmanager
-def remote_columns(client: Any, A: Any, centred: bool, *, on_device: bool) -> Iterator[Columns]:
+def remote_columns(client: Any, A: Any, *, on_device: bool) -> Iterator[Columns]:
     """Keep a block of A on each worker, or a column on each if there are more workers."""
     actors, (n, p) = Actors(client, ColumnsActor), A.shape
     cuts = even_cuts(p, min(p, len(actors.threads)))
@@ -95,7 +99,7 @@ def remote_columns(client: Any, A: Any, centred: bool, *, on_device: bool) -> It
         for k, (address, threads) in enumerate(list(actors.threads.items())[:p]):
             columns = Subset(p, np.arange(cuts[k], cuts[k + 1]))
             placement = Placement.like_here(threads, on_device)
-            actors.place(address, block_of(A, columns), columns, centred, placement)
-        yield RemoteColumns(actors, n, cuts, centred)
+            actors.place(address, block_of(A, columns), columns, placement)
+        yield RemoteColumns(actors, n, cuts)
     finally:
         actors.close()

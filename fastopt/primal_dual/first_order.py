@@ -7,11 +7,12 @@ import numpy as np
 from fastopt._intake import Call
 from fastopt.primal_dual import intake
 from fastopt.primal_dual.context import Context, Subset
-from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination, drive
+from fastopt.primal_dual.methods.driver import drive
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.operators import SparseMatrix
 from fastopt.primal_dual.partition.coordinator import solve_partitioned
-from fastopt.primal_dual.problem import SaddleProblem
+from fastopt.primal_dual.runs import Iterate, RunOptions, Start, Termination
 
 
 def solve_first_order(

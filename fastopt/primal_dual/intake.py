@@ -10,14 +10,16 @@ from fastopt._intake import Call
 from fastopt._workers import is_client
 from fastopt._workers.actors import is_dask_array
 from fastopt.primal_dual.context import Context, Subset
-from fastopt.primal_dual.driver import Start
 from fastopt.primal_dual.losses import LOSSES, Loss, Quadratic
 from fastopt.primal_dual.newton.columns import LocalColumns
 from fastopt.primal_dual.operators import DenseMatrix, Design, SparseMatrix, WithIntercept
 from fastopt.primal_dual.penalties import Penalty, PenaltyStructure
 from fastopt.primal_dual.results import Result, State
+from fastopt.primal_dual.runs import Start
 from fastopt_kernels import arrays
 from fastopt_kernels.arrays import Array, namespace, to_host
+
+_SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
 
 
 class CheckedProblem(NamedTuple):
@@ -162,6 +164,20 @@ def _require_finite(A: Any, columns: Subset) -> None:
         raise ValueError(
             f"A[{row}, {columns.indices[column]}] is {float(A[row, column])}; A must be finite"
         )
+
+
+def require_safe_scales(norm: float, fun_at_zero: float, *derived: float) -> None:
+    low, high = _SAFE_SCALES
+    if not all(low < scale < high for scale in (fun_at_zero, *derived)):
+        raise ValueError(
+            f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
+            f"the loss at 0 is {fun_at_zero:.3g}; rescale them"
+        )
+
+
+def require_safe_strength(radius: float) -> None:
+    if not radius < _SAFE_SCALES[1]:
+        raise ValueError("lam is too large to work with; a far smaller one has the same effect")
 
 
 def read_vector(call: Call, name: str, value: Any, size: int) -> Array:

@@ -10,8 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fastopt._intake import Call
 from fastopt._status import SolverStatus
-from fastopt.primal_dual.driver import Iterate, Termination
-from fastopt.primal_dual.problem import Assessment
+from fastopt.primal_dual.runs import Assessment, Iterate, Termination
 from fastopt_kernels.arrays import Array, to_host
 
 _MESSAGES = {

@@ -12,13 +12,13 @@ from fastopt._progress import progress_bar
 from fastopt._workers.errors import WorkerLostError
 from fastopt.primal_dual import intake, methods
 from fastopt.primal_dual.context import Context, Subset
-from fastopt.primal_dual.driver import RunOptions
 from fastopt.primal_dual.first_order import solve_first_order
 from fastopt.primal_dual.newton.columns import Columns
 from fastopt.primal_dual.newton.fitter import Fitter
 from fastopt.primal_dual.partition.columns import remote_columns
 from fastopt.primal_dual.penalties import Penalty, non_negative_numbers
 from fastopt.primal_dual.results import Monitor, Result, State
+from fastopt.primal_dual.runs import RunOptions
 
 
 def solve(

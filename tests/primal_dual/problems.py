@@ -11,8 +11,8 @@ from fastopt._intake import Call
 from fastopt.primal_dual.context import Context, Subset
 from fastopt.primal_dual.intake import design_for
 from fastopt.primal_dual.losses import LOSSES
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.operators import SparseMatrix
-from fastopt.primal_dual.problem import SaddleProblem
 
 _FILE = Path(__file__).parents[1] / "data" / "primal_dual.json"
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from fastopt import SolverStatus, primal_dual
-from fastopt.primal_dual import problem
-from fastopt.primal_dual.methods import METHODS
+from fastopt.primal_dual.methods import METHODS, problem
 from tests.primal_dual import problems
 
 LASSO, OVERLAP, LATENT = (reference.by("restarted") for reference in problems.REFERENCES[:3])

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from fastopt import SolverStatus
-from fastopt.primal_dual.masks import Masked, Masks
+from fastopt.primal_dual.methods.masks import Masked, Masks
 from fastopt.primal_dual.methods.stochastic import Stochastic
 from tests.primal_dual.problems import FUSED, LASSO, LATENT, LOGISTIC, OVERLAP, problem_of
 

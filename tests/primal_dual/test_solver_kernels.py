@@ -8,8 +8,8 @@ import scipy.sparse
 
 from fastopt.primal_dual.context import Subset
 from fastopt.primal_dual.losses import Logistic
+from fastopt.primal_dual.methods.spectral import spectral_norm
 from fastopt.primal_dual.operators import DenseMatrix, Latent, SparseMatrix
-from fastopt.primal_dual.spectral import spectral_norm
 from fastopt_kernels.interface.groups import GROUPS, Segments
 from fastopt_kernels.interface.products import PRODUCTS
 from tests.primal_dual.problems import NAMES, REFERENCES, context_for, problem_of

@@ -1,4 +1,7 @@
-"""The first-order methods. Each yields its answer after every step, for the driver to judge."""
+"""The first-order methods. Each yields its answer after every step, for the driver to judge.
+
+`driver.py` has the loop, and `problem.py` what the methods work on and how a point is assessed.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping

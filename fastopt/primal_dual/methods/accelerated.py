@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fastopt import _checks
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import Iterates, blend, extrapolate, positive_or_none
-from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 StepSizes = Callable[[int], tuple[float, float]]

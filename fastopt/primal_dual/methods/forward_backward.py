@@ -3,8 +3,8 @@
 import math
 
 from fastopt import _checks
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import Iterates, blend, positive_or_none
-from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _SHARE_OF_BOUND = 0.9

@@ -1,7 +1,7 @@
 """The iteration that spends the fewest gradients."""
 
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import Iterates, extrapolate
-from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _MOST_INNER_STEPS = 50

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from fastopt import _checks
-from fastopt.primal_dual.problem import SaddleProblem
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 Iterates = Iterator[tuple[Array, Array]]

@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from fastopt import _checks
-from fastopt.primal_dual.masks import Masked, Masks
 from fastopt.primal_dual.methods.accelerated import PRESETS, Oracles, Restarted, accelerate
+from fastopt.primal_dual.methods.masks import Masked, Masks
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import Iterates
-from fastopt.primal_dual.problem import SaddleProblem
 from fastopt_kernels.arrays import Array
 
 _PILOT_STEPS, _PILOT_DRAWS = 20, 10

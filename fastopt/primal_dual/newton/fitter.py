@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination
+from fastopt.primal_dual.intake import require_safe_scales, require_safe_strength
 from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.newton.certificate import Certificate
 from fastopt.primal_dual.newton.columns import Columns, dot
@@ -16,7 +16,7 @@ from fastopt.primal_dual.newton.solver import Guess, NewtonRun
 from fastopt.primal_dual.newton.strengths import strongest
 from fastopt.primal_dual.newton.working_set import WorkingSet
 from fastopt.primal_dual.penalties import PenaltyStructure
-from fastopt.primal_dual.problem import Assessment, require_safe_scales, require_safe_strength
+from fastopt.primal_dual.runs import Assessment, Iterate, RunOptions, Start, Termination
 from fastopt_kernels.arrays import Array
 
 _LEAST_CONSTANT = 1e-60

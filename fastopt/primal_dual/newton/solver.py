@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt._status import SolverStatus
-from fastopt.primal_dual.driver import RunOptions
 from fastopt.primal_dual.newton.certificate import Certificate, bearable_drift, certify, exact_fit
 from fastopt.primal_dual.newton.denoising import dual_ascent, suits_dual_ascent
 from fastopt.primal_dual.newton.lagrangian import Lagrangian
 from fastopt.primal_dual.newton.working_set import WorkingSet
+from fastopt.primal_dual.runs import RunOptions
 from fastopt_kernels.arrays import Array
 
 Report = Callable[[int, Array, Array, Certificate | None], bool]

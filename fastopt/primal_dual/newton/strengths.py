@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from fastopt.primal_dual.driver import RunOptions
 from fastopt.primal_dual.losses import Quadratic
 from fastopt.primal_dual.newton.certificate import Certificate
 from fastopt.primal_dual.newton.columns import dot
@@ -12,6 +11,7 @@ from fastopt.primal_dual.newton.predictors import Predictors, on_host
 from fastopt.primal_dual.newton.regression import Regression
 from fastopt.primal_dual.newton.solver import Guess, NewtonRun
 from fastopt.primal_dual.newton.working_set import WorkingSet
+from fastopt.primal_dual.runs import RunOptions
 from fastopt_kernels.arrays import Array
 
 _TIGHT = RunOptions(tol=1e-9, maxiter=1_000, check_every=1_000, report_every_step=False)

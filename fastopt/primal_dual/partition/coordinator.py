@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from fastopt._workers.actors import Actors
-from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination
 from fastopt.primal_dual.losses import Loss
 from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.partition.layout import Part, join, split
 from fastopt.primal_dual.partition.placement import Placement, block_of
 from fastopt.primal_dual.partition.worker import Assignment, PartActor
 from fastopt.primal_dual.penalties import PenaltyStructure
+from fastopt.primal_dual.runs import Iterate, RunOptions, Start, Termination
 
 
 def solve_partitioned(

@@ -11,13 +11,14 @@ import numpy as np
 from fastopt._workers.errors import portable
 from fastopt.primal_dual import intake
 from fastopt.primal_dual.context import Context
-from fastopt.primal_dual.driver import Iterate, RunOptions, Start, Termination, drive
 from fastopt.primal_dual.losses import Loss
+from fastopt.primal_dual.methods.driver import drive
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import PrimalDualMethod
 from fastopt.primal_dual.partition.layout import Part
 from fastopt.primal_dual.partition.operators import ColumnBlock, coupling_for
 from fastopt.primal_dual.partition.placement import Placement
-from fastopt.primal_dual.problem import SaddleProblem
+from fastopt.primal_dual.runs import Iterate, RunOptions, Start, Termination
 from fastopt_kernels.arrays import Array, to_host
 
 Kind = Literal["add", "swap", "report", "done", "failed"]

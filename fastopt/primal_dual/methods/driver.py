@@ -2,54 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from fastopt._status import SolverStatus
+from fastopt.primal_dual.methods.problem import SaddleProblem
 from fastopt.primal_dual.methods.protocol import PrimalDualMethod
-from fastopt.primal_dual.problem import Assessment, SaddleProblem
+from fastopt.primal_dual.runs import Assessment, Iterate, RunOptions, Start, Termination
 from fastopt_kernels.arrays import Array
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """How to run.
-
-    Attributes:
-        report_every_step: Report between checks too, for a callback.
-    """
-
-    tol: float
-    maxiter: int
-    check_every: int
-    report_every_step: bool
-
-
-class Start(NamedTuple):
-    """Where to start, on the host. None leaves the choice to the method."""
-
-    unknown: Array | None = None
-    dual: Array | None = None
-    intercept: float | None = None
-
-
-class Iterate(NamedTuple):
-    """The answer after a step. Only a check has an assessment."""
-
-    step: int
-    x: Array
-    dual: Array
-    latent: Array | None
-    assessment: Assessment | None
-    intercept: float = 0.0
-
-
-class Termination(NamedTuple):
-    """How a run ended. `is_zero` has a flag for each block."""
-
-    status: SolverStatus
-    iterate: Iterate
-    is_zero: Array
 
 
 def drive(

@@ -7,41 +7,24 @@ steers the code is the same on all of them.
 
 import math
 import sys
-from typing import NamedTuple
 
 import numpy as np
 
+from fastopt.primal_dual.intake import require_safe_scales, require_safe_strength
 from fastopt.primal_dual.losses import Loss
-from fastopt.primal_dual.operators import Design, Evaluation, Identity, Latent, Operator
-from fastopt.primal_dual.penalties import PenaltyStructure
-from fastopt.primal_dual.spectral import (
+from fastopt.primal_dual.methods.spectral import (
     column_norms_and_offsets,
     spectral_norm,
     squared_column_norms,
 )
+from fastopt.primal_dual.operators import Design, Evaluation, Identity, Latent, Operator
+from fastopt.primal_dual.penalties import PenaltyStructure
+from fastopt.primal_dual.runs import Assessment
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.groups import Segments
 
-_SAFE_SCALES = (1e-120, 1e120)  # Their squares, and products of two, fit in a float64.
 _FREE_SHARE = 1e-4  # Of the hardest that the loss could pull a variable. See `_force_scale`.
 _HARMLESS_OFFSET = 100  # A column's mean over its spread.
-
-
-class Assessment(NamedTuple):
-    """How good a pair (x, y) is.
-
-    Attributes:
-        fun: F(x).
-        bound: [h(Dx) − ⟨y, Dx⟩] + ‖g(x) + Dᵀy‖·max(‖x‖, R). By convexity, it bounds F(x) − F*
-            once ‖x − x*‖ ≤ max(‖x‖, R).
-        error: The gap relative to F(x), or to 1e-12·F(0) if that is larger. The gap is taken to be
-            `bound`, or F(x)·Σ (rⱼ/sⱼ)² if that is larger, with r = g(x) + Dᵀy and s from
-            `_force_scale`. Since F* ≥ 0, it is at most F(x), which ends an exact fit's run.
-    """
-
-    fun: float
-    bound: float
-    error: float
 
 
 class SaddleProblem:
@@ -94,7 +77,13 @@ class SaddleProblem:
         return self.radii, self.context.groups.group_norms(u, self.groups)
 
     def assess(self, x: Array, y: Array) -> Assessment:
-        """Judge x, with the help of a y that lies in the dual's balls."""
+        """Judge x, with the help of a y that lies in the dual's balls.
+
+        With r = g(x) + Dᵀy, the bound is [h(Dx) − ⟨y, Dx⟩] + ‖r‖·max(‖x‖, R). By convexity, it
+        holds once ‖x − x*‖ ≤ max(‖x‖, R). The gap is taken to be that, or F(x)·Σ (rⱼ/sⱼ)² if that
+        is larger, with s from `_force_scale`. Since F* ≥ 0, it is at most F(x), which ends an exact
+        fit's run. The error is the gap over F(x), or over 1e-12·F(0) if that is larger.
+        """
         if self._assessed_at[0] is not x or self._assessed_at[1] is not y:
             z, gradient = self._evaluate(x)
             u, residual = self.D.apply(x), gradient + self.D.adjoint(y)
@@ -172,17 +161,3 @@ class SaddleProblem:
         self._penalty_pulls2 = squared_column_norms(
             self.D, lambda probe: self.D.adjoint(row_radii * probe)
         )
-
-
-def require_safe_scales(norm: float, fun_at_zero: float, *derived: float) -> None:
-    low, high = _SAFE_SCALES
-    if not all(low < scale < high for scale in (fun_at_zero, *derived)):
-        raise ValueError(
-            f"A and b are too large or too small to work with: ‖A‖ is about {norm:.3g}, and "
-            f"the loss at 0 is {fun_at_zero:.3g}; rescale them"
-        )
-
-
-def require_safe_strength(radius: float) -> None:
-    if not radius < _SAFE_SCALES[1]:
-        raise ValueError("lam is too large to work with; a far smaller one has the same effect")

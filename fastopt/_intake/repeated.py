@@ -28,9 +28,9 @@ from fastopt_kernels.table import Column, Integers
 _LAYOUT = attrgetter("dtype", "shape", "strides")
 
 
-def pick(values: Sequence[Any], indices: list[int]) -> list[Any]:
-    """The values at some indices, which must be in rising order."""
-    return list(values) if len(indices) == len(values) else [values[i] for i in indices]
+def pick(values: list[Any], indices: list[int]) -> list[Any]:
+    """The values at some indices, which must be in rising order. If that is all, it is no copy."""
+    return values if len(indices) == len(values) else [values[i] for i in indices]
 
 
 class InputGroup(NamedTuple):

@@ -1,1 +1,1 @@
-"""Saved state: the file, checked fields, checkpoints and the resumable loop."""
+"""Saved state: the file, its format, checked fields and checkpoints."""

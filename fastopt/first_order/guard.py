@@ -19,7 +19,7 @@ Gather: TypeAlias = Callable[[Callable[[Indices], Sequence[float]]], Sequence[Se
 
 # A smaller gradient is lost in rounding beside float32's largest number, with room for a gain of
 # 100, so it cannot make a finite momentum infinite.
-_MAY_OVERFLOW_FROM = 1e29
+MAY_OVERFLOW_FROM = 1e29
 
 
 def in_one_process(measure: Callable[[Indices], Sequence[float]]) -> list[Sequence[float]]:
@@ -40,6 +40,9 @@ class StepInfo(NamedTuple):
     grad_norm: float | None
 
 
+UNGUARDED_STEP = StepInfo(True, None)
+
+
 class Guard(CheckedSettings):
     """What to do about a large or non-finite gradient."""
 
@@ -48,6 +51,10 @@ class Guard(CheckedSettings):
         "skip_nonfinite": FLAG,
     }
 
+    @property
+    def needs_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
     def review(
         self,
         norm_of: Callable[[Indices], float],
@@ -55,7 +62,7 @@ class Guard(CheckedSettings):
         grad_scale: float,
         gather: Gather,
     ) -> tuple[StepInfo, float]:
-        """What becomes of a step, and what its gradients are then multiplied by.
+        """What becomes of a step that `needs_norm`, and what its gradients are then multiplied by.
 
         Args:
             norm_of: Gives the norm of some tensors' gradients.
@@ -63,18 +70,12 @@ class Guard(CheckedSettings):
             grad_scale: What the gradients are multiplied by before any clipping.
             gather: Puts the processes' answers together.
         """
-        if not self.needs_norm:
-            return StepInfo(True, None), grad_scale
         norm = grad_scale * joint_norm([part for (part,) in gather(lambda some: [norm_of(some)])])
         factor = clip_factor(norm, self.max_grad_norm or math.inf)
         applied = self.admits_norm(norm) and self.admits_update(
             factor * norm, partial(overflows, factor * grad_scale), gather
         )
         return StepInfo(applied, norm), factor * grad_scale
-
-    @property
-    def needs_norm(self) -> bool:
-        return self.max_grad_norm is not None or self.skip_nonfinite
 
     def admits_norm(self, norm: float) -> bool:
         """Whether the gradients are finite. If not, the step is skipped, or else an error."""
@@ -86,7 +87,7 @@ class Guard(CheckedSettings):
         self, clipped_norm: float, overflows: Callable[[Indices], bool], gather: Gather
     ) -> bool:
         """Likewise, whether the step's results are. Only huge gradients need the slow trial."""
-        if clipped_norm < _MAY_OVERFLOW_FROM:
+        if clipped_norm < MAY_OVERFLOW_FROM:
             return True
         fits = not any(found for (found,) in gather(lambda some: [overflows(some)]))
         if not fits:

@@ -6,7 +6,7 @@ import operator
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -84,7 +84,7 @@ class ArrayOptimizer:
         """
         with self._lock:
             grads = self._params.tree.leaves("grads", grads)
-            given = [grad is not None for grad in grads]
+            given = list(map(operator.is_not, grads, repeat(None)))
             if not any(given):
                 return StepInfo(False, None)
             rate = value_at(self._SCHEDULE, self._schedule, self._steps + 1)

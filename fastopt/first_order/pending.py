@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from fastopt._intake import Call, mark_changed, pick
 from fastopt.first_order.clipping import fetch, joint_norm
@@ -46,7 +48,7 @@ class _Prepared(NamedTuple):
     batch: Batch
     grads: Column
     coefficients: list[Coefficients]
-    choices: list[int]  # Each tensor's position in `coefficients`.
+    choices: Array  # Each tensor's position in `coefficients`.
     noise_keys: Array | None
 
 
@@ -77,7 +79,7 @@ class PendingStep(NamedTuple):
         return joint_norm(fetch(self.call, norms))
 
     def overflows(
-        self, keys: Sequence[Hashable], rule: CoefficientsFor, grad_scale: float, indices: Indices
+        self, keys: list[Any], rule: CoefficientsFor, grad_scale: float, indices: Indices
     ) -> bool:
         """Whether the step would make a finite value infinite or NaN. It is tried on copies."""
         kernels, is_finite = FIRST_ORDER.on("generic"), self.call.xp.isfinite
@@ -93,7 +95,7 @@ class PendingStep(NamedTuple):
         return False
 
     def prepare(
-        self, keys: Sequence[Hashable], rule: CoefficientsFor, rounding: RoundingFor | None
+        self, keys: list[Any], rule: CoefficientsFor, rounding: RoundingFor | None
     ) -> list[_Prepared]:
         """The part of `apply` that can be refused. It writes nothing."""
         prepared = []
@@ -110,7 +112,7 @@ class PendingStep(NamedTuple):
 
     def apply(
         self,
-        keys: Sequence[Hashable],
+        keys: list[Any],
         rule: CoefficientsFor,
         grad_scale: float,
         rounding: RoundingFor | None = None,
@@ -125,14 +127,15 @@ class PendingStep(NamedTuple):
             if batch.dense:
                 kernels.step_many(coefficients, choices, grads, written, grad_scale, noise_keys)
                 continue
-            for i, (choice, grad, *arrays) in enumerate(zip(choices, grads, *written, strict=True)):
-                noise_key = 0 if noise_keys is None else int(noise_keys[i])
+            each_key = [0] * len(grads) if noise_keys is None else noise_keys.tolist()
+            each = zip(choices.tolist(), each_key, grads, *written, strict=True)
+            for choice, noise_key, grad, *arrays in each:
                 kernels.step_strided(coefficients[choice], grad, arrays, grad_scale, noise_key)
 
 
-def _distinct(keys: list[Hashable]) -> tuple[list[Hashable], list[int]]:
+def _distinct(keys: list[Any]) -> tuple[list[Any], Array]:
     """The distinct keys, and the position among them of each key."""
     if keys.count(keys[0]) == len(keys):  # The usual case, and quicker than hashing.
-        return keys[:1], [0] * len(keys)
+        return keys[:1], np.zeros(len(keys), np.int64)
     positions = {key: position for position, key in enumerate(dict.fromkeys(keys))}
-    return list(positions), [positions[key] for key in keys]
+    return list(positions), np.array([positions[key] for key in keys], np.int64)

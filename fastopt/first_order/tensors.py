@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from fastopt._intake import Call, RepeatedInputs, Snapshot, is_tensor, lies_like, pick
-from fastopt.first_order.guard import Gather, Guard, StepInfo, in_one_process
+from fastopt.first_order.guard import UNGUARDED_STEP, Gather, Guard, StepInfo, in_one_process
 from fastopt.first_order.pending import Batch, CoefficientsFor, PendingStep, RoundingFor
 from fastopt.first_order.storage import any_16_bit, refuse_float16
 from fastopt_kernels.arrays import Array, is_dense
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     slots: Mapping[str, Any]  # By key, in the formula's order.
     label: str  # What to call the parameter in errors.
     grad_label: str
-    number: int = 0  # Keys its rounding, so each has its own, which is the same at every step.
+    number: int  # Keys its rounding, so each has its own, which is the same at every step.
 
 
 def share_dense_layout(param: Array, slots: Sequence[Array]) -> bool:
@@ -47,7 +47,7 @@ class Tensors:
 
     def __init__(self, entries: Sequence[Entry], exposed_slots: Sequence[Any] = ()) -> None:
         self.call = partial(Call, **{entries[0].label: entries[0].param})
-        self._torch_params = {i: e.param for i, e in enumerate(entries) if is_tensor(e.param)}
+        self._torch_params = [(i, e.param) for i, e in enumerate(entries) if is_tensor(e.param)]
         self._numbers = [entry.number for entry in entries]
         self._labels = [entry.label for entry in entries]
         self.params: list[Array] = []
@@ -91,7 +91,7 @@ class Tensors:
         self,
         grads: list[Any],
         guard: Guard,
-        keys: Sequence[Hashable],
+        keys: list[Any],
         rule: CoefficientsFor,
         *,
         rounding: RoundingFor,
@@ -102,10 +102,12 @@ class Tensors:
 
         The gradients count as multiplied by `grad_scale`, in their norm too.
         """
+        info, guarded = UNGUARDED_STEP, guard.needs_norm
         with self.call() as call:
-            pending = self.read(call, grads, measured=guard.needs_norm)
-            overflows = partial(pending.overflows, keys, rule)
-            info, grad_scale = guard.review(pending.norm, overflows, grad_scale, gather)
+            pending = self.read(call, grads, measured=guarded)
+            if guarded:
+                overflows = partial(pending.overflows, keys, rule)
+                info, grad_scale = guard.review(pending.norm, overflows, grad_scale, gather)
             if info.applied:
                 pending.apply(keys, rule, grad_scale, rounding)
         return info
@@ -122,7 +124,7 @@ class Tensors:
             zeros: The indices of parameters that get a gradient of zero in place of None.
         """
         call.join(self._stream_owners)
-        moving = [param for i, param in self._torch_params.items() if grads[i] is not None]
+        moving = [param for i, param in self._torch_params if grads[i] is not None]
         if zeros:
             grads = list(grads)
             for index in zeros:

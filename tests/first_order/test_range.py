@@ -108,12 +108,23 @@ def test_nesterov_looks_ahead_beyond_float32s_range(backend):
 
 
 @only("generic", "cpu", "cuda-forwards", "cuda-card")
-@pytest.mark.parametrize("beta", [0.0, 0.5])
+@pytest.mark.parametrize("beta", [0.0, 0.75])
 def test_yellowfin_averages_huge_gradients_of_opposite_signs(backend, beta):
     grads = np.outer([1, -1], np.full(40, 0.9 * LARGEST)).astype("float32")
     _, optimizer = after(backend, lambda x: fastopt.YellowFin(x, beta=beta), grads)
     average = backend.host(optimizer.state_dict()["params"][0]["grad_avg"])
     np.testing.assert_allclose(average, -((1 - beta) ** 2) * 0.9 * LARGEST, 1e-6)
+
+
+def test_a_momentum_beyond_float32_is_infinite_as_in_pytorch_if_no_norm_is_taken():
+    setting = next(s for s in SETTINGS.values() if s.name == "SGD")
+    setting = setting._replace(keywords={"lr": 0.1, "momentum": 0.9})
+    x, grad = np.ones(2, "float32"), np.array([0.5, 0.75], "float32") * LARGEST
+    (expected,) = pytorch_result(need("torch"), setting, [x], [[grad], [grad]])
+    optimizer = setting.optimizer(x)
+    optimizer.step(grad), optimizer.step(grad)
+    assert np.isinf(x).tolist() == [False, True]
+    assert_close(x, expected)
 
 
 @only("generic", "cpu", "cuda-generic", "cuda-card")

@@ -51,5 +51,7 @@ def _sums_of(pending: PendingStep, indices: Indices) -> _Sums:
 
 
 def _joined(parts: Sequence[Sequence[float]]) -> _Sums:
+    if len(parts) == 1:
+        return _Sums(*parts[0])
     norms, *others = zip(_Sums(), *parts, strict=True)
     return _Sums(joint_norm(norms), *map(sum, others))

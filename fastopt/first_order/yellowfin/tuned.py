@@ -10,7 +10,7 @@ import numpy as np
 
 from fastopt._checks import NonFiniteError
 from fastopt._state.fields import SavedFields
-from fastopt.first_order.guard import Gather, Guard, StepInfo, in_one_process
+from fastopt.first_order.guard import MAY_OVERFLOW_FROM, Gather, Guard, StepInfo, in_one_process
 from fastopt.first_order.storage import Slot
 from fastopt.first_order.tensors import Tensors
 from fastopt.first_order.yellowfin.measurement import measure
@@ -92,19 +92,21 @@ class Tuned:
             if not self._guard.admits_norm(measured.norm):
                 return StepInfo(False, measured.norm)
             tuning, grad_scale, step_scale, gain = tune(self._settings, self._tuning, measured)
+            clipped_norm = grad_scale * measured.norm
+            moderate = float(clipped_norm < MAY_OVERFLOW_FROM)
 
             def coefficients(factor: float | None, dtype: np.dtype[Any]) -> Coefficients:
                 if factor is None:
-                    return formulas.yellowfin(gain, clip=0.0, lr=0.0, momentum=1.0)
+                    return formulas.yellowfin(gain, clip=0.0, lr=0.0, momentum=1.0, moderate=1.0)
                 if (lr := factor * tuning.lr) > LARGEST[dtype]:  # Without eps it grows as 1 / ‖g‖².
                     raise NonFiniteError(
                         f"the tuned learning rate is {lr:g}, which overflows {dtype}. "
                         "Nothing was changed. Rescale the loss, or set eps."
                     )
-                return formulas.yellowfin(gain, step_scale, lr, tuning.momentum)
+                return formulas.yellowfin(gain, step_scale, lr, tuning.momentum, moderate)
 
             overflows = partial(pending.overflows, keys, coefficients, grad_scale)
-            if not self._guard.admits_update(grad_scale * measured.norm, overflows, gather):
+            if not self._guard.admits_update(clipped_norm, overflows, gather):
                 return StepInfo(False, measured.norm)
             pending.apply(keys, coefficients, grad_scale)
         self._tuning = tuning

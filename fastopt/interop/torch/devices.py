@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastopt._intake import Snapshot, pick
 from fastopt.first_order.clipping import joint_norm
-from fastopt.first_order.guard import Gather, Guard, Indices, StepInfo
+from fastopt.first_order.guard import UNGUARDED_STEP, Gather, Guard, Indices, StepInfo
 from fastopt.first_order.pending import CoefficientsFor, PendingStep, RoundingFor
 from fastopt.first_order.tensors import Entry, Tensors
 
@@ -17,7 +17,7 @@ _UNGUARDED = Guard({"max_grad_norm": None, "skip_nonfinite": False})
 class TensorsOnDevices:
     """One `Tensors` for each device, with the same arguments, `snapshot` and `step`."""
 
-    def __init__(self, entries: Sequence[Entry], exposed_slots: Sequence[Any]) -> None:
+    def __init__(self, entries: list[Entry], exposed_slots: Sequence[Any]) -> None:
         indices_on: dict[object, list[int]] = {}
         for index, entry in enumerate(entries):
             indices_on.setdefault(entry.param.device, []).append(index)
@@ -28,7 +28,7 @@ class TensorsOnDevices:
         self,
         grads: list[Any],
         guard: Guard,
-        keys: Sequence[Hashable],
+        keys: list[Any],
         rule: CoefficientsFor,
         *,
         rounding: RoundingFor,
@@ -58,7 +58,9 @@ class TensorsOnDevices:
 
             return any(ask_each(indices, there))
 
-        info, grad_scale = guard.review(norm_of, overflows, grad_scale, gather)
+        info = UNGUARDED_STEP
+        if guard.needs_norm:
+            info, grad_scale = guard.review(norm_of, overflows, grad_scale, gather)
         if not info.applied:
             return info
         for some, tensors in self._parts:

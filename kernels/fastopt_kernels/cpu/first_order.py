@@ -45,8 +45,8 @@ def step(
 ) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)
-    dtypes = (grad.dtype,) * len(written) if key is None else [array.dtype for array in written]
-    step_one, tags = _one_tensor_entry(type(coefficients), grad.dtype, *dtypes)
+    dtypes = grad.dtype if key is None else tuple([array.dtype for array in (grad, *written)])
+    step_one, tags = _one_tensor_entry(type(coefficients), dtypes, len(written))
     step_one((coefficients, 1.0, tags, (id(grad), *map(id, written)), key or 0, size), threads)
 
 
@@ -95,8 +95,10 @@ class _TileStorage(NamedTuple):
 
 
 @functools.cache
-def _one_tensor_entry(formula: Any, grad: DType, *written: DType) -> tuple[Any, Tags]:
-    tags, one = tuple(map(tag_of, (grad, *written))), tag_of(arithmetic_dtype(written[0]))
+def _one_tensor_entry(formula: Any, dtypes: Any, roles: int) -> tuple[Any, Tags]:
+    """`dtypes` is each array's, the gradient's first, or else one for all."""
+    each = dtypes if type(dtypes) is tuple else (dtypes,) * (1 + roles)
+    tags, one = tuple(map(tag_of, each)), tag_of(arithmetic_dtype(each[1]))
     entry = _specialised(_step_one, formula, one, tags, (0,) * len(tags), 0, 0)
     return entry, tuple(tag.item() for tag in tags)
 

@@ -18,7 +18,6 @@ class Constants(NamedTuple):
     """Numbers of one dtype. A literal would widen float32 to float64."""
 
     zero: Any
-    half: Any
     one: Any
     largest: Any
     shrink: Any  # 2⁻⁸⁰ in float32, which leaves room to add four billion of the largest squares.
@@ -33,7 +32,7 @@ def constants_of(dtype: np.dtype[Any]) -> Constants:
     limits = np.finfo(dtype)
     grow = 2.0 ** (limits.maxexp * 5 // 8)
     least = float(limits.smallest_normal)
-    numbers = [0, 0.5, 1, limits.max, 1 / grow, grow, least, 1024 * least, 32 * least**0.5]
+    numbers = [0, 1, limits.max, 1 / grow, grow, least, 1024 * least, 32 * least**0.5]
     return Constants(*np.array(numbers, dtype))
 
 

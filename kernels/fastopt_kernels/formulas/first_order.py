@@ -123,11 +123,9 @@ def sgd(c: SGDCoefficients, g: Array, x: Array) -> Values:
 def sgd_momentum(c: SGDCoefficients, g: Array, x: Array, z: Array) -> Values:
     g = _decayed(c, g, x)
     z = g if c.first_step else c.momentum * z + c.gain * g
-    if not c.nesterov:
-        return x - c.lr * z, z
-    half = constants(g).half  # The whole of g + momentum · z can overflow where the move does not.
-    half_move = c.lr * (half * g + half * c.momentum * z)
-    return x - (half_move + half_move), z
+    if c.nesterov and c.lr < constants(g).one:  # The sum could overflow before lr shrinks it.
+        return x - (c.lr * g + c.lr * c.momentum * z), z
+    return x - c.lr * (g + c.momentum * z if c.nesterov else z), z
 
 
 class AdagradCoefficients(NamedTuple):
@@ -215,12 +213,12 @@ class YellowFinCoefficients(NamedTuple):
     clip: float  # Scales the gradient for the step, but not for the average.
     lr: float
     momentum: float
+    moderate: float  # Zero if the gradient is so large that g − average could overflow.
 
 
 @formula(YellowFinCoefficients)
 def yellowfin(c: YellowFinCoefficients, g: Array, x: Array, z: Array, average: Array) -> Values:
-    z, half = c.momentum * z + c.clip * g, constants(g).half
-    # In this form a constant gradient is its own average, however the gain was rounded. It is
-    # worked out in halves, since g − average can overflow.
-    half_average = half * average + c.average_gain * (half * g - half * average)
-    return x - c.lr * z, z, half_average + half_average
+    z = c.momentum * z + c.clip * g
+    if c.moderate:  # In this form a constant gradient is its own average, however the gain rounds.
+        return x - c.lr * z, z, average + c.average_gain * (g - average)
+    return x - c.lr * z, z, (constants(g).one - c.average_gain) * average + c.average_gain * g

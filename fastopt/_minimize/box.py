@@ -14,7 +14,7 @@ from fastopt._intake.trees import is_branch
 from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
 from fastopt_kernels.formulas.box import is_held
 
-_INSET = 0.9
+_TINY_BOUND = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +49,23 @@ class Box(NamedTuple):
         """The gradient, with zeros where it holds a variable on its bound."""
         return namespace(x).where(is_held(x, gradient, *self), 0, gradient)
 
-    @ieee_silently
-    def inset(self, x: Array) -> Box:
-        """The box that reaches from x most of the way to each bound."""
-        return Box(*((x + _INSET * (side - x)).clip(*self) for side in self))
+    def has_tiny_bound(self) -> bool:
+        """Whether a bound is just beside 0, which is how callers keep away from log 0 or 1/0."""
+        lower, upper = self
+        tiny = ((lower > 0) & (lower <= _TINY_BOUND)) | ((upper < 0) & (upper >= -_TINY_BOUND))
+        return bool(tiny.any())
 
-    @ieee_silently
-    def clipped_gradient(self, x: Array, gradient: Array) -> Array:
-        """x - clip(x - gradient), in a form that does not cancel for a large x."""
-        return gradient.clip(x - self.upper, x - self.lower)
+
+class _Side(NamedTuple):
+    """The lower or upper bounds as given.
+
+    Attributes:
+        values: Flat, in float64.
+        is_plain: For each, whether it was a Python number, which has no dtype of its own.
+    """
+
+    values: Array
+    is_plain: Array
 
 
 def read_box(bounds: Any, packing: Packing) -> Box | None:
@@ -69,20 +77,20 @@ def read_box(bounds: Any, packing: Packing) -> Box | None:
             lower = _like_x0("bounds.lb", bounds.lb, -math.inf, packing, call)
             upper = _like_x0("bounds.ub", bounds.ub, math.inf, packing, call)
         else:
-            lower, upper = map(call.xp.asarray, _scipy_sides(bounds, packing.size))
-        _refuse_impossible(lower, upper, packing)
-        if not (call.xp.isfinite(lower).any() or call.xp.isfinite(upper).any()):
-            return None
-        return Box(lower, upper) if packing.dtype == lower.dtype else _narrowed(lower, upper)
+            lower, upper = _scipy_sides(bounds, packing.size, call.xp)
+        box = _checked_box(lower, upper, packing)
+        return box if any(call.xp.isfinite(side).any() for side in box) else None
 
 
-def _like_x0(name: str, side: Any, absent: float, packing: Packing, call: Call) -> Array:
-    """One side of a `Bounds`, as a flat float64 copy."""
+def _like_x0(name: str, side: Any, absent: float, packing: Packing, call: Call) -> _Side:
+    """One side of a `Bounds`."""
     tree, flat = packing.tree, call.xp.empty(packing.size, "float64")
+    is_plain = call.xp.empty(packing.size, bool)
     leaves = tree.leaves(name, _spread(side, tree.root))
     for label, leaf, shape, place in zip(
         tree.labels(name), leaves, packing.shapes, packing.slices, strict=True
     ):
+        is_plain[place] = not hasattr(leaf, "dtype")
         if isinstance(leaf, np.generic):
             leaf = leaf.item()  # A NumPy scalar is a number, and belongs to no device.
         array = call.read(label, absent if leaf is None else leaf, dtype="float64")
@@ -92,7 +100,7 @@ def _like_x0(name: str, side: Any, absent: float, packing: Packing, call: Call) 
                 "as in x0"
             )
         flat[place] = array.reshape(-1)
-    return flat
+    return _Side(flat, is_plain)
 
 
 def _spread(side: Any, branch: Any) -> Any:
@@ -109,8 +117,8 @@ def _spread(side: Any, branch: Any) -> Any:
     return {key: _spread(entry, children.get(key)) for key, entry in dict(side).items()}
 
 
-def _scipy_sides(bounds: Any, size: int) -> list[Array]:
-    """Both sides of SciPy's `Bounds` or pairs, on the host. One entry may serve every variable."""
+def _scipy_sides(bounds: Any, size: int, xp: Any) -> list[_Side]:
+    """Both sides of SciPy's `Bounds` or pairs. One entry may serve every variable."""
     optimize = sys.modules.get("scipy.optimize")
     if optimize is not None and isinstance(bounds, optimize.Bounds):
         lows, highs = np.ravel(bounds.lb), np.ravel(bounds.ub)
@@ -127,7 +135,13 @@ def _scipy_sides(bounds: Any, size: int) -> list[Array]:
         raise ValueError(
             f"the number of bounds is not compatible with the length of x0: {len(lows)} and {size}"
         )
-    return [np.full(size, Call().read("bounds", side, dtype="float64")) for side in (lows, highs)]
+    return [
+        _Side(
+            xp.asarray(np.full(size, Call().read("bounds", side, dtype="float64"))),
+            xp.full(size, isinstance(side, list)),
+        )
+        for side in (lows, highs)
+    ]
 
 
 def _sides_of_pairs(pairs: Any) -> tuple[Any, Any]:
@@ -147,19 +161,35 @@ def _sides_of_pairs(pairs: Any) -> tuple[Any, Any]:
 
 
 @ieee_silently
-def _refuse_impossible(lower: Array, upper: Array, packing: Packing) -> None:
-    xp = namespace(lower)
-    nearest = xp.maximum(lower, xp.minimum(upper, 0)).astype(packing.dtype)
-    impossible = ~((lower <= upper) & xp.isfinite(nearest))
+def _checked_box(lower: _Side, upper: _Side, packing: Packing) -> Box:
+    """The largest box of x's dtype within the bounds.
+
+    Where there is none, as for lb = ub = 0.1 in float32, Python numbers are first rounded to that
+    dtype. NumPy and PyTorch compare them so, and `lb <= x <= ub` therefore still holds.
+    """
+    xp, dtype = namespace(lower.values), packing.dtype
+    box = Box(lower.values, upper.values)
+    if dtype != box.lower.dtype:
+        box = _rounded_inwards(*box)
+        if not (fits := box.lower <= box.upper).all():
+            compared = (
+                xp.where(side.is_plain & ~fits, side.values.astype(dtype), side.values)
+                for side in (lower, upper)
+            )
+            box = _rounded_inwards(*compared)
+    nearest_to_zero = xp.maximum(box.lower, xp.minimum(box.upper, 0))
+    impossible = ~((box.lower <= box.upper) & xp.isfinite(nearest_to_zero))
     if not impossible.any():
-        return
+        return box
     first = int(impossible.argmax())
-    low, high = float(lower[first]), float(upper[first])
-    fault = f"no finite {packing.dtype} lies between them"
+    low, high = float(lower.values[first]), float(upper.values[first])
+    fault = f"no finite {dtype} lies between them"
     if math.isnan(low) or math.isnan(high):
         fault = "a bound must not be NaN"
     elif low > high:
         fault = "an upper bound is less than the corresponding lower bound"
+    elif math.isfinite(low + high):
+        fault += f". Give the bounds in {dtype}, or the variables in float64"
     raise ValueError(f"bounds for {_entry_name(first, packing)} are ({low}, {high}); {fault}")
 
 
@@ -169,14 +199,11 @@ def _entry_name(index: int, packing: Packing) -> str:
     return packing.tree.labels("x0")[leaf] + (str(list(map(int, position))) if position else "")
 
 
-@ieee_silently
-def _narrowed(lower: Array, upper: Array) -> Box:
-    """The float32 box within a float64 one. Bounds with no float32 between them are rounded."""
+def _rounded_inwards(lower: Array, upper: Array) -> Box:
+    """float64 bounds in float32. They cross where no float32 lies between them."""
     xp, wide_low, wide_high = namespace(lower), to_host(lower), to_host(upper)
     low, high = wide_low.astype("float32"), wide_high.astype("float32")
-    inner_low = np.where(low < wide_low, np.nextafter(low, np.float32(np.inf)), low)
-    inner_high = np.where(high > wide_high, np.nextafter(high, np.float32(-np.inf)), high)
-    fits = inner_low <= inner_high
     return Box(
-        xp.asarray(np.where(fits, inner_low, low)), xp.asarray(np.where(fits, inner_high, low))
+        xp.asarray(np.where(low < wide_low, np.nextafter(low, np.float32(np.inf)), low)),
+        xp.asarray(np.where(high > wide_high, np.nextafter(high, np.float32(-np.inf)), high)),
     )

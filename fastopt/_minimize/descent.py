@@ -8,6 +8,7 @@ import numpy as np
 from fastopt._minimize.box import Box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
+from fastopt._minimize.scaling import apply_scaled, is_worth_scaling
 from fastopt._minimize.search_line import SearchLine
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.limited import LimitedInverse
@@ -18,6 +19,7 @@ _PATIENCE = 20
 _LEAST_SHARE = 1e-4
 # Against a cliff, searches fall short but creep on. To gain this share of the value is no progress.
 _CREEPING = 1e-8
+_FIRST_SCALING_CHECK = 8
 
 
 class Descent:
@@ -53,12 +55,15 @@ class Descent:
         self._noise = 0.0
         self._lowest_value = self._lowest_gradient_size = math.inf
         self._last_improved = 0
+        # Whether the objective has proved undefined on a bound, and H starts from a diagonal.
+        self._has_open_bounds = self._is_scaled = False
 
     def start(self, line: SearchLine) -> None:
         """Evaluate the current point. A loaded run may have had another objective, or box."""
         if self.box is not None:
             self.box.clip(self.x)
         value, gradient = line.objective(self.x.copy())
+        line.expect_open_bounds(self._has_open_bounds)
         self.gradient_size = line.size_of(gradient)
         changed = value != self.value or not bool((gradient == self.gradient).all())
         if changed:
@@ -66,7 +71,7 @@ class Descent:
             self._lowest_value = self._lowest_gradient_size = math.inf
             self._note_new_lows()
         if (changed or self.box is not None) and not self.inverse.is_empty:
-            self.inverse.apply(self._projected_gradient(), self._direction)
+            self._aim(line.projected_gradient())
 
     @property
     def is_finite(self) -> bool:
@@ -88,7 +93,7 @@ class Descent:
         if self.inverse.is_empty or line.search(self._direction, step, value, noise) is not None:
             # Scaled, since the gradient's own square might overflow or vanish.
             with np.errstate(under="ignore"):
-                wide = self._projected_gradient().astype("float64") / self.gradient_size
+                wide = line.projected_gradient().astype("float64") / self.gradient_size
                 direction = wide.astype(self.x.dtype, copy=False)
             length = line.length_of(direction)
             step = self._stride / length
@@ -101,17 +106,34 @@ class Descent:
         s, y, projected = line.take_step()
         self.value, self._noise = line.last.value, line.noise
         self.gradient_size = line.gradient_size
+        self._has_open_bounds = line.open_bounds is not None
+        self.nit += 1
+        self._is_scaled = self._is_scaled or self._needs_scaling()
         if line.last.step == line.bend < _LEAST_SHARE * step:
-            self.inverse.apply(projected, self._direction)
+            self._aim(projected)
+        elif self._is_scaled:
+            self.inverse.update(s, y)
+            self._aim(projected)
         else:
             self.inverse.update_and_apply(s, y, projected, self._direction)
-        self.nit += 1
         if not line.fell_short or value - self.value > _CREEPING * abs(value):
             self._note_new_lows()
         return None
 
-    def _projected_gradient(self) -> Array:
-        return self.gradient if self.box is None else self.box.projected(self.x, self.gradient)
+    def _aim(self, projected: Array) -> None:
+        """Set the direction to H times the projected gradient."""
+        if self._is_scaled and isinstance(self.inverse, LimitedInverse) and self.inverse.count:
+            apply_scaled(self.inverse, projected, self._direction)
+        else:
+            self.inverse.apply(projected, self._direction)
+
+    def _needs_scaling(self) -> bool:
+        """Look at each power of two, if the bounds suggest a singularity."""
+        if self.box is None or self.nit < _FIRST_SCALING_CHECK or self.nit.bit_count() > 1:
+            return False
+        if not (self._has_open_bounds or self.box.has_tiny_bound()):
+            return False
+        return isinstance(self.inverse, LimitedInverse) and is_worth_scaling(self.inverse)
 
     def _note_new_lows(self) -> None:
         if self.value < self._lowest_value:
@@ -136,6 +158,8 @@ class Descent:
             "stride": self._stride,
             "noise": self._noise,
             "bounded": self.box is not None,
+            "open_bounds": self._has_open_bounds,
+            "scaled": self._is_scaled,
             "lowest_value": self._lowest_value,
             "lowest_gradient_size": self._lowest_gradient_size,
             "last_improved": self._last_improved,
@@ -158,7 +182,12 @@ class Descent:
             self.inverse.load(saved, "curvature")
         elif saved.section("curvature")["matrix"] is not None:
             self.inverse.load(saved.section("curvature"), "matrix")
-        if saved["bounded"] and self.box is None and not self.inverse.is_empty:
+        if self.box is not None:
+            self._has_open_bounds, self._is_scaled = (
+                bool(saved["open_bounds"]),
+                bool(saved["scaled"]),
+            )
+        elif saved["bounded"] and not self.inverse.is_empty:
             self.inverse.apply(self.gradient, self._direction)
         self.nit = saved.count("nit")
         self._stride = saved.number("stride", above=0, finite=False)

@@ -3,16 +3,22 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from fastopt._backend import backend_for
 from fastopt._minimize.box import Box
 from fastopt._minimize.line_search import Chord, Failure, TrialStep, Wolfe, strong_wolfe
 from fastopt._minimize.noise import LEAST_NOISE, observed_noise
+from fastopt._minimize.open_bounds import OpenBounds, inset
 from fastopt_kernels.arrays import Array, is_device_array, namespace
 from fastopt_kernels.interface.box import BOX, ClippedPath
 from fastopt_kernels.interface.line import LINE
 
 # Just over 1, so that rounding cannot leave a variable short of the bound that it is to meet.
 _REACH = 1 + 2.0**-50
+# An infinite value is most likely a barrier, which may overflow just inside. That is looked at only
+# once the bound cuts steps to this share.
+_CHOKED = 1e-4
 
 
 class _UndefinedOnBound(Exception):
@@ -21,10 +27,6 @@ class _UndefinedOnBound(Exception):
 
 class SearchLine:
     """Searches from a run's current point, and moves that point to where a search has ended.
-
-    Many objectives, such as log x, are undefined on a bound itself. Backing off would hold every
-    variable to the step of the one that is nearest its bound, so such a search starts again in a
-    slightly smaller box.
 
     Args:
         objective: Gives the value and the flat gradient at a flat point, which it may keep.
@@ -36,6 +38,7 @@ class SearchLine:
         noise: What the latest search knew, at its end, of the noise in values.
         fell_short: Whether it ran out of trials, and took a step that is too short.
         bend: The step at which its first variable meets a bound.
+        open_bounds: Set once the objective has proved undefined on a bound.
     """
 
     def __init__(
@@ -47,7 +50,9 @@ class SearchLine:
         wolfe: Wolfe,
     ) -> None:
         self.objective, self._box, self._wolfe = objective, box, wolfe
-        self._limits = box  # What the latest search was clipped to: the box, or an inset of it.
+        self.open_bounds: OpenBounds | None = None
+        self._holding = box  # The box whose sides hold variables.
+        self._limits = box  # What the latest search was clipped to: that box, or a smaller one.
         self._x, self._gradient, self._xp = x, gradient, namespace(x)
         backend = backend_for(on_device=is_device_array(x))
         self._kernels, self._box_kernels = LINE.on(backend), BOX.on(backend)
@@ -64,12 +69,23 @@ class SearchLine:
         self._foreseen = math.nan  # In a box, gradient · (point - x).
         self._overflowed = False
 
+    def expect_open_bounds(self, expected: bool) -> None:
+        """Take over what an earlier part of the run has found."""
+        if expected and self._box is not None:
+            self.open_bounds = OpenBounds(self._box)
+            self._holding = self.open_bounds.holding(self._x)
+
+    def projected_gradient(self) -> Array:
+        """The gradient at x, with zeros where it holds a variable on a bound."""
+        box = self._holding
+        return self._gradient if box is None else box.projected(self._x, self._gradient)
+
     def size_of(self, gradient: Array) -> float:
         """The largest magnitude of a gradient at x, once projected. Not finite unless all are."""
         x = self._x
-        if self._box is None:
+        if self._holding is None:
             return self._kernels.measure_gradient(gradient, x)[1]
-        at_x = ClippedPath(x, x, 0.0, *self._box)
+        at_x = ClippedPath(x, x, 0.0, *self._holding)
         _, change, size = self._box_kernels.measure_projected(at_x, gradient)
         return size if math.isfinite(change) else math.nan
 
@@ -85,7 +101,7 @@ class SearchLine:
             value: That at x.
             noise: The noise that has been observed in values so far.
         """
-        self._direction, self.noise, self._limits = direction, noise, self._box
+        self._direction, self.noise, self._limits = direction, noise, self._holding
         try:
             return self._search(step, value, noise)
         except _UndefinedOnBound:
@@ -114,15 +130,17 @@ class SearchLine:
     def take_step(self) -> tuple[Array, Array, Array]:
         """Move to the last trial. Give s (in the direction's memory), y and the projected g."""
         x, s, step, y = self._x, self._direction, self.last.step, self._y
-        if self._box is None or self._limits is None:
+        if self._limits is None:
             self._kernels.take_step(x, s, step, self._gradient, self._trial_gradient, y)
             return s, y, self._projected
         path = ClippedPath(x, s, step, *self._limits)
         self._box_kernels.take_clipped_step(
             path, self._gradient, self._trial_gradient, y, self._projected
         )
-        if self._limits is not self._box:  # The sides of an inset hold no variable.
-            self._projected[...] = self._box.projected(x, self._gradient)
+        if self.open_bounds:
+            self._holding = self.open_bounds.holding(x)
+        if self._limits is not self._holding:  # The kernels took the limits to hold variables.
+            self._projected[...] = self.projected_gradient()
             self.gradient_size = self.size_of(self._gradient)
         return s, y, self._projected
 
@@ -161,11 +179,23 @@ class SearchLine:
             self.last = TrialStep(step, value, -ascent)
         else:
             self.last = self._measure_in(self._limits, step, value)
-            if self._limits is self._box and step >= self.bend and not self.last.is_finite:
-                self._limits = self._limits.inset(self._x)
+            if self._limits is self._holding and step >= self.bend and not self.last.is_finite:
+                self._limits = self._retreat(self._limits)
                 raise _UndefinedOnBound
         self._trials.append(self.last)
         return self.last
+
+    def _retreat(self, box: Box) -> Box:
+        """A smaller box, after the last trial has met a bound of this one and was not finite."""
+        x, (step, value, *_) = self._x, self.last
+        if value == -math.inf:  # There is no minimum beside that bound to be held at.
+            return inset(box, x)
+        self.open_bounds = self.open_bounds or OpenBounds(box)
+        if value == math.inf and self.bend > _CHOKED * step:
+            return inset(box, x)
+        with np.errstate(all="ignore"):
+            trial = (x - step * self._direction.astype("float64")).astype(x.dtype)
+        return self.open_bounds.retreat(x, trial.clip(*box), self._trial_gradient, self.objective)
 
     def _measure_in(self, box: Box, step: float, value: float) -> TrialStep:
         ascent, change, self.gradient_size = self._box_kernels.measure_projected(

@@ -1,18 +1,12 @@
 """The loop of `minimize`: when it stops, and what it then says."""
 
-import math
 from collections.abc import Callable
 
-import numpy as np
-
-from fastopt._minimize.box import Box
 from fastopt._minimize.descent import Descent
 from fastopt._minimize.line_search import Failure
 from fastopt._minimize.objective import OutOfEvaluations
 from fastopt._minimize.search_line import SearchLine
 from fastopt._status import SolverStatus
-
-_STUCK = (SolverStatus.STALLED, SolverStatus.NON_FINITE)
 
 
 def run_until_stopped(
@@ -24,33 +18,14 @@ def run_until_stopped(
 ) -> tuple[SolverStatus, str]:
     """Iterate a run that has been started, and give its status and message."""
     status, reason = _iterate(descent, line, after_iteration, gtol, maxiter)
-    size, box = descent.gradient_size, descent.box
-    if status in _STUCK and box is not None and _is_as_near_as_can_be(descent, box, line, gtol):
-        return SolverStatus.CONVERGED, (
-            f"converged beside a bound on which the objective is undefined (gtol = {gtol:.3g})"
+    bounds = line.open_bounds
+    if status and bounds and bounds.remaining_fall(descent.x, descent.gradient) > gtol:
+        return SolverStatus.NON_FINITE, (
+            f"the value still falls steeply at the last {descent.x.dtype} before a bound on which "
+            "it is undefined: the objective may be unbounded below"
         )
-    measure = "max|g|" if box is None else "max|projected g|"
-    return status, f"{reason} ({measure} = {size:.3g}, gtol = {gtol:.3g})"
-
-
-def _is_as_near_as_can_be(descent: Descent, box: Box, line: SearchLine, gtol: float) -> bool:
-    """Whether all that a stuck run lacks is a negligible step to a bound that has no finite result.
-
-    SciPy judges every run by the length of that step, max|clip(x - g) - x|, and so finds a minimum
-    anywhere in a narrow box. The step must also promise no gain, or log x would have one beside 0.
-    """
-    x, gradient = descent.x, descent.gradient
-    with np.errstate(all="ignore"):
-        step = box.clipped_gradient(x, gradient)
-        is_negligible = abs(step).max() <= gtol and (step * gradient).max() <= gtol
-        on_bound = (x - gradient).clip(*box)
-    if not (descent.is_finite and is_negligible):
-        return False
-    try:
-        value, gradient = line.objective(on_bound)
-    except OutOfEvaluations:
-        return False
-    return not (math.isfinite(value) and math.isfinite(line.size_of(gradient)))
+    measure = "max|g|" if descent.box is None else "max|projected g|"
+    return status, f"{reason} ({measure} = {descent.gradient_size:.3g}, gtol = {gtol:.3g})"
 
 
 def _iterate(

@@ -9,7 +9,13 @@ from typing import Any
 FORMAT = 1
 
 ADDED_LATER: dict[str, dict[Any, Any]] = {
-    "minimize": {"noise": 0.0, "bounded": False, "leaves": None},
+    "minimize": {
+        "noise": 0.0,
+        "bounded": False,
+        "open_bounds": False,
+        "scaled": False,
+        "leaves": None,
+    },
     "LBFGS": {"history_dtype": None},
     "pairs": {"scales": None},
     "SGD": {"storage": {"moment_dtype": None, "seed": 0}},

@@ -15,6 +15,7 @@ from fastopt.quasi_newton.status import STATUSES, UpdateStatus
 from fastopt_kernels.arrays import Array, ieee_silently, is_device_array, namespace, to_host
 from fastopt_kernels.formulas.pairs import UPDATED
 from fastopt_kernels.generic.lbfgs import compact_product, stored_rows, two_loop_product
+from fastopt_kernels.generic.rows import Rows
 from fastopt_kernels.interface.lbfgs import LBFGS, Ring
 from fastopt_kernels.interface.two_loop import AUTOMATIC
 
@@ -113,10 +114,23 @@ class LimitedInverse(OwnsBuffers):
         elif self._cancellation <= _MOST_CANCELLATION[self.dtype]:
             compact_product(self.ring, self.count, self.gamma, V, out, matmul)
         else:
-            _, inverse, _, curvature, _ = self._in_use(self.count)
-            S, Y = (stored_rows(self.ring, slice(first, 2 * self.count, 2)) for first in (0, 1))
             with np.errstate(all="ignore"):
-                out[...] = two_loop_product(S, Y, inverse, curvature, self.gamma, V, matmul)
+                out[...] = self.two_loop(self.gamma, V, matmul)
+
+    def two_loop(self, start: float | Array, V: Array, matmul: Callable[..., Array]) -> Array:
+        """H V in float64, for the H that starts from a multiple of I, or an (n, 1) diagonal."""
+        used = self._in_use(self.count)
+        return two_loop_product(*self.pairs(), used.inverse, used.curvature, start, V, matmul)
+
+    def pairs(self) -> tuple[Rows, Rows]:
+        """S and Y, in the order of their slots."""
+        end = 2 * self.count
+        return stored_rows(self.ring, slice(0, end, 2)), stored_rows(self.ring, slice(1, end, 2))
+
+    def newest_pair(self) -> Array:
+        """Its s and y, as the rows of a new float64 array."""
+        first = 2 * ((self.next_slot - 1) % self.memory)
+        return self.ring.rows[first : first + 2] * self.ring.scales[first : first + 2, None]
 
     @ieee_silently
     def todense(self) -> Array:

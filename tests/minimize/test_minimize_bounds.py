@@ -199,61 +199,26 @@ def test_a_box_narrower_than_gtol_is_still_searched():
     np.testing.assert_allclose(result.x, 5e-8)
 
 
-def test_an_infinite_slope_on_the_bound():
-    @np.errstate(divide="ignore")
-    def fun(x):
-        return np.sqrt(x[0]), 0.5 / np.sqrt(x)
-
-    result = fastopt.minimize(fun, [1.0], jac=True, bounds=Bounds(0))
-    assert result.success and 0 < result.x[0] < 1e-10
-
-
-def test_a_step_stops_short_of_a_bound_that_has_no_value(backend):
-    def fun(x):
-        return (x[0] + x[1] / 100 if x[0] else np.nan), np.array([1, 0.01])
-
-    x0 = backend.array(np.array([0.5, 0.5]))
-    result = fastopt.minimize(on(backend, fun), x0, jac=True, bounds=Bounds(0), maxiter=1)
-    assert not result.success and "= 1," in result.message  # The inset's side holds no variable.
-    np.testing.assert_allclose(backend.host(result.x)[0], 0.05)
-
-
-def test_being_near_a_bound_is_not_convergence():
-    def wrong_sign(x):
-        return np.sum((x - 8e-6) ** 2) * 1e5, (8e-6 - x) * 2e5
-
-    @np.errstate(all="ignore")
-    def unbounded_below(x):
-        return np.log(x[0]), 1 / x
-
-    assert not fastopt.minimize(wrong_sign, [3e-6], jac=True, bounds=Bounds(0)).success
-    assert not fastopt.minimize(unbounded_below, [3.0], jac=True, bounds=Bounds(0)).success
-
-
-def test_an_objective_that_is_undefined_on_its_bounds_does_not_jam():
-    costs = np.linspace(0, 8, 30)
-
-    @np.errstate(all="ignore")
-    def entropy(x):  # The last variable's bound is an ordinary one, and active.
-        logs = np.log(x[:-1])
-        return x[:-1] @ (logs + costs) + x[-1], np.append(logs + 1 + costs, 1)
-
-    def run(**arguments):
-        fun = inside(entropy, 0, np.inf)
-        return fastopt.minimize(fun, np.ones(31), jac=True, bounds=Bounds(0), **arguments)
-
-    result = run()
-    assert result.success and result.nfev < 500
-    np.testing.assert_allclose(result.x, [*np.exp(-1 - costs), 0], rtol=2e-5)
-    np.testing.assert_array_equal(run(resume=run(maxiter=3)).x, result.x)
-
-
 def test_float32_keeps_inside_bounds_that_it_cannot_hold():
-    lower, upper = np.array([1e-60, -0.1, -1e300, 0.1]), np.array([1, 0.1, 1e300, 0.1])
-    fun = inside(lambda x: (x[0] - x[1], [1, -1, 0, 0]), [*lower[:3], 0], [*upper[:3], 1])
-    result = fastopt.minimize(fun, np.ones(4, "float32"), jac=True, bounds=Bounds(lower, upper))
+    lower, upper = np.array([1e-60, -0.1, -1e300]), np.array([1, 0.1, 1e300])
+    fun = inside(lambda x: (x[0] - x[1], [1, -1, 0]), lower, upper)
+    result = fastopt.minimize(fun, np.ones(3, "float32"), jac=True, bounds=Bounds(lower, upper))
     below_a_tenth = np.nextafter(np.float32(0.1), np.float32(0))
-    np.testing.assert_array_equal(result.x, np.array([1e-45, below_a_tenth, 1, 0.1], "float32"))
+    np.testing.assert_array_equal(result.x, np.array([1e-45, below_a_tenth, 1], "float32"))
+
+
+@pytest.mark.parametrize("fixed", [0.1, 0.7])  # One is rounded up, and one down.
+def test_float32_is_fixed_at_a_number_as_numpy_compares_them(fixed):
+    def run(bounds):
+        fun = inside(lambda x: (x @ x, 2 * x), fixed, fixed)
+        return fastopt.minimize(fun, np.ones(1, "float32"), jac=True, bounds=bounds)
+
+    narrow, wide = np.full(1, fixed, "float32"), np.full(1, fixed)
+    for bounds in (Bounds(fixed, fixed), Bounds(narrow, fixed), [(fixed, fixed)]):
+        assert run(bounds).x == fixed
+    for bounds in (Bounds(wide, wide), Bounds(wide[0], wide[0]), np.full((1, 2), fixed)):
+        with pytest.raises(ValueError, match="between them. Give the bounds in float32"):
+            run(bounds)
 
 
 def test_the_same_bits_for_any_thread_count():

@@ -41,6 +41,13 @@ class Rows(NamedTuple):
                 matmul(block.T, weights, out=out[columns])
         return out
 
+    def column_squares(self) -> Array:
+        """The sum of squares down each column, in float64."""
+        xp = namespace(self.stored)
+        if self.stored.dtype == "float64":
+            return xp.einsum("ij,ij->j", self.stored, self.stored)
+        return xp.concatenate([xp.einsum("ij,ij->j", block, block) for _, block in self._widened()])
+
     def _widened(self) -> Iterator[tuple[slice, Array]]:
         count, n = self.stored.shape
         entries = _BLOCK_ON_DEVICE if is_device_array(self.stored) else _BLOCK_ON_HOST

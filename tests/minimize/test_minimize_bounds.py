@@ -217,7 +217,7 @@ def test_float32_is_fixed_at_a_number_as_numpy_compares_them(fixed):
     for bounds in (Bounds(fixed, fixed), Bounds(narrow, fixed), [(fixed, fixed)]):
         assert run(bounds).x == fixed
     for bounds in (Bounds(wide, wide), Bounds(wide[0], wide[0]), np.full((1, 2), fixed)):
-        with pytest.raises(ValueError, match="between them. Give the bounds in float32"):
+        with pytest.raises(ValueError, match=r"between them\. Give the bounds in float32"):
             run(bounds)
 
 

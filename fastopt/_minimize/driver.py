@@ -22,7 +22,8 @@ from fastopt._minimize.stopping import run_until_stopped
 from fastopt._state.fields import SavedFields
 from fastopt._status import SolverStatus
 from fastopt.quasi_newton.lbfgs import LBFGS
-from fastopt.quasi_newton.limited import LimitedInverse, checked_history_dtype
+from fastopt.quasi_newton.limited import LimitedInverse
+from fastopt.quasi_newton.settings import checked_history_dtype
 
 _KIND = "minimize"
 _DEFAULT_MEMORY = 10

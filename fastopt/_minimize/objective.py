@@ -66,7 +66,7 @@ class Objective:
             if not isinstance(returned, (tuple, list)) or len(returned) != 2:
                 raise _not_a_pair(returned)
             value, gradient = returned
-            value = float(value) if isinstance(value, float) else real_number(value)
+            value = real_number(value)
         else:
             value = real_number(self._fun(self.as_given(point.copy()), *self._args))
             # Outside the domain, `jac` might well raise.

@@ -50,11 +50,6 @@ class BFGS(InverseHessian[PackedInverse]):
     def __repr__(self) -> str:
         return f"<BFGS n={self._n}, {self.n_pairs} pairs, dtype={self._dtype}>"
 
-    @classmethod
-    def _wrapping(cls, inverse: PackedInverse, like: Any = None) -> BFGS:
-        """The H that a solver has learnt, for arrays of the kind and device of `like`."""
-        return cls(inverse.n)._adopt(inverse, inverse.triangle.lower if like is None else like)
-
     def _new_inverse(self, xp: Any, dtype: DTypeLike, fixed_gamma: float | None) -> PackedInverse:
         return PackedInverse(xp, self._n, dtype, fixed_gamma)
 

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from fastopt import _checks
 from fastopt._intake import Call
 from fastopt._state.fields import SavedFields
-from fastopt.quasi_newton.limited import LimitedInverse, checked_history_dtype
+from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt.quasi_newton.operator import InverseHessian, wrong_operand
-from fastopt.quasi_newton.settings import checked_gamma
+from fastopt.quasi_newton.settings import checked_gamma, checked_history_dtype
 from fastopt.quasi_newton.status import UpdateStatus
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.two_loop import AUTOMATIC, TWO_LOOP
@@ -79,7 +79,8 @@ class LBFGS(InverseHessian[LimitedInverse]):
         """The pairs that a solver has gathered, for arrays of the kind and device of `like`."""
         narrow = inverse.history_dtype if inverse.is_narrow else None
         operator = cls(inverse.n, memory=inverse.memory, history_dtype=narrow)
-        return operator._adopt(inverse, inverse.ring.rows if like is None else like)
+        operator._fix_device(Call(like=inverse.ring.rows if like is None else like), inverse)
+        return operator
 
     def _new_inverse(self, xp: Any, dtype: DTypeLike, fixed_gamma: float | None) -> LimitedInverse:
         return LimitedInverse(xp, self._n, self._memory, dtype, fixed_gamma, self._history_dtype)

@@ -10,7 +10,6 @@ from fastopt._backend import backend_for
 from fastopt._intake import FLOATS
 from fastopt._state.fields import SavedFields
 from fastopt.quasi_newton.buffers import OwnsBuffers, read_like
-from fastopt.quasi_newton.settings import float_dtype
 from fastopt.quasi_newton.status import STATUSES, UpdateStatus
 from fastopt_kernels.arrays import Array, ieee_silently, is_device_array, namespace, to_host
 from fastopt_kernels.formulas.pairs import UPDATED
@@ -27,12 +26,6 @@ _MOST_CANCELLATION: dict[np.dtype[Any], float] = {
 }
 
 
-def checked_history_dtype(value: object) -> np.dtype[Any] | None:
-    """float32, or None for the vectors' own dtype. No history is wider, so float64 means that."""
-    dtype = float_dtype("history_dtype", value)
-    return dtype if dtype == FLOATS[0] else None
-
-
 class LimitedInverse(OwnsBuffers):
     """L-BFGS: a ring of pairs, with the small matrices of the compact form.
 
@@ -47,6 +40,8 @@ class LimitedInverse(OwnsBuffers):
             newest pair.
         history_dtype: float32 to store float64 pairs rounded, in a narrow `Ring`.
     """
+
+    UPDATES_WHOLE = False  # Its caller must hold Ctrl-C back.
 
     def __init__(
         self,
@@ -94,7 +89,7 @@ class LimitedInverse(OwnsBuffers):
     def apply(self, v: Array, out: Array) -> None:
         """Write H v to `out`, which must not overlap v."""
         backend = backend_for(on_device=self._on_device)
-        if self._cancellation <= self._most_cancellation[backend]:
+        if self.count and self._cancellation <= self._most_cancellation[backend]:
             LBFGS.on(backend).lbfgs_product(self.ring, self.count, self.gamma, v, out)
         else:
             self.apply_to_matrix(v[:, None], out[:, None], namespace(v).matmul)

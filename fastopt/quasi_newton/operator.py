@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -86,6 +86,8 @@ class InverseHessian(ABC, Generic[Inverse]):
         with self._lock:
             plain = grad is None and self._needs_no_intake(s) and self._needs_no_intake(y)
             if plain and self._inverse:
+                if self._inverse.UPDATES_WHOLE:
+                    return self._inverse.update(s, y)
                 with uninterrupted():
                     return self._inverse.update(s, y)
         with self._lock, Call(s=s, y=y, grad=grad, H=self._like) as call:
@@ -191,11 +193,6 @@ class InverseHessian(ABC, Generic[Inverse]):
             self._dtype = dtype or self._dtype
             if inverse is None:
                 self._like = None
-
-    def _adopt(self, inverse: Inverse, like: Any) -> Self:
-        """Become the public face of a solver's storage. `like` gives the kind of array."""
-        self._fix_device(Call(like=like), inverse)
-        return self
 
     def _needs_no_intake(self, v: Any) -> bool:
         """Whether a `Call` would pass v as it is. It takes as long as a product at n = 1000."""

@@ -1,5 +1,6 @@
 """An approximate inverse Hessian as one triangle, for callers whose arrays are checked."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from fastopt_kernels.interface.packed import PACKED, Triangle, row_start
 
 _MOST_IN_ONE_PASS = 8  # More vectors than this are worth unpacking H for BLAS.
 _BAND_HEIGHT = 128
+_NO_HOLD = contextlib.nullcontext()
 
 
 class PackedInverse(OwnsBuffers):
@@ -43,6 +45,8 @@ class PackedInverse(OwnsBuffers):
         count: How many pairs H has taken in.
         is_empty: Whether H is still γI. The triangle's diagonal then means nothing.
     """
+
+    UPDATES_WHOLE = True  # Even if the caller has not held Ctrl-C back.
 
     def __init__(self, xp: Any, n: int, dtype: DTypeLike, fixed_gamma: float | None = None) -> None:
         self.n, self.fixed_gamma = n, fixed_gamma
@@ -77,7 +81,7 @@ class PackedInverse(OwnsBuffers):
     @ieee_silently
     def apply(self, v: Array, out: Array) -> None:
         """Write H v to `out`."""
-        out[...] = v * self.gamma if self.is_empty else self._products(v[None])[0]
+        out[...] = v * self.gamma if self.is_empty else self._pass(v[None])[0]
 
     @ieee_silently
     def apply_to_matrix(self, V: Array, out: Array, matmul: Callable[..., Array]) -> None:
@@ -85,7 +89,7 @@ class PackedInverse(OwnsBuffers):
         if self.is_empty:
             out[...] = V * self.gamma
         elif 0 < V.shape[1] <= _MOST_IN_ONE_PASS:
-            out[...] = self._products(V.T.copy(order="C")).T
+            out[...] = self._pass(V.T.copy(order="C")).T
         else:
             self._settle()
             room = namespace(V).empty((_BAND_HEIGHT, self.n), self.dtype)
@@ -167,26 +171,27 @@ class PackedInverse(OwnsBuffers):
             diagonal, Hy, s, y, s[:0] if grad is None else grad
         )
         if status := status_of(pair, self.dtype):
-            self.triangle, self._pending = Triangle(lower, factors[2]), factors
-            self.count, self.is_empty, self.gamma = self.count + 1, False, gamma
+            vars(self).update(  # One call, which Ctrl-C cannot split.
+                triangle=Triangle(lower, factors[2]),
+                _pending=factors,
+                count=self.count + 1,
+                is_empty=False,
+                gamma=gamma,
+            )
         return status
 
     def _pass(self, V: Array) -> Array:
         """H times each row of V, in float64."""
-        products = self._kernels(PACKED).packed_pass(self.triangle, self._pending, V)
-        self._pending = self._no_vectors
+        backend = backend_for(on_device=self._on_device)
+        may_add_twice = backend != "cpu" and len(self._pending)
+        with uninterrupted() if may_add_twice else _NO_HOLD:
+            products = PACKED.on(backend).packed_pass(self.triangle, self._pending, V)
+            self._pending = self._no_vectors
         return products
-
-    def _products(self, V: Array) -> Array:
-        """A pass for a caller that only means to read H, and so has not held Ctrl-C back."""
-        if not len(self._pending):
-            return self._pass(V)
-        with uninterrupted():  # Or the update might be added twice.
-            return self._pass(V)
 
     def _settle(self) -> None:
         if len(self._pending):
-            self._products(self._pending[:1])  # Any vector will do.
+            self._pass(self._pending[:1])  # Any vector will do.
 
     def _kernels(self, family: Family[Kernels]) -> Kernels:
         return family.on(backend_for(on_device=self._on_device))

@@ -27,3 +27,9 @@ def float_dtype(name: str, dtype: Any) -> np.dtype[Any] | None:
     if found is None or found not in FLOATS:
         raise TypeError(f"{name} must be float32 or float64, got {dtype!r}")
     return found
+
+
+def checked_history_dtype(value: object) -> np.dtype[Any] | None:
+    """float32, or None for the vectors' own dtype. No history is wider, so float64 means that."""
+    dtype = float_dtype("history_dtype", value)
+    return dtype if dtype == FLOATS[0] else None

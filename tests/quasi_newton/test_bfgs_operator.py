@@ -209,7 +209,7 @@ def test_ctrl_c_never_adds_an_update_twice_or_in_part(backend):
     start = filled(HOST, S[:2], Y[:2])
     states = [snapshot(HOST, copy.deepcopy(start)), snapshot(HOST, filled(HOST, S, Y))]
     found = set()
-    for moment in itertools.count(step=5):
+    for moment in itertools.count(step=1 if backend.name == "cpu" else 5):
         H = copy.deepcopy(start)
         if not interrupted(lambda H=H: (H @ S[0], H.update(S[2], Y[2]), H @ S[0]), moment):
             break

@@ -269,6 +269,27 @@ def test_a_fused_update_and_product_gives_the_bits_of_the_two_apart(backend, n):
     assert_close(backend.host(s), two_loop(S[3:], Y[3:], vectors[2]), 1e-12)
 
 
+@only("generic", "cpu")
+@pytest.mark.parametrize(
+    ("dtype", "history_dtype", "size", "v_size"),
+    [
+        ("float32", None, 1e10, 1),
+        ("float64", "float32", 1e-60, 1),
+        ("float64", None, 1e-140, 1e-180),  # s·v underflows until the pair is scaled.
+        ("float64", None, 1e140, 1e180),
+    ],
+)
+def test_fusing_keeps_the_bits_in_any_dtype_and_range(backend, dtype, history_dtype, size, v_size):
+    apart, fused = (LimitedInverse(np, 1031, 5, dtype, None, history_dtype) for _ in range(2))
+    S, Y = pairs(np.random.default_rng(3), 7, 1031, dtype)
+    for s, y, v in zip(size * S, size * Y, v_size * S[::-1], strict=True):
+        expected = np.empty_like(s)
+        assert apart.update(s, y)
+        apart.apply(v, expected)
+        assert fused.update_and_apply(s, y, v, s)
+        assert np.isfinite(s).all() and np.array_equal(s, expected)
+
+
 @only("cpu")
 def test_long_vectors_are_cut_into_blocks_that_miss_no_column(backend):
     S, Y = pairs(np.random.default_rng(16), 5, (1 << 18) + 13)

@@ -9,8 +9,9 @@ from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.pairs import all_finite, four_dots
+from fastopt_kernels.cpu.pairs import all_finite
 from fastopt_kernels.cpu.runtime import kernel
+from fastopt_kernels.cpu.simd import dots
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.formulas.bfgs import (
@@ -44,7 +45,7 @@ def factors_from_product(
     diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
 ) -> tuple[DenseSummary, Array]:
     factors, (eps, tiny, margin, _) = np.empty((3, s.size), s.dtype), PRECISION[s.dtype]
-    summary = _factor(diagonal, Hy.copy(), s, y, grad, True, factors, eps, tiny, margin)
+    summary = _factor(diagonal, Hy, s, y, grad, True, factors, eps, tiny, margin)
     return DenseSummary(*summary), factors
 
 
@@ -54,14 +55,16 @@ def bfgs_update(H: Array, factors: Array) -> None:
 
 @kernel
 def _product(H: Array, v: Array, out: Array, threads: int) -> None:
-    # Rows are dealt in fours, so that each meets the same code for any number of threads.
     parallel_for(threads, (len(H) + 3) // 4, _multiply, (H, v, out))
 
 
 @kernel
 def _multiply(H: Array, v: Array, out: Array, first: int, end: int) -> None:
-    for row in range(4 * first, 4 * end, 4):
-        four_dots(H, row, len(H), np.int64(0), v, out)
+    """Four rows share each load of v, and give the memory system four streams to fetch at once."""
+    last = len(H) - 1
+    for a in range(4 * first, 4 * end, 4):
+        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+        out[a], out[b], out[c], out[d] = dots((v,), (H[a], H[b], H[c], H[d]))
 
 
 @kernel
@@ -98,12 +101,9 @@ def _factor(
     tiny: float,
     margin: float,
 ) -> tuple[float, ...]:
-    """Fill the factors, whose last row may be `diagonal`, and return a summary's fields.
-
-    Hy is overwritten.
-    """
+    """Fill the factors, whose last row may be `diagonal`, and return a summary's fields."""
     n = s.size
-    u, scaled_s, scaled_y = Hy, np.empty(n), np.empty(n)
+    u, scaled_s, scaled_y = np.empty(n), np.empty(n), np.empty(n)
     largest_s = largest_y = largest_h = 0.0
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))

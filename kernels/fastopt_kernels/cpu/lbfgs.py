@@ -9,8 +9,9 @@ from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import LARGEST, Array
-from fastopt_kernels.cpu.pairs import all_finite, column_totals, four_dots, pair_sums
-from fastopt_kernels.cpu.runtime import kernel, share, summing_kernel
+from fastopt_kernels.cpu.pairs import all_finite, column_totals
+from fastopt_kernels.cpu.runtime import kernel, share
+from fastopt_kernels.cpu.simd import dots, weighted_sum
 from fastopt_kernels.cpu.sums import dot, euclidean_norm
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.formulas.pairs import (
@@ -27,6 +28,9 @@ from fastopt_kernels.interface.lbfgs import Ring
 _BLOCK, _LONG_BLOCK = 1024, 8192
 _LONG_FROM = 1 << 18
 _THREADED_FROM = 3 << 16
+# The sums of a new pair, which follow those of the rows. Above the least, none has underflowed.
+_SY, _SS, _YY = range(-3, 0)
+_LEAST_SUM = 2.0**-900
 
 for _formula in (pair_status, judge_for_ring, row_factor, to_float32_digits):
     register_jitable(_formula)
@@ -77,83 +81,91 @@ def _update(
     threads: int,
 ) -> tuple[int, float, float]:
     rows, inverse, gram, curvature, scales = ring
-    narrow = rows.itemsize < s.itemsize
-    with_v = np.empty((_blocks(s.size), 2 * max(count, slot + 1) if v.size else 0))
-    border = np.empty((2, count))
-    sums = _border(ring, slot, s, y, grad, v, with_v, border, threads)
-    status, gamma, scale, sy, yy = judge_for_ring(sums, gamma, largest, narrow)
+    narrow, blocks, used = rows.itemsize < s.itemsize, _blocks(s.size), 2 * max(count, slot + 1)
+    with_y, with_v = np.zeros((blocks, used + 3)), np.zeros((blocks, used))
+    grad_norms = np.empty(blocks)
+    parallel_for(threads, blocks, _measure, (rows, slot, s, y, grad, v, with_y, with_v, grad_norms))
+    totals, grad_norm = column_totals(with_y), euclidean_norm(grad_norms)
+    sy, ss, yy = totals[_SY], totals[_SS], totals[_YY]
+    # Finite sums prove finite entries, so the vectors are seldom read again.
+    finite = math.isfinite(ss + yy + grad_norm) or (
+        all_finite(s) and all_finite(y) and all_finite(grad)
+    )
+    border = np.zeros((2, count))
+    border_size = _fill_border(inverse, slot, _scaled(totals[:used], scales), border)
+    sums = np.float64(finite), sy, ss, yy, grad_norm, border_size
+    status, gamma, scale, scaled_sy, scaled_yy = judge_for_ring(sums, gamma, largest, narrow)
     if status != UPDATED:
         return status, math.nan, math.nan
 
-    s_factor, y_factor = row_factor(sums[2], scale, narrow), row_factor(sums[3], scale, narrow)
-    parallel_for(threads, s.size, _copy, (rows, slot, s_factor, y_factor, s, y))
+    s_factor, y_factor = row_factor(ss, scale, narrow), row_factor(yy, scale, narrow)
     scales[2 * slot], scales[2 * slot + 1] = scale / s_factor, scale / y_factor
     for i in range(count):
-        inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / sy
+        inverse[slot, i], inverse[i, slot] = 0.0, -(border[0, i] * scale) / scaled_sy
         gram[slot, i] = gram[i, slot] = border[1, i] * scale
-    inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / sy, yy, sy
-    if v.size:
-        _complete(ring, 2 * slot, 2 * slot + 2, with_v, gamma, v, out, threads)
-    return status, gamma, yy / sy
+    inverse[slot, slot], gram[slot, slot], curvature[slot] = 1 / scaled_sy, scaled_yy, scaled_sy
+
+    # s·v and y·v were taken before the pair was scaled, which in range makes no difference.
+    projections = column_totals(with_v)
+    sv, yv = projections[2 * slot], projections[2 * slot + 1]
+    is_fused = min(abs(sv), abs(yv)) > _LEAST_SUM and math.isfinite(sv + yv)
+    projections[2 * slot], projections[2 * slot + 1] = sv * s_factor, yv * y_factor
+    weights = _weights(ring[1:], gamma, projections) if is_fused else np.empty(0)
+    arguments = (rows, slot, s_factor, y_factor, s, y, weights, gamma, v, out)
+    parallel_for_backwards(threads, blocks, _store_and_combine, arguments)
+    if v.size and not is_fused:
+        _product(ring, used // 2, gamma, v, out, threads)
+    return status, gamma, scaled_yy / scaled_sy
 
 
 @kernel
 def _product(
     ring: tuple[Array, ...], count: int, gamma: float, v: Array, out: Array, threads: int
 ) -> None:
-    partials = np.empty((_blocks(v.size), 2 * count))
-    _complete(ring, np.int64(0), 2 * count, partials, gamma, v, out, threads)
+    rows, blocks = ring[0], _blocks(v.size)
+    partials = np.empty((blocks, 2 * count))
+    parallel_for(threads, blocks, _project, (rows, v, partials))
+    weights = _weights(ring[1:], gamma, column_totals(partials))
+    parallel_for_backwards(threads, blocks, _combine, (rows, weights, gamma, v, out))
+
+
+@register_jitable(forceinline=True)
+def _two_pairs(rows: Array, first: int, second: int, start: int) -> tuple[Array, ...]:
+    """The pairs that begin at these rows, from a column on: four streams to fetch at once."""
+    return (
+        rows[first][start:],
+        rows[first + 1][start:],
+        rows[second][start:],
+        rows[second + 1][start:],
+    )
 
 
 @kernel
-def _complete(
-    ring: tuple[Array, ...],
-    first_row: int,
-    end_row: int,
-    partials: Array,
-    gamma: float,
-    v: Array,
-    out: Array,
-    threads: int,
-) -> None:
-    """Make a product, for which `partials` lacks only this range of rows."""
-    rows, blocks = ring[0], len(partials)
-    parallel_for(threads, blocks, _project, (rows, first_row, end_row, v, partials))
-    weights = _weights(ring[1:], gamma, partials)
-    parallel_for_backwards(threads, blocks, _combine, (rows, weights, gamma, v, out, blocks))
-
-
-@kernel
-def _project(
-    rows: Array,
-    first_row: int,
-    end_row: int,
-    v: Array,
-    partials: Array,
-    first_block: int,
-    end_block: int,
-) -> None:
-    """Multiply each block of a range of rows by that block of v."""
+def _project(rows: Array, v: Array, partials: Array, first_block: int, end_block: int) -> None:
+    """Multiply each block of the rows by that block of v."""
+    blocks, used = partials.shape
     for block in range(first_block, end_block):
-        start, stop = share(v.size, block, len(partials))
-        v_block, sums = v[start:stop], partials[block]
-        for row in range(first_row, end_row, 4):
-            four_dots(rows, row, end_row, start, v_block, sums)
+        start, stop = share(v.size, block, blocks)
+        sums = partials[block]
+        for a in range(0, used, 4):
+            b = min(a + 2, used - 2)
+            four = _two_pairs(rows, a, b, start)
+            sums[a], sums[a + 1], sums[b], sums[b + 1] = dots((v[start:stop],), four)
 
 
 @kernel
-def _weights(small: tuple[Array, ...], gamma: float, partials: Array) -> Array:
+def _weights(small: tuple[Array, ...], gamma: float, projections: Array) -> Array:
     """From S v and Y v, the weight that each row has in the product."""
     inverse, gram, curvature, scales = small
-    dots = _scaled(column_totals(partials), scales)
-    count = dots.size // 2
+    projections = _scaled(projections, scales)
+    count = projections.size // 2
     sv, z, weights = np.empty(count), np.empty(count), np.zeros(2 * count)
     for i in range(count):
-        sv[i] = dots[2 * i]
+        sv[i] = projections[2 * i]
     for i in range(count):
         z[i] = dot(sv, inverse[i])
     for i in range(count):
-        middle = curvature[i] * z[i] + gamma * (dot(z, gram[i]) - dots[2 * i + 1])
+        middle = curvature[i] * z[i] + gamma * (dot(z, gram[i]) - projections[2 * i + 1])
         for j in range(count):
             weights[2 * j] += inverse[i, j] * middle
         weights[2 * i + 1] = -gamma * z[i]
@@ -167,79 +179,44 @@ def _scaled(values: Array, scales: Array) -> Array:
     return values
 
 
-@summing_kernel
+@kernel
 def _combine(
-    rows: Array,
-    weights: Array,
-    gamma: float,
-    v: Array,
-    out: Array,
-    blocks: int,
-    first_block: int,
-    end_block: int,
+    rows: Array, weights: Array, gamma: float, v: Array, out: Array, first: int, end: int
 ) -> None:
-    """Add the weighted rows to a multiple of v, in float64, rounding once at the end."""
-    sums = np.empty(-(-v.size // blocks))
-    used = weights.size
+    """Add the weighted rows to γ v, in float64, rounding once at the end."""
+    blocks, used = _blocks(v.size), weights.size
+    room = np.empty(-(-v.size // blocks))
     # Backwards, since the blocks that were projected last are still in the cache.
-    for block in range(end_block - 1, first_block - 1, -1):
-        first, end = share(v.size, block, blocks)
-        start, size = uint64(first), uint64(end - first)
-        for i in range(size):
-            sums[i] = gamma * v[start + i]
-        if used % 4:
-            a, b = weights[used - 2], weights[used - 1]
-            for i in range(size):
-                sums[i] += a * rows[used - 2, start + i] + b * rows[used - 1, start + i]
-        for row in range(used - used % 4 - 4, -1, -4):
-            a, b, c, d = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
-            for i in range(size):
-                j = start + i
-                sums[i] += (
-                    a * rows[row, j]
-                    + b * rows[row + 1, j]
-                    + c * rows[row + 2, j]
-                    + d * rows[row + 3, j]
-                )
-        for i in range(size):
-            out[start + i] = sums[i]
+    for block in range(end - 1, first - 1, -1):
+        start, stop = share(v.size, block, blocks)
+        sums = room[: stop - start]
+        for a in range(0, used, 4):
+            b = min(a + 2, used - 2)
+            four = _two_pairs(rows, a, b, start)
+            others = (weights[b], weights[b + 1]) if b > a else (0.0, 0.0)
+            w = (weights[a], weights[a + 1], *others)
+            if used <= 4:
+                weighted_sum((gamma, *w), (v[start:], *four), out[start:stop])
+            elif a == 0:
+                weighted_sum((gamma, *w), (v[start:], *four), sums)
+            elif a + 4 < used:
+                weighted_sum((1.0, *w), (sums, *four), sums)
+            else:
+                weighted_sum((1.0, *w), (sums, *four), out[start:stop])
 
 
 @kernel
-def _border(
-    ring: tuple[Array, ...],
-    slot: int,
-    s: Array,
-    y: Array,
-    grad: Array,
-    v: Array,
-    with_v: Array,
-    border: Array,
-    threads: int,
-) -> tuple[float, ...]:
-    """Fill `border` and `with_v`, and return the sums by which the pair is judged."""
-    rows, inverse, _, _, scales = ring
-    blocks, count = len(with_v), border.shape[1]
-    partials, grad_norms = np.zeros((blocks, 2 * count + 3)), np.empty(blocks)
-    arguments = (rows, slot, s, y, grad, v, partials, grad_norms, with_v)
-    parallel_for(threads, blocks, _measure, arguments)
-    totals, border_size = column_totals(partials), 0.0
-    _scaled(totals[: 2 * count], scales)
+def _fill_border(inverse: Array, slot: int, with_y: Array, border: Array) -> float:
+    """From S y and Y y, write R⁻¹ S y and Y y for the pairs that stay, and sum their magnitudes."""
+    count, size = border.shape[1], 0.0
     for i in range(count):
-        column = yy = 0.0
         if i != slot:
             for j in range(count):
                 if j != slot:
-                    column += inverse[i, j] * totals[2 * j]
-            yy = totals[2 * i + 1]
-        border[0, i], border[1, i] = column, yy
-        border_size += abs(column) + abs(yy)
-    sy, ss, yy, grad_norm = totals[-3], totals[-2], totals[-1], euclidean_norm(grad_norms)
-    # Finite sums prove finite entries, so the vectors are seldom read again.
-    finite = math.isfinite(ss + yy + grad_norm) or (
-        all_finite(s) and all_finite(y) and all_finite(grad)
-    )
-    return 1.0 if finite else 0.0, sy, ss, yy, grad_norm, border_size
+                    border[0, i] += inverse[i, j] * with_y[2 * j]
+            border[1, i] = with_y[2 * i + 1]
+        size += abs(border[0, i]) + abs(border[1, i])
+    return size
 
 
 @kernel
@@ -250,30 +227,34 @@ def _measure(
     y: Array,
     grad: Array,
     v: Array,
-    partials: Array,
-    grad_norms: Array,
+    with_y: Array,
     with_v: Array,
+    grad_norms: Array,
     first_block: int,
     end_block: int,
 ) -> None:
-    """For each block: the rows times y, then s·y, s·s and y·y; and the rows times v.
-
-    The pair in `slot` is not read. If it stays after all, these sums are not used.
-    """
-    used, narrow = partials.shape[1] - 3, rows.itemsize < s.itemsize
-    rounded = np.empty((2, -(-s.size // len(partials)) if narrow else 0), s.dtype)
+    """For each block, the rows times y and times v, with the new pair in place of `slot`'s."""
+    (blocks, used), narrow, new = with_v.shape, rows.itemsize < s.itemsize, 2 * slot
+    rounded = np.empty((2, -(-s.size // blocks) if narrow else 0), s.dtype)
     for block in range(first_block, end_block):
-        start, stop = share(s.size, block, len(partials))
+        start, stop = share(s.size, block, blocks)
         s_block = _round(s[start:stop], rounded[0]) if narrow else s[start:stop]
         y_block = _round(y[start:stop], rounded[1]) if narrow else y[start:stop]
-        sy, ss, yy = pair_sums(s_block, y_block)
-        partials[block, used], partials[block, used + 1], partials[block, used + 2] = sy, ss, yy
-        v_block, y_sums, v_sums = v[start:stop], partials[block], with_v[block]
-        for first_row, end_row in ((np.int64(0), 2 * slot), (2 * slot + 2, used)):
-            for row in range(first_row, end_row, 4):
-                four_dots(rows, row, end_row, start, y_block, y_sums)
-                if v.size:
-                    four_dots(rows, row, end_row, start, v_block, v_sums)
+        v_block, by_y, by_v = v[start:stop], with_y[block], with_v[block]
+        pair = s_block, y_block
+        by_y[_SS], by_y[_SY], _, by_y[_YY] = dots(pair, pair)
+        if v.size:
+            by_v[new], by_v[new + 1] = dots((v_block,), pair)
+        for row in range(0, used - 2, 4):
+            a, b = row, min(row + 2, used - 4)
+            a, b = a + 2 * (a >= new), b + 2 * (b >= new)  # Past the pair that is to go.
+            four = _two_pairs(rows, a, b, start)
+            if v.size:
+                both = dots((y_block, v_block), four)
+                by_y[a], by_y[a + 1], by_y[b], by_y[b + 1] = both[:4]
+                by_v[a], by_v[a + 1], by_v[b], by_v[b + 1] = both[4:]
+            else:
+                by_y[a], by_y[a + 1], by_y[b], by_y[b + 1] = dots((y_block,), four)
         grad_norms[block] = euclidean_norm(grad[start:stop])
 
 
@@ -285,18 +266,27 @@ def _round(values: Array, room: Array) -> Array:
 
 
 @kernel
-def _copy(
+def _store_and_combine(
     rows: Array,
     slot: int,
     s_factor: float,
     y_factor: float,
     s: Array,
     y: Array,
-    start: int,
-    stop: int,
+    weights: Array,
+    gamma: float,
+    v: Array,
+    out: Array,
+    first_block: int,
+    end_block: int,
 ) -> None:
-    """Narrow rows are rounded by the store, as `to_float32_digits` rounded them for the sums."""
-    for i in range(uint64(start), uint64(stop)):
-        rows[2 * slot, i] = s[i] * s_factor
-    for i in range(uint64(start), uint64(stop)):
-        rows[2 * slot + 1, i] = y[i] * y_factor
+    """Store each block of the pair, and if there are weights, use it while it is in the cache.
+
+    Narrow rows are rounded by the store, as `to_float32_digits` rounded them for the sums.
+    """
+    for block in range(end_block - 1, first_block - 1, -1):
+        start, stop = share(s.size, block, _blocks(s.size))
+        weighted_sum((s_factor,), (s[start:],), rows[2 * slot][start:stop])
+        weighted_sum((y_factor,), (y[start:],), rows[2 * slot + 1][start:stop])
+        if weights.size:
+            _combine(rows, weights, gamma, v, out, block, block + 1)

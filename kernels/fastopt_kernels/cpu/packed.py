@@ -13,15 +13,19 @@ from numba import uint64
 from numba.extending import register_jitable
 
 from fastopt_kernels.arrays import Array
-from fastopt_kernels.cpu.packed_rows import WIDTH, multiply_four, update_and_multiply_four
+from fastopt_kernels.cpu.packed_rows import multiply_four, update_and_multiply_four
 from fastopt_kernels.cpu.runtime import kernel
+from fastopt_kernels.cpu.simd import WIDTH
 from fastopt_kernels.cpu.sums import dot
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
 from fastopt_kernels.interface.packed import Triangle, row_start
 
 _THREADED_FROM = 3 << 15
+# A smaller triangle stays in the cache anyway, and one order keeps each band with one core.
+_BACKWARDS_FROM = 1 << 24
 _ROWS_PER_BAND, _MOST_BANDS = 128, 64
 _COLUMNS = 512  # Of four rows, so many stay in the first-level cache from one vector to the next.
+_CORNER = WIDTH + 2  # The most entries of a row that are left. Told so, LLVM unrolls their loops.
 _UNPACKED_ROWS = 16
 
 register_jitable(row_start)
@@ -57,10 +61,11 @@ def _pass(
             wide[k, i] = V[k, i]
             products[k, i] = diagonal[i] * wide[k, i]
     # A pass with an update tends to follow one without, whose last bands are still in the cache.
-    if len(factors):
+    if len(factors) and lower.nbytes > _BACKWARDS_FROM:
         parallel_for_backwards(threads, bands, _sweep, (lower, factors, wide, partials))
     else:
         parallel_for(threads, bands, _sweep, (lower, factors, wide, partials))
+    factors[:2] = 0
     for band in range(bands):
         for k in range(len(V)):
             for i in range(uint64(_band_start(n, band + 1, bands))):
@@ -94,23 +99,20 @@ def _sweep(
                     else:
                         multiply_four(lower, factors, V[k], sums[k], row, start, stop)
             height = (end_row - row) % 4 or 4
-            _corner(lower, row, row + height, edge, factors, V, sums)
+            # The few entries from the column `edge` to the diagonal.
+            for i in range(uint64(row), uint64(row + height)):
+                first = uint64(row_start(np.int64(i)))
+                if len(factors):
+                    s_i, w_i = factors[0, i], factors[1, i]
+                    for j in range(uint64(edge), min(i, uint64(edge + _CORNER))):
+                        lower[first + j] += s_i * factors[1, j] + w_i * factors[0, j]
+                for k in range(uint64(vectors)):
+                    total, v_i = sums[k, i], V[k, i]
+                    for j in range(uint64(edge), min(i, uint64(edge + _CORNER))):
+                        total += lower[first + j] * V[k, j]
+                        sums[k, j] += lower[first + j] * v_i
+                    sums[k, i] = total
             row += height
-
-
-@kernel
-def _corner(
-    lower: Array, first_row: int, end_row: int, edge: int, factors: Array, V: Array, sums: Array
-) -> None:
-    """The few entries of these rows from the column `edge` to the diagonal."""
-    for i in range(uint64(first_row), uint64(end_row)):
-        for j in range(uint64(edge), i):
-            at = uint64(row_start(np.int64(i))) + j
-            if len(factors):
-                lower[at] += factors[0, i] * factors[1, j] + factors[1, i] * factors[0, j]
-            for k in range(uint64(len(V))):
-                sums[k, i] += lower[at] * V[k, j]
-                sums[k, j] += lower[at] * V[k, i]
 
 
 @kernel

@@ -6,45 +6,14 @@ the two loops, LLVM might order their sums differently.
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastopt_kernels.cpu.lanes import align_stack, call_llvm
-from fastopt_kernels.formulas.storage import broadcast
-
-WIDTH = 4
-_SUMS = ir.VectorType(ir.DoubleType(), WIDTH)
-
-
-class _Elements:
-    """Emits loads and stores on a contiguous array, from the pointer to its first element."""
-
-    def __init__(self, builder: Any, data: Any) -> None:
-        self._builder, self._data = builder, data
-
-    def at(self, index: Any) -> Any:
-        return self._builder.gep(self._data, [index])
-
-    def after(self, count: Any) -> _Elements:
-        return _Elements(self._builder, self.at(count))
-
-    def repeated(self, index: Any) -> Any:
-        return broadcast(self._builder, self._builder.load(self.at(index)), WIDTH)
-
-    def load(self, index: Any) -> Any:
-        return self._builder.load(self._vector_at(index), align=1)
-
-    def store(self, index: Any, vector: Any) -> None:
-        self._builder.store(vector, self._vector_at(index), align=1)
-
-    def _vector_at(self, index: Any) -> Any:
-        vector = ir.VectorType(self._data.type.pointee, WIDTH)
-        return self._builder.bitcast(self.at(index), vector.as_pointer())
+from fastopt_kernels.cpu.simd import WIDTH, Elements, RunningSum, doubles
 
 
 def _loop(*, updates: bool) -> Any:
@@ -56,7 +25,7 @@ def _loop(*, updates: bool) -> Any:
                 context.make_array(kind)(context, builder, value)
                 for kind, value in zip(signature.args[:4], values[:4], strict=True)
             ]
-            lower, s, v, sums = (_Elements(builder, array.data) for array in arrays)
+            lower, s, v, sums = (Elements(builder, array.data) for array in arrays)
             factors = (s, s.after(arrays[2].nitems)) if updates else None
             _emit(builder, lower, factors, v, sums, *values[4:])
 
@@ -67,10 +36,10 @@ def _loop(*, updates: bool) -> Any:
 
 def _emit(
     builder: Any,
-    lower: _Elements,
-    factors: tuple[_Elements, _Elements] | None,
-    v: _Elements,
-    sums: _Elements,
+    lower: Elements,
+    factors: tuple[Elements, Elements] | None,
+    v: Elements,
+    sums: Elements,
     first_row: Any,
     start: Any,
     stop: Any,
@@ -80,7 +49,7 @@ def _emit(
     starts = [builder.ashr(builder.mul(i, builder.sub(i, index(1))), index(1)) for i in rows]
     v_rows = [v.repeated(i) for i in rows]
     factor_rows = [[factor.repeated(i) for factor in factors or ()] for i in rows]
-    row_sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in rows]
+    row_sums = [RunningSum(builder) for _ in rows]
     align_stack(builder)
 
     with cgutils.for_range_slice(builder, start, stop, index(WIDTH)) as (j, _):
@@ -93,14 +62,13 @@ def _emit(
                 entries[r] = builder.fadd(entries[r], change)
                 lower.after(starts[r]).store(j, entries[r])
         for entry, v_i, row_sum in zip(entries, v_rows, row_sums, strict=True):
-            wide = builder.fpext(entry, _SUMS)
-            builder.store(call_llvm("fmuladd", builder, wide, v_j, builder.load(row_sum)), row_sum)
+            wide = builder.fpext(entry, doubles(WIDTH))
+            row_sum.add(wide, v_j)
             column_sums = call_llvm("fmuladd", builder, wide, v_i, column_sums)
         sums.store(j, column_sums)
 
     for i, row_sum in zip(rows, row_sums, strict=True):
-        lanes = [builder.extract_element(builder.load(row_sum), index(k)) for k in range(WIDTH)]
-        builder.store(reduce(builder.fadd, [*lanes, builder.load(sums.at(i))]), sums.at(i))
+        builder.store(builder.fadd(row_sum.total(), builder.load(sums.at(i))), sums.at(i))
 
 
 multiply_four = _loop(updates=False)

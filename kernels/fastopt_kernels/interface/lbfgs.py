@@ -58,7 +58,7 @@ class Lbfgs(Protocol):
         """
 
     def lbfgs_product(self, ring: Ring, count: int, gamma: float, v: Array, out: Array) -> None:
-        """Write H v to `out`, which must not overlap v."""
+        """Write H v to `out`, which must not overlap v. There is at least one pair."""
 
 
 LBFGS = Family[Lbfgs]("lbfgs")

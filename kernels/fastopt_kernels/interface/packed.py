@@ -30,7 +30,8 @@ class Packed(Protocol):
         """In one pass, add s wᵀ + w sᵀ to `H.lower`, and multiply the new H by each row of V.
 
         `factors` may have no rows, but V must have one. A product has the same bits whether the
-        update was made in its own pass or in an earlier one.
+        update was made in its own pass or in an earlier one. `cpu` also zeroes s and w, in the
+        same compiled call, so that Ctrl-C cannot leave them to be added twice.
 
         Returns:
             The products, in float64 and with V's shape.

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastopt import _checks
 from fastopt._minimize.box import Box
 from fastopt._minimize.dense import SelfScalingInverse
 from fastopt._minimize.line_search import Failure
@@ -182,11 +183,11 @@ class Descent:
             self.inverse.load(saved, "curvature")
         elif saved.section("curvature")["matrix"] is not None:
             self.inverse.load(saved.section("curvature"), "matrix")
+        has_open_bounds, is_scaled = (
+            _checks.flag(f"{saved.name}[{key!r}]", saved[key]) for key in ("open_bounds", "scaled")
+        )
         if self.box is not None:
-            self._has_open_bounds, self._is_scaled = (
-                bool(saved["open_bounds"]),
-                bool(saved["scaled"]),
-            )
+            self._has_open_bounds, self._is_scaled = has_open_bounds, is_scaled
         elif saved["bounded"] and not self.inverse.is_empty:
             self.inverse.apply(self.gradient, self._direction)
         self.nit = saved.count("nit")

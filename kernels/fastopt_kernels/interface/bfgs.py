@@ -78,7 +78,7 @@ class DenseSummary(NamedTuple):
 
 
 class Bfgs(Protocol):
-    """H is (n, n) and the vectors are (n,), all of one dtype. On the host, H may have any strides."""
+    """H is (n, n) and the vectors are (n,), all of one dtype. On the host H has any strides."""
 
     def dense_product(self, H: Array, v: Array) -> Array:
         """H v, as a new array."""

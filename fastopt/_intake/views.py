@@ -136,38 +136,41 @@ def _without_memory(name: str, value: object) -> TypeError:
 
 
 def _tensor_view(name: str, tensor: Any, *, written: bool, narrow: bool) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not sys.modules["torch"].strided:
         raise TypeError(f"{name} is a sparse tensor ({tensor.layout}); it must be dense")
     try:
-        storage, strides = _storage_and_strides(name, tensor)
-        dtype = tensor.dtype
+        storage, address, strides = _memory_of(name, tensor)
+        dtype, is_negated = tensor.dtype, tensor.is_neg()
         stored = _array_dtypes().get(dtype) if narrow or dtype.itemsize > 2 else None
-        if dtype.is_complex or (written and stored is None):
+        if stored is None and (written or dtype.is_complex):
             needed = float_names(narrow) if written else "real"
             raise TypeError(f"{name} has dtype {dtype}; it must be {needed}")
-        if tensor.is_neg():
-            if written:
-                raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
-        elif stored is not None and (address := tensor.data_ptr()):
-            if not tensor.is_cpu:  # DLPack would cost more than a launch.
-                device = tensor.device.index
-                return view_at(address, tensor.shape, stored, strides, device=device, owner=storage)
-            # `numpy()` would forbid resizing the storage from then on, as offloading does.
-            memory = _Memory.from_address(address)
-            memory.owner = storage
-            return np.ndarray(tensor.shape, stored, memory, 0, strides)
-        elif stored is not None and tensor.is_cpu and not tensor.numel():
+        if written and is_negated:
+            raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor")
+        if stored is None or is_negated:
+            return _exported(tensor, stored)
+        if not tensor.is_cpu:  # DLPack would cost more than a launch.
+            device = tensor.device.index
+            return view_at(address, tensor.shape, stored, strides, device=device, owner=storage)
+        if not address:
             return np.empty(tensor.shape, stored)
-        tensor = tensor.detach().resolve_neg()
-        if stored is BFLOAT16:
-            tensor = tensor.view(torch.int16)
-        elif dtype.is_floating_point and stored is None:
-            tensor = tensor.float()
-        array = tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
-        return array.view(BFLOAT16) if stored is BFLOAT16 else array
+        # `numpy()` would forbid resizing the storage from then on, as offloading does.
+        memory = _Memory.from_address(address)
+        memory.owner = storage
+        return np.ndarray(tensor.shape, stored, memory, 0, strides)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot share its memory: {error}") from error
+
+
+def _exported(tensor: Any, stored: DType | None) -> Array:
+    """The values of a tensor that is only read, in a copy if kernels cannot take its memory."""
+    tensor = tensor.detach().resolve_neg()
+    if stored is BFLOAT16:
+        tensor = tensor.view(sys.modules["torch"].int16)
+    elif stored is None and tensor.is_floating_point():
+        tensor = tensor.float()
+    array = tensor.numpy() if tensor.is_cpu else cupy().from_dlpack(tensor)
+    return array.view(BFLOAT16) if stored is BFLOAT16 else array
 
 
 @functools.cache
@@ -176,15 +179,18 @@ def _array_dtypes() -> dict[Any, DType]:
     return {getattr(sys.modules["torch"], dtype_name(dtype)): dtype for dtype in STORED}
 
 
-def _storage_and_strides(name: str, tensor: Any) -> tuple[Any, list[int] | None]:
-    """The strides are in bytes, or None for C order. A null or short storage is refused."""
+def _memory_of(name: str, tensor: Any) -> tuple[Any, int, list[int] | None]:
+    """Its storage, its address, and its strides in bytes, or None for C order.
+
+    A null or short storage is refused, so only an empty tensor's address can be 0.
+    """
     storage, width, strides, extent = tensor.untyped_storage(), tensor.itemsize, None, tensor.nbytes
     if not tensor.is_contiguous():
         strides = [width * stride for stride in tensor.stride()]
         extent = width + sum(s * (n - 1) for s, n in zip(strides, tensor.shape, strict=True))
-    offset = width * tensor.storage_offset()
+    address, offset = tensor.data_ptr(), width * tensor.storage_offset()
     if extent and storage.nbytes() < offset + extent:
         raise ValueError(f"{name} has had its storage freed or cut short; it must hold its values")
-    if extent and tensor.data_ptr() == offset:  # The storage starts at the null pointer.
+    if extent and address == offset:  # The storage starts at the null pointer.
         raise _without_memory(name, tensor)
-    return storage, strides
+    return storage, address, strides

@@ -17,10 +17,11 @@ runtime = need("fastopt_kernels.cuda.runtime")
 faulty = need("tests.cuda.faulty")
 
 
+@pytest.mark.parametrize("architecture", ptx.ARCHITECTURES, ids="sm_{}".format)
 @pytest.mark.parametrize("dtype", selfcheck.DTYPES)
 @pytest.mark.parametrize("case", selfcheck.all_cases(), ids=lambda case: case.name)
-def test_kernels_compile_cleanly(case, dtype):
-    assert ptx.compile_check(case, dtype) == []
+def test_kernels_compile_cleanly(case, dtype, architecture):
+    assert ptx.compile_check(case, dtype, [architecture]) == []
 
 
 # The copy between layouts is CuPy's own.

@@ -134,12 +134,12 @@ def faults(built, dtype):
     return [f"{built.kernel.name} {fault} on sm_{built.architecture}" for fault in found]
 
 
-def compile_check(case, dtype):
-    """Every fault in the kernels that a case launches, on every architecture."""
+def compile_check(case, dtype, architectures=ARCHITECTURES):
+    """Every fault in the kernels that a case launches."""
     _, launches = trace(case, dtype)
     return [
         fault
         for launch in dict.fromkeys(launches)
-        for architecture in ARCHITECTURES
+        for architecture in architectures
         for fault in faults(build(*launch, architecture), dtype)
     ]

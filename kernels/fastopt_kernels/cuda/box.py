@@ -41,29 +41,21 @@ def measure_projected(path: ClippedPath, new: Array) -> tuple[float, float, floa
 def take_clipped_step(
     path: ClippedPath, gradient: Array, new: Array, y: Array, projected: Array
 ) -> None:
-    launch(_move, blocks_for(path.x.size), *path, gradient, new, y, projected)
+    launch(_move, blocks_for(path.x.size), path, gradient, new, y, projected)
 
 
 def _reduce(function: Kernel, path: ClippedPath, *vectors: Array) -> tuple[float, float, float]:
     """Launch a kernel that keeps two sums and a maximum, and wait for them."""
     partials = new_partials(path.x.size, 3)
-    launch(function, partials.shape[1], *path, *vectors, partials)
+    launch(function, partials.shape[1], path, *vectors, partials)
     ascent, change, largest = fetch_sums_and_max(partials)
     return ascent, change, largest
 
 
 @streaming
 @float64_kernel
-def _place(
-    x: Array,
-    direction: Array,
-    step: float,
-    lower: Array,
-    upper: Array,
-    gradient: Array,
-    out: Array,
-    partials: Array,
-) -> None:
+def _place(path: ClippedPath, gradient: Array, out: Array, partials: Array) -> None:
+    x, direction, step, lower, upper = path
     ascent = change = rate = 0.0
     for i in range(thread_index(), x.size, grid_size()):
         origin, heading, low, high, g = x[i], direction[i], lower[i], upper[i], gradient[i]
@@ -83,9 +75,8 @@ def _place(
 
 @streaming
 @float64_kernel
-def _measure(
-    x: Array, direction: Array, step: float, lower: Array, upper: Array, new: Array, partials: Array
-) -> None:
+def _measure(path: ClippedPath, new: Array, partials: Array) -> None:
+    x, direction, step, lower, upper = path
     ascent = change = largest = 0.0
     for i in range(thread_index(), x.size, grid_size()):
         origin, heading, low, high, g = x[i], direction[i], lower[i], upper[i], np.float64(new[i])
@@ -100,17 +91,8 @@ def _measure(
 
 @streaming
 @float64_kernel
-def _move(
-    x: Array,
-    direction: Array,
-    step: float,
-    lower: Array,
-    upper: Array,
-    gradient: Array,
-    new: Array,
-    y: Array,
-    projected: Array,
-) -> None:
+def _move(path: ClippedPath, gradient: Array, new: Array, y: Array, projected: Array) -> None:
+    x, direction, step, lower, upper = path
     zero = x.dtype.type(0)
     for i in range(thread_index(), x.size, grid_size()):
         origin, heading, low, high = x[i], direction[i], lower[i], upper[i]

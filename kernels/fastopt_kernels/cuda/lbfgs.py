@@ -64,7 +64,7 @@ def lbfgs_update(
     if status != UPDATED:
         return status, math.nan, math.nan
     factors = row_factor(sums[2], scale, narrow), row_factor(sums[3], scale, narrow)
-    launch(_store, blocks_for(n), *ring, s, y, border, slot, *factors, scale, sy, yy)
+    launch(_store, blocks_for(n), ring, s, y, border, slot, *factors, scale, sy, yy)
     if v.size:
         _complete(ring, 2 * slot, 2 * slot + 2, with_v, gamma, v, out)
     return status, gamma, yy / sy
@@ -272,11 +272,7 @@ def _summarise(
 @streaming
 @float64_kernel
 def _store(
-    rows: Array,
-    inverse: Array,
-    gram: Array,
-    curvature: Array,
-    scales: Array,
+    ring: Ring,
     s: Array,
     y: Array,
     border: Array,
@@ -287,6 +283,7 @@ def _store(
     sy: float,
     yy: float,
 ) -> None:
+    rows, inverse, gram, curvature, scales = ring
     for i in range(thread_index(), s.size, 2 * grid_size()):
         j = partner(i, s.size)
         s_i, y_i, s_j, y_j = np.float64(s[i]), np.float64(y[i]), np.float64(s[j]), np.float64(y[j])

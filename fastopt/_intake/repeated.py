@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,7 @@ from fastopt_kernels.dtypes import DType, arithmetic_dtype
 from fastopt_kernels.table import Column, Integers
 
 _LAYOUT = attrgetter("dtype", "shape", "strides")
+_CALLS_REMEMBERED = 4  # A memory pool hands a loop the same few sets of addresses in turn.
 
 
 def pick(values: list[Any], indices: list[int]) -> list[Any]:
@@ -42,11 +44,11 @@ class InputGroup(NamedTuple):
 
 
 class _Located(NamedTuple):
-    """How and where some inputs lie. An input of an unfamiliar kind has None and 0."""
+    """How and where some inputs lie. An input of an unfamiliar kind has 0 and None."""
 
     positions: list[int]
+    starts: list[int]  # Before the layouts, since they differ more often and compare faster.
     layouts: list[object]
-    starts: list[int]
 
 
 class _Cleared(NamedTuple):
@@ -83,7 +85,7 @@ class RepeatedInputs:
 
     An input is *fit* if it is laid out like one that an earlier call read without a copy. Only its
     address is then needed, and that is tested for overlap and alignment in bulk. If the addresses
-    are the last call's too, nothing is left to test.
+    are a recent call's too, nothing is left to test.
 
     Args:
         names: What to call each input in errors.
@@ -100,7 +102,7 @@ class RepeatedInputs:
         self._fit_layouts: list[object] = [None] * len(names)
         self._dense_dtypes: list[DType | None] = [None] * len(names)  # As last read in full.
         self._tensor_layouts = TensorLayouts()
-        self._cleared: _Cleared | None = None
+        self._cleared: deque[_Cleared] = deque(maxlen=_CALLS_REMEMBERED)
 
     def read(self, call: Call, values: list[Any], *, conform: bool) -> list[InputGroup]:
         """Take in the inputs that are not None, and refuse overlaps.
@@ -126,39 +128,40 @@ class RepeatedInputs:
             name, any_layout = self._names[positions[i]], not conform and call.would_tile(likes[i])
             return call.read(name, values[i], likes[i], any_layout=any_layout, narrow=True)
 
-        arrays, last = _ReadOnDemand(read_in_full), self._cleared
-        if not (last and last.are_the_same_cupy_arrays(positions, values)):
+        arrays, recent = _ReadOnDemand(read_in_full), self._cleared
+        same = next((c for c in recent if c.are_the_same_cupy_arrays(positions, values)), None)
+        if same is None:
             located = _Located(positions, *self._locate(call, values, kinds))
-            if not last or located != last.located:
+            if (same := next((c for c in recent if c.located == located), None)) is None:
                 return self._check(call, values, located, likes, arrays)
-        column = Column(arrays.__getitem__, last.dtype, likes.sizes, last.addresses)
+        column = Column(arrays.__getitem__, same.dtype, likes.sizes, same.addresses)
         return [InputGroup(positions, column, dense=True)]
 
     def _locate(
         self, call: Call, values: list[Any], kinds: set[type]
-    ) -> tuple[list[object], list[int]]:
-        """Each value's layout and address, if all are of one familiar kind."""
+    ) -> tuple[list[int], list[object]]:
+        """Each value's address and layout, if all are of one familiar kind."""
         on_host, torch = call.device is None, sys.modules.get("torch")
         if on_host and kinds == {np.ndarray}:
-            return list(map(_LAYOUT, values)), addresses_of(values)
+            return addresses_of(values), list(map(_LAYOUT, values))
         # Another library's device array is always read in full, which joins its stream to ours.
         if len(kinds) == 1 and is_device_array(values[0]) and not call.is_led_by_tensor:
             pointers = [value.data for value in values]
             if {pointer.device_id for pointer in pointers} == {call.device}:
-                return list(map(_LAYOUT, values)), [pointer.ptr for pointer in pointers]
+                return [pointer.ptr for pointer in pointers], list(map(_LAYOUT, values))
         if torch and kinds == {torch.Tensor} and (on_host or call.is_led_by_tensor):
             with suppress(RuntimeError):  # A sparse tensor has no address.
                 storages = map(torch.Tensor.untyped_storage, values)  # One may have been cut short.
                 sizes = list(map(torch.UntypedStorage.nbytes, storages))
                 layouts = self._tensor_layouts.of(values, sizes)
-                return layouts, list(map(torch.Tensor.data_ptr, values))
-        return [None] * len(values), [0] * len(values)
+                return list(map(torch.Tensor.data_ptr, values)), layouts
+        return [0] * len(values), [None] * len(values)
 
     def _check(
         self, call: Call, values: list[Any], located: _Located, likes: Column, arrays: _ReadOnDemand
     ) -> list[InputGroup]:
         """Read in full the inputs that are not fit, and test where the others lie."""
-        positions, layouts, starts = located
+        positions, starts, layouts = located
         addresses = np.array(starts, np.int64)
         if layouts != pick(self._fit_layouts, positions) or not all(starts):
             for i, position in enumerate(positions):
@@ -181,7 +184,8 @@ class RepeatedInputs:
         if not arrays and len(groups) == 1:
             in_cupy = values if call.device is not None and not call.is_led_by_tensor else ()
             references, shapes = list(map(weakref.ref, in_cupy)), [v.shape for v in in_cupy]
-            self._cleared = _Cleared(located, groups[0].arrays.dtype, addresses, references, shapes)
+            dtype = groups[0].arrays.dtype
+            self._cleared.appendleft(_Cleared(located, dtype, addresses, references, shapes))
         return groups
 
     def _read_doubtful(self, call: Call, inputs: Column) -> None:

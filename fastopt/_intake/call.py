@@ -15,7 +15,7 @@ from fastopt._intake.bfloat16 import as_tensor, from_ml_dtypes, to_ml_dtypes
 from fastopt._intake.device_memory import cupy
 from fastopt._intake.overlap import Footprint, overlaps_itself
 from fastopt._intake.streams import DeviceScope, StreamOwner
-from fastopt_kernels.arrays import Array, ieee_silently, is_aligned, is_dense, same_layout
+from fastopt_kernels.arrays import Array, ieee_silently, is_dense, same_layout
 from fastopt_kernels.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -154,7 +154,7 @@ class Call:
         if like is not None:
             as_it_is = any_layout and (array.dtype in FLOATS or array.dtype == dtype)
             return array if as_it_is else self.conformed(array, like, dtype)
-        if array.dtype == dtype and (any_layout or array.flags.c_contiguous) and is_aligned(array):
+        if array.dtype == dtype and (any_layout or array.flags.c_contiguous):
             return array
         return self.copy(array, self.xp.empty_like(array, dtype, "K" if any_layout else "C"))
 
@@ -180,9 +180,7 @@ class Call:
     def kernels(self, family: Family[Kernels], *arrays: Array) -> Kernels:
         """Refuse overlaps, then pick the back end. `cuda` needs `arrays` to be in C order."""
         self.refuse_overlaps()
-        if self.device is not None and not all(
-            a.flags.c_contiguous and is_aligned(a) for a in arrays
-        ):
+        if self.device is not None and not all(a.flags.c_contiguous for a in arrays):
             return family.on("generic")
         return family.on(self.backend)
 
@@ -256,9 +254,7 @@ class Call:
 
 
 def lies_like(array: Array, like: Array) -> bool:
-    """Whether an array is aligned, and has the layout of `like` if that is dense, else C order."""
-    if not is_aligned(array):
-        return False
+    """Whether an array has the layout of `like` if that is dense, else C order."""
     follows_like = not like.flags.c_contiguous and is_dense(like)
     return same_layout(array, like) if follows_like else bool(array.flags.c_contiguous)
 

@@ -43,6 +43,18 @@ def view_at(
     return xp.ndarray(tuple(shape), dtype, pointer, None if strides is None else tuple(strides))
 
 
+def refuse_misaligned(name: str, array: Array) -> None:
+    """Even CuPy's own copy would fault on such an array, and leave the device unusable."""
+    offsets = [array.data.ptr]
+    if not array.flags.c_contiguous:
+        offsets += [stride for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
+    if math.gcd(*offsets) % array.itemsize and array.size:
+        raise ValueError(
+            f"{name} is misaligned; on a GPU its elements must lie at multiples of "
+            f"{array.itemsize} bytes"
+        )
+
+
 def has_only_cuda_interface(value: object) -> bool:
     """Whether it shares its memory by `__cuda_array_interface__` alone, as Numba's arrays do."""
     return not hasattr(value, "__dlpack_device__") and hasattr(value, "__cuda_array_interface__")

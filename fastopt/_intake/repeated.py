@@ -189,7 +189,7 @@ class RepeatedInputs:
         return groups
 
     def _read_doubtful(self, call: Call, inputs: Column) -> None:
-        """Read in full those that may overlap, or that need a copy since they are misaligned."""
+        """Read in full those that may overlap or are misaligned, so that they can be refused."""
         addresses, width = inputs.addresses, inputs.dtype.itemsize
         doubtful = self._footprint.may_overlap(addresses, addresses + inputs.sizes * width)
         if call.device is not None:  # Only there must elements be aligned.

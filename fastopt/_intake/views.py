@@ -15,6 +15,7 @@ from fastopt._intake.device_memory import (
     has_only_cuda_interface,
     interface_device,
     interface_view,
+    refuse_misaligned,
     view_at,
     wait_for_producer,
 )
@@ -99,15 +100,18 @@ def view(name: str, value: Any, *, written: bool, narrow: bool = False) -> Array
         join("cupy")
         array = value
     elif is_tensor(value):
-        if value.is_cuda:
-            join("torch")
-        return _tensor_view(name, value, written=written, narrow=narrow)
+        if not value.is_cuda:
+            return _tensor_view(name, value, written=written, narrow=narrow)
+        join("torch")
+        array = _tensor_view(name, value, written=written, narrow=narrow)
     elif has_only_cuda_interface(value):
         array = interface_view(name, value, written=written)
     else:
         array = _dlpack_view(name, value, written=written)
     if not arrays.address(array) and array.size:  # CuPy would believe it, and so would a kernel.
         raise _without_memory(name, value)
+    if not isinstance(array, np.ndarray):
+        refuse_misaligned(name, array)
     return from_ml_dtypes(array) if narrow else array
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt._intake import Call
 from fastopt._torch_threads import on_torch_threads
-from fastopt_kernels.arrays import Array, address, ieee_silently, is_aligned
+from fastopt_kernels.arrays import Array, address, ieee_silently
 from fastopt_kernels.interface.kbfgs import KBFGS_KERNELS, KBFGSKernels
 
 _BAND = 128  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
@@ -41,8 +41,8 @@ class Workspace:
         return on_torch_threads() if self._uses_torch else nullcontext()
 
     def kernels(self, array: Array) -> KBFGSKernels:
-        """The kernels for a caller's array. Those of `cuda` need it in C order and aligned."""
-        suits = self.backend == "cpu" or (array.flags.c_contiguous and is_aligned(array))
+        """The kernels for a caller's array. Those of `cuda` need it in C order."""
+        suits = self.backend == "cpu" or array.flags.c_contiguous
         return KBFGS_KERNELS.on(self.backend if suits else "generic")
 
     def scratch(self, which: int, rows: int, columns: int) -> Array:

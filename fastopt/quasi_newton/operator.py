@@ -16,7 +16,7 @@ from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt.quasi_newton.packed import PackedInverse
 from fastopt.quasi_newton.settings import checked_gamma, float_dtype
 from fastopt.quasi_newton.status import UpdateStatus
-from fastopt_kernels.arrays import Array, is_aligned
+from fastopt_kernels.arrays import Array
 
 Inverse = TypeVar("Inverse", LimitedInverse, PackedInverse)
 
@@ -211,7 +211,7 @@ class InverseHessian(ABC, Generic[Inverse]):
             self._fix_device(call, inverse)
         if v.ndim == 2:
             inverse.apply_to_matrix(v, out, call.xp.matmul)
-        elif out.flags.c_contiguous and is_aligned(out):
+        elif out.flags.c_contiguous:
             inverse.apply(v if v.flags.c_contiguous else v.copy(), out)
         else:
             out[...] = self._multiply(call, name, v)

@@ -63,15 +63,8 @@ def addresses_of(host_arrays: Iterable[Array]) -> list[int]:
     return [_word_at(id(array) + DATA_OFFSET).value for array in host_arrays]
 
 
-def is_aligned(array: Array) -> bool:
-    """Whether it is aligned well enough for kernels. A CPU loads from any address, a GPU not."""
-    return isinstance(array, np.ndarray) or not address(array) % array.itemsize
-
-
 def is_dense(array: Array) -> bool:
-    """Whether the elements fill one aligned stretch of memory forwards, in any order of axes."""
-    if not is_aligned(array):
-        return False
+    """Whether the elements fill one stretch of memory forwards, in any order of axes."""
     if array.flags.c_contiguous:
         return True
     expected = array.itemsize

@@ -188,6 +188,24 @@ def test_a_null_pointer_is_never_launched_on(backend):
 
 
 @only("cuda-generic", "cuda-forwards", "cuda-card")
+@pytest.mark.parametrize(("offset", "stride"), [(2, 4), (0, 6)])
+def test_a_misaligned_array_is_refused_before_any_work_on_it(backend, offset, stride):
+    sound, memory = backend.array([1.0] * 4, "float32"), backend.xp.zeros(8, "float32")
+    start = memory.data.ptr + offset
+    odd = device_memory.view_at(start, (4,), memory.dtype, (stride,), device=0, owner=memory)
+    optimizer, grad = fastopt.SGD([sound, sound.copy()], lr=1.0), sound.copy()
+    for _ in range(3):
+        optimizer.step([grad, grad])
+    for array in (odd, with_interface(odd)):
+        with backend.expect(launches=0, operations=0):
+            with pytest.raises(ValueError, match=r"param is misaligned.* multiples of 4 bytes"):
+                fastopt.sgd_step(array, sound, lr=1.0)
+            with pytest.raises(ValueError, match=r"grads\[1\] is misaligned"):
+                optimizer.step([grad, array])
+    assert backend.host(sound).tolist() == [-2] * 4
+
+
+@only("cuda-generic", "cuda-forwards", "cuda-card")
 def test_arrays_with_only_the_cuda_interface_are_used_in_place(backend):
     param, grad = backend.array([1.0, 2.0, 3.0], "float32"), backend.array([2, 0, 4, 0, 6], "f")
     with backend.expect(waits=0, uploads=0):

@@ -18,7 +18,6 @@ from fastopt_kernels.arrays import (
     Array,
     device_module,
     ieee_silently,
-    is_aligned,
     is_dense,
     same_layout,
 )
@@ -113,7 +112,7 @@ def step_strided(
 
     def dense(array: Array) -> Array:
         dtype = array.dtype if array.itemsize == 2 else arithmetic_dtype(param.dtype)
-        if array.dtype == dtype and same_layout(array, model) and is_aligned(array):
+        if array.dtype == dtype and same_layout(array, model):
             return array
         copy = model if array is param else xp.empty_like(model, dtype)
         raw(copy)[...] = raw(array)

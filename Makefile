@@ -4,18 +4,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: study test lint bench clean
+.PHONY: study test lint wheel bench clean
 
 study: $(VENV)/.user
 	$(BIN)/fastopt study $(ARGS)
 
+# Idle OpenMP and BLAS threads sleep at once, or they would spin on the other process's core.
 test: $(VENV)/.developer
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: $(VENV)/.developer
+	VENV=$(VENV) PYTHON=$(PYTHON) bash .ci/wheel
 
 bench: $(VENV)/.developer
 	$(BIN)/python -m bench $(ARGS)

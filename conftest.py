@@ -1,3 +1,5 @@
+import gc
+
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.backends"]
@@ -7,6 +9,9 @@ collect_ignore = [
     "tests/interop/sharded_training.py",
     "tests/support/cuda_tensors.py",
 ]
+
+# With PyTorch and JAX loaded, the full collections that compiling sets off take a tenth of a run.
+gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 # The same examples on every run. There is no deadline, since a first call compiles.
 settings.register_profile(

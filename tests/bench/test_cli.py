@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -148,6 +149,23 @@ def test_threads_are_set_before_any_pool_starts_and_optional_packages_are_not_ne
     """)
     assert (done.returncode, done.stderr) == (0, "")
     assert "adam_step n=1e8" in done.stdout
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_temporaries_cost_no_page_faults_even_in_the_first_case():
+    done = python("""
+        import resource
+        from fastopt_bench.machine import level_the_field
+
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            [bytearray(4_000_000) for _ in range(5)]
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        level_the_field(1)
+        print([faults() for _ in range(3)][-1])
+    """)
+    assert int(done.stdout) < 100
 
 
 def test_without_a_card_cuda_is_refused_in_one_line():

@@ -20,6 +20,7 @@ def run(monkeypatch, tmp_path):
     images = kbfgs._images(sizes["width"], sizes["batch"])
     monkeypatch.setattr(kbfgs, "_images", lambda width, batch: images)
     monkeypatch.setattr(kbfgs, "_FULL_WIDTH", sizes["width"])
+    monkeypatch.setattr(kbfgs, "_ADAM_RATES", (0.001,))
     monkeypatch.setattr(kbfgs, "_OUTPUT", tmp_path)
     monkeypatch.setattr(kbfgs, "_compile", lambda *arguments: None)
 
@@ -33,7 +34,6 @@ def run(monkeypatch, tmp_path):
 
 def test_runs_that_diverge_are_reported_saved_and_drawn(run, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(kbfgs, "_LR", 1e30)
-    monkeypatch.setattr(kbfgs, "_ADAM_RATES", (0.001,))
     figures, saved = run()
     assert [math.isnan(found["loss"]) for found in figures.values()] == [True, True, False]
     assert saved["K-BFGS(L)"]["steps"] == [0, 1]
@@ -46,7 +46,7 @@ def test_runs_that_diverge_are_reported_saved_and_drawn(run, monkeypatch, tmp_pa
 def test_a_picture_that_fails_loses_no_figure(run, monkeypatch, capsys):
     monkeypatch.setattr(import_module("examples.kbfgs_autoencoder"), "plot", None)
     figures, saved = run()
-    assert len(saved) == 5
+    assert len(saved) == 3
     assert [it["loss"] for it in saved.values()] == [it["loss"] for it in figures.values()]
     assert "Traceback" in capsys.readouterr().err
 

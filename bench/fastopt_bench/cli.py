@@ -183,6 +183,7 @@ def _run(runs: Sequence[Run], options: argparse.Namespace, command: str, survey:
     plan = Plan(
         tiny=options.tiny,
         rivals=not (options.no_rivals or options.growth),
+        always_generic=not survey,
         effort=(BRIEF if survey else Effort()).times(options.effort),
         baseline=options.baseline,
     )

@@ -45,12 +45,14 @@ class Plan:
         scale: Multiplies the data's size.
         tiny: Use the tiny sizes instead, and barely time them.
         rivals: If false, only fastopt, its baseline and the limit take part.
+        always_generic: If false, the generic back end takes part only where no rival can.
         baseline: Another checkout, whose fastopt ours must keep up with.
     """
 
     scale: float = 1
     tiny: bool = False
     rivals: bool = True
+    always_generic: bool = True
     effort: Effort = field(default_factory=Effort)
     baseline: Path | None = None
 
@@ -132,6 +134,9 @@ def _entrants(contest: Contest, case: Case, plan: Plan, result: CaseResult) -> l
             result.skipped[entrant.name] = "rivals were left out"
         elif reason := _unmet([*contest.needs, *entrant.needs], case.device):
             result.skipped[entrant.name] = reason
+    rivals = [rival.name for rival in contest.rivals if not rival.name.startswith(result.subject)]
+    if contest.generic and not plan.always_generic and set(rivals) - result.skipped.keys():
+        result.skipped[GENERIC] = "a rival took its place"
     return [entrant for entrant in everyone if entrant.name not in result.skipped]
 
 

@@ -101,6 +101,12 @@ def test_rivals_can_be_left_out(clock):
     assert list(run(contest, rivals=False).figures) == ["fastopt", "limit"]
 
 
+@pytest.mark.parametrize(("needs", "second"), [([], "other"), (["no_such_package"], "generic")])
+def test_generic_can_be_kept_for_want_of_a_rival(clock, needs, second):
+    contest = Contest(taking(clock, 0.001), [Rival("other", taking(clock, 0.001), needs)], True)
+    assert list(run(contest, always_generic=False).figures) == ["fastopt", second]
+
+
 def test_a_target_that_names_nobody_is_a_failure(clock):
     result = run(Contest(taking(clock, 0.001)), Speedup(1, over="trch"))
     assert "'trch'" in result.failures["a target"]

@@ -17,6 +17,7 @@ from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, th
 from fastopt_kernels.formulas.bfgs import (
     entry_bound,
     is_invalid_row,
+    is_resolved,
     new_diagonal_entry,
     pair_scale,
     upward_drift,
@@ -25,7 +26,14 @@ from fastopt_kernels.interface.bfgs import PRECISION, DenseSummary
 
 _THREADED_FROM = 3 << 16
 
-for _formula in (pair_scale, is_invalid_row, upward_drift, new_diagonal_entry, entry_bound):
+for _formula in (
+    pair_scale,
+    is_invalid_row,
+    upward_drift,
+    new_diagonal_entry,
+    entry_bound,
+    is_resolved,
+):
     register_jitable(_formula)
 
 
@@ -129,7 +137,6 @@ def _factor(
         w_terms += (w * scaled_y[i]) ** 2
         if abs(w) > largest_w or math.isnan(w):
             largest_w = abs(w)
-    terms = old_terms + 2 * math.sqrt(s_terms) * math.sqrt(w_terms)
     return (
         np.float64(all_finite(s) and all_finite(y) and all_finite(grad)),
         sy,
@@ -137,7 +144,7 @@ def _factor(
         euclidean_norm(grad),
         entry_bound(largest_h, largest_s * scale, largest_w),
         np.float64(valid and yu >= 0),
-        np.float64(margin * eps * terms <= sy and lost < 2),
+        np.float64(is_resolved(sy, old_terms, s_terms, w_terms, lost, margin * eps)),
     )
 
 

@@ -18,6 +18,7 @@ from fastopt_kernels.cpu.runtime import kernel
 from fastopt_kernels.cpu.simd import WIDTH
 from fastopt_kernels.cpu.sums import dot
 from fastopt_kernels.cpu.threads import parallel_for, parallel_for_backwards, thread_count
+from fastopt_kernels.formulas.bfgs import updated_entry
 from fastopt_kernels.interface.packed import Triangle, row_start
 
 _THREADED_FROM = 3 << 15
@@ -29,6 +30,7 @@ _CORNER = WIDTH + 2  # The most entries of a row that are left. Told so, LLVM un
 _UNPACKED_ROWS = 16
 
 register_jitable(row_start)
+register_jitable(updated_entry)
 
 
 def packed_pass(H: Triangle, factors: Array, V: Array) -> Array:
@@ -46,7 +48,7 @@ def updated_product(diagonal: Array, factors: Array, v: Array, Hv: Array, out: A
     sv, wv = dot(factors[0], v), dot(factors[1], v)
     for i in range(v.size):
         s, w, new = np.float64(factors[0, i]), np.float64(factors[1, i]), np.float64(factors[2, i])
-        out[i] = Hv[i] + (s * wv + w * sv) + (new - diagonal[i] - 2 * s * w) * v[i]
+        out[i] = updated_entry(Hv[i], v[i], s, w, new - diagonal[i], sv, wv)
 
 
 @kernel

@@ -82,8 +82,7 @@ def _factors(
 def _summary(partials: Array, resolution: float) -> DenseSummary:
     sums, most = partials.sum(axis=1).tolist(), partials.max(axis=1).tolist()
     largest_s = most[_MOST_S] * formulas.pair_scale(most[_MOST_S], most[_MOST_Y])
-    new_terms = 2 * math.sqrt(sums[_S_TERMS]) * math.sqrt(sums[_W_TERMS])
-    terms = sums[_OLD_TERMS] + abs(sums[_YU]) + new_terms
+    terms = sums[_OLD_TERMS] + abs(sums[_YU]), sums[_S_TERMS], sums[_W_TERMS]
     return DenseSummary(
         finite=float(not sums[_NON_FINITE]),
         sy=sums[_SY],
@@ -91,7 +90,7 @@ def _summary(partials: Array, resolution: float) -> DenseSummary:
         grad_norm=math.hypot(*partials[_GRAD_NORM].tolist()),
         bound=formulas.entry_bound(most[_MOST_DIAGONAL], largest_s, most[_MOST_W]),
         valid=float(sums[_YU] >= 0 and not sums[_INVALID]),
-        resolved=float(resolution * terms <= sums[_SY] and sums[_LOST] < 2),
+        resolved=float(formulas.is_resolved(sums[_SY], *terms, sums[_LOST], resolution)),
     )
 
 

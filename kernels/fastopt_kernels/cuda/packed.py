@@ -20,6 +20,7 @@ from fastopt_kernels.cuda.runtime import (
     streaming,
     thread_index,
 )
+from fastopt_kernels.formulas.bfgs import updated_entry
 from fastopt_kernels.interface import packed
 from fastopt_kernels.interface.packed import Triangle
 
@@ -27,6 +28,7 @@ _TILE = 64
 _PADDED = _TILE + 1  # So that a column of a tile lies in many banks of shared memory.
 _ROWS_AT_ONCE = BLOCK // _TILE
 _row_start = device_function(packed.row_start)
+_updated_entry = device_function(updated_entry)
 
 
 def packed_pass(H: Triangle, factors: Array, V: Array) -> Array:
@@ -128,7 +130,7 @@ def _revise(
     sv, wv = sum_of(partials[0]), sum_of(partials[1])
     for i in range(thread_index(), v.size, grid_size()):
         s, w, new = np.float64(factors[0, i]), np.float64(factors[1, i]), np.float64(factors[2, i])
-        out[i] = Hv[i] + (s * wv + w * sv) + (new - diagonal[i] - 2 * s * w) * v[i]
+        out[i] = _updated_entry(Hv[i], v[i], s, w, new - diagonal[i], sv, wv)
 
 
 @kernel

@@ -39,6 +39,21 @@ def new_diagonal_entry(
     return new, 2 if new < tiny else int(margin * cover > old)
 
 
+def is_resolved(
+    sy: float, old_terms: float, s_terms: float, w_terms: float, lost: float, resolution: float
+) -> bool:
+    """Whether the new H is safe from rounding. `s_terms` is ‖s∘y‖², and `w_terms` ‖w∘y‖²."""
+    terms = old_terms + 2 * math.sqrt(s_terms) * math.sqrt(w_terms)
+    return resolution * terms <= sy and lost < 2
+
+
+def updated_entry(
+    Hv: Array, v: Array, s: Array, w: Array, gain: Array, sv: Array, wv: Array
+) -> Array:
+    """An entry of H v, or all of them, after an update that adds `gain` to the diagonal."""
+    return Hv + (s * wv + w * sv) + (gain - 2 * s * w) * v
+
+
 def entry_bound(largest_diagonal: float, largest_s: float, largest_w: float) -> float:
     """A positive definite matrix has its largest entry on the diagonal, which may be raised too."""
     return 1.001 * (largest_diagonal + 2 * largest_s * largest_w + largest_s + largest_w)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fastopt_kernels.arrays import Array, ieee_silently, namespace
+from fastopt_kernels.formulas.bfgs import updated_entry
 from fastopt_kernels.interface.packed import Triangle, row_start
 
 _BANDS = 64
@@ -33,7 +34,7 @@ def packed_pass(H: Triangle, factors: Array, V: Array) -> Array:
 @ieee_silently
 def updated_product(diagonal: Array, factors: Array, v: Array, Hv: Array, out: Array) -> None:
     s, w, new = factors.astype("float64")
-    out[...] = Hv + (s * (w * v).sum() + w * (s * v).sum()) + (new - diagonal - 2 * s * w) * v
+    out[...] = updated_entry(Hv, v, s, w, new - diagonal, (s * v).sum(), (w * v).sum())
 
 
 def unpack_rows(H: Triangle, first_row: int, out: Array) -> None:

@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from fastopt import _checks
+from fastopt._workers.kept import KeptProcesses
 from fastopt._workers.processes import ProcessPool
 from fastopt._workers.protocol import Pool, Task
 from fastopt._workers.serial import SerialPool
 from fastopt_kernels.cores import usable_cores
 
-__all__ = ["Pool", "check_workers", "is_client", "open_pool"]
+__all__ = ["KeptProcesses", "Pool", "check_workers", "is_client", "open_pool"]
 
 
 def is_client(workers: Any) -> bool:
@@ -41,13 +42,16 @@ def check_workers(workers: Any) -> Any:
 
 
 @contextmanager
-def open_pool(workers: Any, task: Task, most: int | None = None) -> Iterator[Pool]:
+def open_pool(
+    workers: Any, task: Task, most: int | None = None, kept: KeptProcesses | None = None
+) -> Iterator[Pool]:
     """Yield a pool whose workers each have a copy of `task`, and release them on every way out.
 
     Args:
         workers: What `check_workers` returned. With one worker, the task runs in this process.
         task: Any function of one message. It is sent to each worker once.
         most: Start no more processes than this.
+        kept: Where processes come from, and go back to if all went well.
     """
     pool: Pool
     if not isinstance(workers, int):
@@ -56,6 +60,10 @@ def open_pool(workers: Any, task: Task, most: int | None = None) -> Iterator[Poo
         pool = ClusterPool(workers)
     else:
         count = workers if most is None else min(workers, most)
+        if kept is not None and count > 1:
+            with kept.lent(count, task) as pool:
+                yield pool
+            return
         pool = ProcessPool(count) if count > 1 else SerialPool()
     with closing(pool):
         pool.start(task)

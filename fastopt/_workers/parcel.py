@@ -66,13 +66,17 @@ class ReceivedTask:
         self._undo = ExitStack()
 
     def answer(self, message: bytes) -> bytes:
-        """The encoded `Reply` to an encoded message. Nothing escapes, not even `SystemExit`."""
+        """The encoded `Reply` to an encoded message. Nothing escapes, not even `SystemExit`.
+
+        The message `...` only loads the task.
+        """
         try:
             self._load_all()
             task = self._idle.get()
             try:
                 with settings_applied(self._parcel.settings, self._undo):
-                    return encode(Reply(task(pickle.loads(message))))
+                    order = pickle.loads(message)
+                    return encode(Reply(None if order is ... else task(order)))
             finally:
                 self._idle.put(task)
         except BaseException as error:

@@ -7,9 +7,11 @@ for ever if a worker dies. So this one uses only pathos's processes and pipes.
 import math
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from fastopt._workers.errors import SamplingError
 from fastopt._workers.parcel import pack
 from fastopt._workers.protocol import LOOK_AHEAD, Reply, Task, encode
 from fastopt._workers.worker import Worker
@@ -38,11 +40,21 @@ class ProcessPool:
                 "start any; use workers=1 here"
             )
         parcel = encode(pack(task))
-        for _ in range(self.size):
+        while len(self._workers) < self.size:
             self._workers.append(Worker(threads=max(1, usable_cores() // self.size)))
             self._workers[-1].start()
         for worker in self._workers:
             worker.send(parcel)
+
+    def wait_until_loaded(self) -> None:
+        """Raises `SamplingError` unless every worker has its task."""
+        list(self.map([...] * self.size))
+
+    def drop_task(self) -> None:
+        """Have the idle workers free their task, after which `start` may give them another."""
+        for worker in self._workers:
+            with suppress(SamplingError):  # Its work is done, and the next task will miss it.
+                worker.send(b"")
 
     def map(self, messages: Iterable[Any]) -> Iterator[Any]:
         waiting = map(encode, messages)

@@ -1,6 +1,7 @@
 """The life of one worker process, and the parent's handle on it."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -113,7 +114,7 @@ def _interrupts_held() -> Iterator[None]:
 
 
 def _serve(pipe: Any, threads: int) -> None:
-    """Receive the task, and then answer messages until killed."""
+    """Serve one task after another, until killed."""
     # A terminal sends Ctrl-C to every process in its group. The parent decides what follows.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if _HAS_SIGNAL_MASK:
@@ -121,9 +122,16 @@ def _serve(pipe: Any, threads: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _limit_threads(threads)
     with contextlib.suppress(EOFError, ConnectionError):
-        task = ReceivedTask(pickle.loads(pipe.recv_bytes()))
         while True:
-            reply = task.answer(pipe.recv_bytes())
+            _serve_task(pipe)
+            gc.collect()  # The task's functions and modules hold its data in cycles.
+
+
+def _serve_task(pipe: Any) -> None:
+    """Receive a task, and answer messages until an empty one."""
+    with contextlib.closing(ReceivedTask(pickle.loads(pipe.recv_bytes()))) as task:
+        while message := pipe.recv_bytes():
+            reply = task.answer(message)
             if sys.stdout is not None:
                 sys.stdout.flush()  # What the task printed would be lost when we are killed.
             pipe.send_bytes(reply)

@@ -11,7 +11,7 @@ import numpy as np
 from fastopt import _checks
 from fastopt._progress import progress_bar
 from fastopt._state.checkpoint import Checkpoint
-from fastopt._workers import Pool, open_pool
+from fastopt._workers import KeptProcesses, Pool, open_pool
 from fastopt._workers.errors import UnfitFunctionError
 from fastopt._workers.serial import SerialPool
 from fastopt.stochastic.drawing import Drawer, Request
@@ -70,7 +70,7 @@ class Job(ABC, Generic[Result]):
     def result(self, lean: bool = False) -> Result:
         """What the finished units give. If `lean`, without the records that take most memory."""
 
-    def run(self, workers: Any, progress: bool | None) -> Result:
+    def run(self, workers: Any, progress: bool | None, kept: KeptProcesses | None = None) -> Result:
         """Finish. Every way out saves the job, and an exception has the result so far."""
         if progress is not None:
             _checks.flag("progress", progress)
@@ -79,7 +79,7 @@ class Job(ABC, Generic[Result]):
             try:
                 with (
                     progress_bar(progress, total=self.total, label=self.label, done=shown) as bar,
-                    open_pool(workers, self.drawer, most=self.most_workers) as pool,
+                    open_pool(workers, self.drawer, self.most_workers, kept) as pool,
                 ):
                     for _ in self._checked_work(pool):
                         done = self.done

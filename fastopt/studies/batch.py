@@ -13,26 +13,26 @@ from fastopt_kernels.arrays import Array, namespace
 
 
 class Grouping(NamedTuple):
-    """Which of a batched request's rows are independent of which. Those of one call may not be.
+    """Which of a batched step's rows are independent of which. Those of one call may not be.
 
     Attributes:
-        starts: The first row of each of some groups that are drawn alike and independently: the
-            calls at a point, or a step's driving samples and their repeats.
-        rows: How many rows each of those has.
-        middle: Along a path, a row at which a call begins, if there is more than one call.
+        starts: The first row of the step's driving samples, and of each of their repeats.
+        rows: How many rows each of those groups has.
+        middle: A row at which a call begins, or 0 if there is only one call.
     """
 
     starts: Sequence[int]
     rows: int
-    middle: int | None = None
+    middle: int
 
 
 class Batch(NamedTuple):
     """One estimator's samples at one point, on its device and all finite, and what they cost.
 
     Attributes:
-        step_means: If batched, the mean of each group of the `Grouping`, if it has any.
-        step_rows: The rows in each of those, or 0 if not batched.
+        step_rows: If batched, the rows whose mean `step_variance` is about: a step's, or at one
+            point a call's. Otherwise 0.
+        step_means: Along a path, the mean of each group of the `Grouping`, if it has any.
         halves: The means of the rows before and after its middle, if it has one.
         first_is_apart: Whether the first sample had a call to itself. That is the usual middle,
             and needs no `halves`.
@@ -40,14 +40,14 @@ class Batch(NamedTuple):
 
     samples: Samples
     cost: Cost
-    step_means: Array | None = None
     step_rows: int = 0
+    step_means: Array | None = None
     halves: Array | None = None
     first_is_apart: bool = False
 
     @classmethod
     def of(cls, draw: Draw, count: int, grouping: Grouping | None) -> Batch:
-        """A draw's first `count` samples."""
+        """A step's first `count` samples."""
         samples = draw.samples.first(count)
         if grouping is None:
             return cls(samples, draw.cost)
@@ -55,7 +55,7 @@ class Batch(NamedTuple):
         means = _means([total[start : start + rows] for start in starts]) if starts else None
         apart = middle == 1 < count
         halves = _means([total[:middle], total[middle:]]) if middle and not apart else None
-        return cls(samples, draw.cost, means, rows, halves, apart)
+        return cls(samples, draw.cost, rows, means, halves, apart)
 
 
 def _means(groups: list[Array]) -> Array:

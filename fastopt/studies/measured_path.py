@@ -16,7 +16,6 @@ from fastopt.stochastic.drawing import Drawer, Draws, Request
 from fastopt.stochastic.path import AdamPath
 from fastopt.stochastic.settings import AdamSettings
 from fastopt.stochastic.witnesses import Witnesses
-from fastopt.studies.arrays import deep_copy
 from fastopt.studies.batch import Batch, Grouping
 from fastopt.studies.inference.path_sums import PathSums
 from fastopt.studies.inference.paths import Replicate
@@ -96,7 +95,7 @@ class MeasuredPath:
         """A path that can go on without changing this one."""
         other = copy.copy(self)
         other.adam, other.objectives = self.adam.copy(), self.objectives.copy()
-        other.sums, other.window_sums = deep_copy(self.sums), deep_copy(self.window_sums)
+        other.sums, other.window_sums = copy.deepcopy((self.sums, self.window_sums))
         other.witnesses = self.witnesses and self.witnesses.copy()
         return other
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from fastopt._atomic import uninterrupted
@@ -11,7 +12,7 @@ from fastopt._workers import Pool
 from fastopt.stochastic.drawing import Drawer, Draws, Request, draw_on
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.witnesses import Witnesses
-from fastopt.studies.batch import Batch, Grouping
+from fastopt.studies.batch import Batch
 from fastopt.studies.inference.findings import Findings
 from fastopt.studies.inference.point import findings_at_point
 from fastopt.studies.inference.point_sums import PointSums
@@ -45,6 +46,7 @@ class PointJob(StudyJob):
     Attributes:
         sums: By estimator. They appear with the first chunk, which shows what parts there are.
         exact: The exact gradient, if that is the reference.
+        findings: By estimator, what the latest `result` was made from.
     """
 
     label = "Samples"
@@ -68,6 +70,7 @@ class PointJob(StudyJob):
         self.most_workers = -(-n_samples // self._call_rows)
         self.exact = plan.exact_gradient(x)
         self.sums: dict[str, PointSums] = {}
+        self.findings: dict[str, Findings] = {}
         self._done, self._witnesses = 0, Witnesses(seed)
         # If the last chunk was short, the sums before it. A checkpoint that is given more samples
         # goes on from those, so that its chunks are those of an unbroken study.
@@ -101,15 +104,14 @@ class PointJob(StudyJob):
             self._add(self.request(start), next(chunks))
             yield
 
-    def findings(self) -> dict[str, Findings]:
-        return findings_at_point(self._whole(), self.exact, self.plan.reference, self._call_rows)
-
-    def term_size(self) -> float:
-        return self.plan.term_size(self._x, self.exact)
-
     def result(self, lean: bool = False) -> Study:
-        settings = {**self._settings, "n_samples": self.done}
-        return summarise(self.findings(), settings, self.plan.layout, self.term_size)
+        plan, settings = self.plan, {**self._settings, "n_samples": self.done}
+        self.findings = {}  # Any from an attempt that ran out of memory.
+        self.findings = findings_at_point(
+            self._whole(), self.exact, plan.reference, self._call_rows
+        )
+        term_size = partial(plan.term_size, self._x, self.exact)
+        return summarise(self.findings, settings, plan.layout, term_size)
 
     def progress(self) -> dict[str, Any]:
         earlier = self._at_whole_chunk
@@ -140,10 +142,12 @@ class PointJob(StudyJob):
 
     @ieee_silently
     def _add(self, request: Request, draws: Draws) -> None:
-        plan, rows = self.plan, self._call_rows
+        plan, call_rows = self.plan, self._call_rows if self.plan.batched else 0
         count = min(self._chunk_rows, self.total - request.cuts[0])
-        grouping = Grouping(range(0, count - rows + 1, rows), rows) if plan.batched else None
-        batches = {name: Batch.of(draw, count, grouping) for name, draw in draws.items()}
+        batches = {
+            name: Batch(draw.samples.first(count), draw.cost, call_rows)
+            for name, draw in draws.items()
+        }
         sums = self.sums or {
             name: PointSums(plan.layout, list(batch.samples.parts))
             for name, batch in batches.items()

@@ -1,17 +1,21 @@
 """Measuring estimators at points of the user's own choosing."""
 
+import copy
 import math
 import numbers
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fastopt import _checks
+from fastopt._atomic import uninterrupted
 from fastopt._state.checkpoint import Checkpoint, open_checkpoint
 from fastopt._state.fields import SavedFields
-from fastopt._workers import check_workers
+from fastopt._workers import KeptProcesses, check_workers
 from fastopt.stochastic.layout import Layout
+from fastopt.stochastic.samples import require_same_parts
 from fastopt.stochastic.settings import checked_batch_size
 from fastopt.stochastic.streams import resolve_seed
+from fastopt.studies.inference.path_sums import PathSums
 from fastopt.studies.inference.summary import issue_warnings, summarise
 from fastopt.studies.inference.tracked import TrackedSums
 from fastopt.studies.plan import Estimators, Reference, StudyPlan
@@ -25,7 +29,7 @@ _ROUNDING = 1e-3  # How far a variance may move when its samples are drawn again
 
 
 class _Records(NamedTuple):
-    """All that was recorded. It is replaced, never changed.
+    """All that was recorded.
 
     Attributes:
         latest: The step of the latest call. A checkpoint's `steps` may run ahead of it.
@@ -49,7 +53,8 @@ class Tracker:
     `measure`.
 
     Args:
-        workers: Processes are started for each record, and get the estimators as they are then.
+        workers: They get the estimators as they are at each record. Processes are kept between
+            records, until `close`, the end of a `with` block, or the end of the tracker's life.
         checkpoint: A file that is saved after each record. If it exists, its records are kept. A
             step that it holds may be recorded again, as by a loop that resumed from an earlier
             step, and must then give the same variances.
@@ -94,10 +99,21 @@ class Tracker:
         self._batch_size = checked_batch_size(batch_size, batched)
         self._seed = None if seed is None else resolve_seed(seed)
         self._workers = check_workers(workers)
+        self._processes = KeptProcesses()
         self._progress = None if progress is None else _checks.flag("progress", progress)
         with open_checkpoint(checkpoint, _KIND) as file:
             self._path = file.path
         self._records: _Records | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End any worker processes. The records stay, and a further one starts new processes."""
+        self._processes.close()
 
     def record(self, step: float, x: Any) -> Study:
         """Measure at x, and return the study of that point alone. If this raises, nothing is kept.
@@ -108,7 +124,7 @@ class Tracker:
         """
         _checks.number("step", step)
         step = int(step) if isinstance(step, numbers.Integral) else float(step)
-        before = self._records
+        before = self._whole_records()
         if before is None:
             layout, x = Layout.of("x", x)
             plan = self._unplaced.with_layout(layout)
@@ -121,17 +137,22 @@ class Tracker:
             steps, sums = ([], {}) if before is None else (before.steps, before.sums)
             if saved := file.resume(plan.binding(None) | binding_settings(settings)):
                 steps, sums = _loaded(saved, plan)
+            elif file.path:  # Should saving fail, the sums must be as they were.
+                sums = copy.deepcopy(sums)
             if steps and step <= steps[-1] and step not in steps:
                 raise file.refusal(f"it has reached step {steps[-1]} without a record at {step}")
             index = steps.index(step) if step in steps else len(steps)
-            study, found = self._measure(plan, settings, x, index)
-            if index < len(steps):
-                _require_as_saved(file, study, sums, index, step)
-            else:
-                sums = {name: sums[name].followed_by(found[name]) for name in sums} or found
-                steps = [*steps, step]
-                file.save(lambda: _state(steps, sums))
-        self._records = _Records(plan, settings, steps, sums, step, x)
+            rows, seed, unsaved = settings["batch_size"], settings["seed"], Checkpoint(None, _KIND)
+            job = PointJob(plan, x, self._n_samples, rows, seed, unsaved, step=index)
+            workers = plan.layout.usable_workers(self._workers)
+            study = job.run(workers, self._progress, self._processes)
+            with uninterrupted():  # The sums are too large to copy.
+                if index < len(steps):
+                    _require_as_saved(file, study, sums, index, step)
+                else:
+                    steps, sums = [*steps, step], _with_record(sums, job, study)
+                    file.save(lambda: _state(steps, sums))
+                self._records = _Records(plan, settings, steps, sums, step, x)
         return study
 
     def result(self) -> Study:
@@ -140,9 +161,9 @@ class Tracker:
         Warns:
             ReliabilityWarning: A few samples dominate a variance, or the bias test is inconclusive.
         """
-        if self._records is None:
+        if (records := self._whole_records()) is None:
             raise ValueError("the tracker has no records; call record(step, x) first")
-        plan, settings, steps, sums, _, x = self._records
+        plan, settings, steps, sums, _, x = records
         findings = {name: each.findings(steps) for name, each in sums.items()}
         with plan.layout.entered():
             settings = settings | {"records": len(steps)}
@@ -156,16 +177,24 @@ class Tracker:
             rows = default_batch_size(plan, self._n_samples)
         return plan.settings(seed, n_samples=self._n_samples, batch_size=rows)
 
-    def _measure(
-        self, plan: StudyPlan, settings: dict[str, Any], x: Array, index: int
-    ) -> tuple[Study, dict[str, TrackedSums]]:
-        rows, seed, unsaved = settings["batch_size"], settings["seed"], Checkpoint(None, _KIND)
-        job = PointJob(plan, x, self._n_samples, rows, seed, unsaved, step=index)
-        study = job.run(plan.layout.usable_workers(self._workers), self._progress)
-        return study, {
-            name: TrackedSums.of(found, study[name], plan.layout)
-            for name, found in job.findings().items()
-        }
+    def _whole_records(self) -> _Records | None:
+        records = self._records
+        if records and any(len(s.lengths) != len(records.steps) for s in records.sums.values()):
+            raise RuntimeError("memory ran out while a record was added, which spoilt the sums")
+        return records
+
+
+def _with_record(
+    sums: dict[str, TrackedSums], job: PointJob, study: Study
+) -> dict[str, TrackedSums]:
+    """The same sums with a finished job added, or new ones if there are none."""
+    layout = job.plan.layout
+    sums = sums or {name: TrackedSums(PathSums(layout, job.sums[name].parts)) for name in study}
+    for name, each in sums.items():
+        require_same_parts(each.pooled.parts, job.sums[name].parts)
+    for name, each in sums.items():
+        each.add(job.findings[name], study[name])
+    return sums
 
 
 def _require_as_saved(

@@ -89,6 +89,31 @@ def test_a_refused_or_failed_record_keeps_nothing():
     assert_same_bits(tracker.result(), unbroken.result())
 
 
+def test_a_record_that_cannot_be_saved_keeps_nothing(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("no space left")
+
+    path = tmp_path / "tracker.npz"
+    _, tracker = tracked(checkpoint=path)
+    monkeypatch.setattr("fastopt._state.checkpoint.save_state", full_disk)
+    for _ in ("with the file", "without it"):
+        with pytest.raises(OSError, match="no space"):
+            tracker.record(3, [1.0, 1.0])
+        assert_same_bits(tracker.result(), tracked()[1].result())
+        path.unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"batched": True}], ids=str)
+@pytest.mark.parametrize("reference", [np.copy, "scaled"])
+def test_blocks_of_components_give_the_figures_of_the_whole(reference, options, monkeypatch):
+    whole = tracked(reference=reference, **options)[1].result()["long"]
+    monkeypatch.setattr("fastopt.studies.inference.moments._NARROWEST_BLOCK", 1)
+    blocked = tracked(reference=reference, **options)[1].result()["long"]
+    for name in ("bias", "bias_p_value", "relative_bias", "noise_scale", "step_variance"):
+        if getattr(whole, name) is not None:
+            assert_allclose(getattr(blocked, name), getattr(whole, name), rtol=1e-9)
+
+
 def test_mistakes_show_before_the_first_record():
     for change in [{"n_samples": 1}, {"reference": "h"}, {"workers": 0}, {"batch_size": 2}]:
         with pytest.raises(ValueError, match=next(iter(change))):

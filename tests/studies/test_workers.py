@@ -1,7 +1,9 @@
 """Studies on real processes and on a real Dask cluster."""
 
+import copy
 import os
 import signal
+import sys
 
 import pytest
 
@@ -69,3 +71,53 @@ def test_a_dead_process_is_an_error():
     with pytest.raises(fastopt.SamplingError) as caught:
         at_point({"g": normal, "deadly": lambda x, rng: os._exit(7)}, workers=2)
     assert (caught.value.exit_code, caught.value.partial) == (7, None)
+
+
+def worker_ids():
+    from multiprocess import active_children
+
+    return {child.pid for child in active_children()}
+
+
+def test_a_tracker_keeps_its_processes_and_sends_them_each_records_estimators():
+    scale = [1.0]
+    options = {"estimators": {"g": lambda x, rng: scale[0] * normal(x, rng)}, "n_samples": 20}
+    serial, tracker = (studies.Tracker(**options, seed=0, workers=count) for count in (1, 2))
+
+    def record(step):
+        scale[0] += 1
+        assert_same_bits(tracker.record(step, [1.0]), serial.record(step, [1.0]))
+        return worker_ids()
+
+    first = record(1)
+    assert len(first) == 2
+    copy.deepcopy(tracker).close()
+    assert record(2) == first
+    os.kill(min(first), signal.SIGKILL)
+    second = record(3)
+    assert len(second) == 2
+    assert second.isdisjoint(first)
+    tracker = None
+    assert not worker_ids()
+
+
+def test_a_trackers_processes_end_with_a_fault_or_its_block(tmp_path, monkeypatch):
+    (tmp_path / "imported_once.py").write_text(
+        "import builtins\n"
+        "assert not hasattr(builtins, 'registered')\n"
+        "builtins.registered = True\n"
+        "def grad(x, rng):\n"
+        "    return rng.normal(x) * (1 / float(x[0]))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    grad = __import__("imported_once").grad
+    del sys.modules["builtins"].registered
+    with studies.Tracker({"g": grad}, n_samples=20, workers=2) as tracker:
+        tracker.record(1, [1.0])
+        with pytest.raises(fastopt.SamplingError, match="ZeroDivisionError"):
+            tracker.record(2, [0.0])  # The workers could not import it again, and were replaced.
+        assert not worker_ids()
+        tracker.record(2, [2.0])
+    assert not worker_ids()
+    assert tracker.result().settings["records"] == 2
+    del sys.modules["imported_once"]

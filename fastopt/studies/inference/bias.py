@@ -4,6 +4,9 @@ Each component gets a t-test. That alone accuses unbiased estimators, since it k
 rounding, or of draws too rare to have come up. So a component's alarm counts only if neither could
 be its cause, and if all the alarms are set aside, the test is inconclusive.
 
+Draws that never came up, and that nothing in the samples hints at, are beyond any test.
+So "biased" is a verdict on the draws that are common enough to be seen.
+
 A bias that is spread thinly over many components shows in none of them, but in its length.
 """
 
@@ -16,7 +19,7 @@ import numpy as np
 
 from fastopt.studies.estimate import BIASED_BELOW
 from fastopt.studies.inference.confidence import is_dominated, unskewed
-from fastopt.studies.inference.moments import Moments
+from fastopt.studies.inference.moments import Moments, blocks
 from fastopt.studies.inference.residuals import Residuals
 from fastopt.studies.inference.sizes import Sizes
 from fastopt_kernels.arrays import Array, ieee_silently
@@ -33,7 +36,6 @@ _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS, _DWARFED = 20, 6, 8, 10
 
 _ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
 _LENGTH_SHARE = 0.1  # The test of the bias's length adds at most this share to the false alarms.
-_BLOCK = 1 << 14  # Components whose temporaries stay in a core's cache.
 
 
 class BiasTest(NamedTuple):
@@ -104,9 +106,11 @@ class _ComponentTest:
 
     def __init__(self, residuals: Residuals, term_size: float) -> None:
         self._residuals, self._size = residuals, len(residuals.mean)
-        self._blocks = [slice(start, start + _BLOCK) for start in range(0, self._size, _BLOCK)]
-        self._is_exact = residuals.reference_is_exact
-        self._largest = max(residuals.reference.max(), -residuals.reference.min())
+        self._blocks = blocks(self._size)
+        self._largest = max(residuals.reference_size(block).max() for block in self._blocks)
+        # An estimator that never varies counts as exact too, unless it drew nothing but zeros.
+        changes = residuals.reference_changes
+        self._is_exact = changes is None or bool(self._largest > 0 and not changes.any())
         self._rounding = _FLOAT32_ROUNDING if residuals.in_float32 else _FLOAT64_ROUNDING
         self.noise = self._rounding * max(term_size, _TERMS_PER_RESULT * max(self._largest, 1))
 
@@ -117,24 +121,26 @@ class _ComponentTest:
         residuals, n = self._residuals, self._residuals.moments.count
         least = -stdtrit(n - 1, 1 / (2 * self._size)) / math.sqrt(n)
         for block in self._blocks:
-            deviation = np.sqrt(residuals.variance[block])
+            deviation = np.sqrt(residuals.moments.columns(block).variance)
             suspect = abs(residuals.mean[block]) > least * deviation
             suspect |= (residuals.changes[block] == 0) & (deviation > 0)
             if suspect.any():
                 yield block.start + np.flatnonzero(suspect)
 
     def judge(self, components: Array) -> _Judgement:
-        some = self._residuals.columns(components)
-        moments, n = some.moments, some.moments.count
+        residuals, n = self._residuals, self._residuals.moments.count
+        moments, mean = residuals.moments.columns(components), residuals.mean[components]
+        changes = residuals.changes[components]
         # Where neither side varies at a point, no difference is noise, nor may it cancel along a
         # path.
-        steady = (some.changes == 0) & self._is_exact
-        offset = np.where(steady, np.hypot(some.mean, np.sqrt(some.variance)), abs(some.mean))
-        size, largest = abs(some.reference), self._largest
+        steady = (changes == 0) & self._is_exact
+        offset = np.where(steady, np.hypot(mean, np.sqrt(moments.variance)), abs(mean))
+        size, largest = residuals.reference_size(components), self._largest
         negligible = np.clip(self._rounding * largest, _FLOAT32_ROUNDING * size, 1e-3 * size)
         gap = np.maximum(offset - negligible - _FLOAT64_ROUNDING * largest, 0)
 
-        units, worth = n if some.groups is None else some.groups.count, _worth(some)
+        units = n if residuals.groups is None else residuals.groups.count
+        worth = self._worth(components)
         p_values = np.where(steady, gap == 0, self._p_values(gap, moments, worth, units))
         # A few groups can neither confirm nor clear what the rows suggest.
         unconfirmed = ~(p_values < BIASED_BELOW) & (units < min(n, _ENOUGH_GROUPS))
@@ -143,14 +149,14 @@ class _ComponentTest:
         if (p_values >= _ALARM).all():
             return _Judgement(float(p_values.min()), 0, None)
 
-        changes = some.changes
-        if some.reference_changes is not None and not self._is_exact:
-            changes = np.minimum(changes, some.reference_changes)
+        if residuals.reference_changes is not None and not self._is_exact:
+            changes = np.minimum(changes, residuals.reference_changes[components])
+        missed_tail = self._missed_tail(moments, mean, worth)
         hardly_varied = changes < min(n / 3, _ENOUGH_CHANGES)
         excuses = {
             "that may be rounding": gap < self.noise,
             "it never or hardly varied, so a rare draw could make up for it": hardly_varied,
-            "a few draws from a long tail would make up for it": gap < self._missed_tail(some),
+            "a few draws from a long tail would make up for it": gap < missed_tail,
             "a call's rows may depend on each other, and there were too few calls": unconfirmed,
         }
         excused = np.any(list(excuses.values()), axis=0) & (p_values < _ALARM)
@@ -176,16 +182,16 @@ class _ComponentTest:
         z = np.where(variance == 0, np.where(gap > 0, np.inf, 0), z)
         return np.minimum(1, 2 * self._size * stdtr(units - 1, -z))
 
-    def _missed_tail(self, some: Residuals) -> Array:
+    def _missed_tail(self, moments: Moments, mean: Array, worth: Array) -> Array:
         """How far each component's mean may be off for want of large draws, like those seen.
 
         A component may have missed some if it is skewed towards the reference, by more than a
         normal sample would be. It may have too if others hold a few draws that stand out: many
         others, or any whose draws dwarf its own.
         """
-        moments, n = some.moments, some.moments.count
-        large_draw = np.sqrt(some.variance * moments.kurtosis)
-        skew = -np.sign(some.mean) * moments.skewness
+        n = moments.count
+        large_draw = np.sqrt(moments.variance * moments.kurtosis)
+        skew = -np.sign(mean) * moments.skewness
         skewed = _is_dominated(moments) & (skew > max(1, 3 * math.sqrt(6 / n)))
         # The large draws among a few samples fall far short of a long tail's.
         draws = _MISSED_PER_SKEW * np.minimum(skew, 2) * max(1, _SHOW_A_TAIL / n)
@@ -194,7 +200,7 @@ class _ComponentTest:
         if self._size < _MANY_COMPONENTS or not n_spiky:
             return missed
         suspect = (n_spiky >= _MANY_COMPONENTS) | (large_draw < spike / _DWARFED)
-        return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / _worth(some))
+        return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / worth)
 
     @functools.cached_property
     def _spikes(self) -> tuple[int, float]:
@@ -202,21 +208,21 @@ class _ComponentTest:
         # The kurtosis of n samples is below n − 1, however far one of them stands out.
         found, least = [], min(_SPIKY_KURTOSIS, (self._residuals.moments.count - 1) / 2)
         for block in self._blocks:
-            some = self._residuals.columns(block)
-            kurtosis = some.moments.kurtosis
-            spiky = (_worth(some) / kurtosis < _FEW_DRAWS) & (kurtosis > least)
-            found.append(np.sqrt(some.variance[spiky] * kurtosis[spiky]))
+            moments = self._residuals.moments.columns(block)
+            kurtosis = moments.kurtosis
+            spiky = (self._worth(block) / kurtosis < _FEW_DRAWS) & (kurtosis > least)
+            found.append(np.sqrt(moments.variance[spiky] * kurtosis[spiky]))
         spikes = np.concatenate(found)
         return len(spikes), float(np.median(spikes)) if len(spikes) else 0.0
 
-
-def _worth(some: Residuals) -> Array:
-    """Dependent rows are worth fewer independent ones (Kish's design effect), but never more."""
-    n = some.moments.count
-    if some.groups is None:
-        return float(n)
-    share = np.fmin(some.variance / (some.groups.variance * some.group_rows), 1)
-    return n * np.where(some.variance == 0, 1, share)
+    def _worth(self, components: Array | slice) -> Array:
+        """Dependent rows are worth fewer independent ones (Kish's design effect), never more."""
+        moments, groups = self._residuals.moments, self._residuals.groups
+        if groups is None:
+            return float(moments.count)
+        variance = moments.columns(components).variance
+        if_independent = groups.columns(components).variance * self._residuals.group_rows
+        return moments.count * np.where(variance == 0, 1, np.fmin(variance / if_independent, 1))
 
 
 def _is_dominated(moments: Moments) -> Array:

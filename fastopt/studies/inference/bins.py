@@ -65,8 +65,9 @@ class Bins:
             for value, units, samples in zip(means, self.sums[used].T, effective, strict=True)
         ]
 
-    def scaled_to(self, values: Sequence[float]) -> Bins:
-        """A copy in which each series has exactly this mean."""
+    def scaled_to(self, evidence: Sequence[Evidence]) -> Bins:
+        """A copy in which each series has exactly that value for its mean."""
+        values = [each.value for each in evidence]
         bins, totals = Bins(len(values)), self.sums.sum(axis=0)
         factors = np.where(totals > 0, np.multiply(values, self.count) / totals, 1)
         bins.sums, bins.squares = self.sums * factors, self.squares * factors**2

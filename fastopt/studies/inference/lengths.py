@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt.studies.inference.confidence import student, student_p_value, unskewed
+from fastopt.studies.inference.moments import Moments, blocks
 from fastopt.studies.intervals import UNKNOWN, Interval
 from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.moments import RowSums
@@ -59,12 +60,19 @@ class NoiseShape:
         self.along_pairs += weight / (n - 2)
         self.along_length += weight * unbiased_square(square, sums, n)
 
-    def squared_length(self, mean: Array, variance: Array, n: int) -> SquaredLength:
-        """What n vectors with this mean and these variances, on the host, show."""
-        trace = float(variance.sum())
-        value = float(np.einsum("i,i", mean, mean)) - trace / n
+    def squared_length(self, moments: Moments, target: Array | None) -> SquaredLength:
+        """That of the mean, less any target, of vectors with these moments. All are on the host."""
+        n, square, trace, diagonal = moments.count, 0.0, 0.0, 0.0
+        for block in blocks(moments.table.shape[1]):
+            some = moments.columns(block)
+            mean, variance = some.mean, some.variance
+            if target is not None:
+                mean -= target[block]
+            square += float(np.einsum("i,i", mean, mean))
+            trace += float(variance.sum())
+            diagonal += float(np.einsum("i,i", variance, variance))
+        value = square - trace / n
         # tr Σ² is at least its diagonal's share, which a few pairs of sparse vectors could miss.
-        diagonal = float(np.einsum("i,i", variance, variance))
         trace_of_square = max(self.pair_squares / self.pairs, diagonal) if self.pairs else math.inf
         along = largest = min(math.sqrt(trace_of_square), trace)  # No direction has more variance.
         if self.along_length > 0:

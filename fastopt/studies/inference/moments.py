@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,46 +11,49 @@ import numpy as np
 
 from fastopt._backend import backend_for
 from fastopt._state.fields import SavedFields
-from fastopt_kernels.arrays import Array, to_host
+from fastopt_kernels.arrays import Array, namespace, to_host
 from fastopt_kernels.interface.moments import MOMENTS, RowSums
+
+_NARROWEST_BLOCK = 1 << 14  # Components whose temporaries stay in a core's cache.
+_MOST_BLOCKS = 32  # Each may wait for a device.
+
+
+def blocks(size: int) -> list[slice]:
+    """Runs of components. Working through them keeps temporaries small, as x may be huge."""
+    width = max(_NARROWEST_BLOCK, -(-size // _MOST_BLOCKS))
+    return [slice(start, start + width) for start in range(0, size, width)]
 
 
 @dataclass(eq=False)
 class Moments:
-    """Each component's first four moments, on the samples' device. Read them `on_host`.
+    """Each component's first moments, on the samples' device. Read them `on_host`.
 
     Attributes:
-        table: An origin, then Σ(value − origin)ᵖ for p from 1 to 4. The origin is the mean of the
-            first rows seen, so that a large mean cancels nothing.
-        changes: In how many samples each component was seen to move.
+        table: An origin, then Σ(value − origin)ᵖ for p from 1 to 4, or to 2 where the variance is
+            enough. The origin is the first rows' mean, so that a large mean cancels nothing.
     """
 
     count: int
     table: Array
-    changes: Array
 
     @classmethod
-    def empty(cls, size: int, xp: Any = np) -> Moments:
-        return cls(0, xp.empty((5, size)), xp.zeros(size, np.float32))
+    def empty(cls, size: int, xp: Any = np, powers: int = 4) -> Moments:
+        return cls(0, xp.empty((1 + powers, size)))
 
     @classmethod
     def from_saved(cls, saved: Array, xp: Any = np) -> Moments:
-        """The inverse of `saved`. A component that ever varied is taken to have always done so."""
-        count = int(saved[0, 0])
-        table = np.vstack([saved[5], saved[1:5]])
-        changes = np.where(table[2] > 0, count, 0).astype(np.float32)
-        return cls(count, xp.asarray(table), xp.asarray(changes))
+        return cls(int(saved[0, 0]), xp.asarray(np.vstack([saved[-1], saved[1:-1]])))
 
     def saved(self) -> Array:
-        """Six rows: the power sums for p from 0 to 4, and then the origin."""
+        """The power sums from p = 0 on, and then the origin."""
         table = to_host(self.table)
         return np.vstack([np.full_like(table[0], self.count), table[1:], table[0]])
 
     def on_host(self) -> Moments:
-        return Moments(self.count, to_host(self.table), to_host(self.changes))
+        return Moments(self.count, to_host(self.table))
 
     def columns(self, which: Array | slice) -> Moments:
-        return Moments(self.count, self.table[:, which], self.changes[which])
+        return Moments(self.count, self.table[:, which])
 
     @property
     def mean(self) -> Array:
@@ -81,32 +85,54 @@ class Moments:
         rows: Array,
         target: Array | None = None,
         edges: tuple[int, ...] | None = None,
+        changes: Array | None = None,
         first: int = 0,
     ) -> RowSums:
         """Take in `rows[first:]` of a (k, size) array. The arguments are the kernel's."""
+        size = rows.shape[1]
         kernels = MOMENTS.on(backend_for(on_device=type(rows) is not np.ndarray))
         target = self.table[0] if target is None else target
+        changes = namespace(rows).zeros(size, np.float32) if changes is None else changes
         by_leaf = kernels.accumulate(
-            rows, first, self.count, self.table, self.changes, target, edges or (0, rows.shape[1])
+            rows, first, self.count, self.table, changes, target, edges or (0, size)
         )
         self.count += len(rows) - first
         return RowSums(by_leaf)
 
-    def measure(self, rows: Array, target: Array | None = None) -> RowSums:
-        """Forget all that was seen, and `add` these rows."""
-        self.count = 0
-        return self.add(rows, target)
+    def add_by_blocks(
+        self, rows_in: Callable[[slice], Array], target: Array | None = None, first: int = 0
+    ) -> RowSums:
+        """`add` for rows that are computed a block at a time, and for a table of two powers."""
+        sums = []
+        for block in blocks(self.table.shape[1]):
+            rows, own = rows_in(block), self.table[:, block]
+            some = Moments(self.count, namespace(rows).zeros((5, rows.shape[1])))
+            if self.count:
+                some.table[: len(own)] = own
+            sums.append(some.add(rows, None if target is None else target[block], first=first))
+            own[...] = some.table[: len(own)]
+        self.count = some.count
+        return RowSums(np.concatenate([each.by_leaf for each in sums]))
+
+    def add_row(self, row: Array) -> None:
+        """Take one row into a table of two powers."""
+        if self.count:
+            offset = row - self.table[0]
+            self.table[1] += offset
+            self.table[2] += offset * offset
+        else:
+            self.table[0], self.table[1:] = row, 0
+        self.count += 1
 
     def merge(self, other: Moments) -> None:
         """Take in all that another has seen."""
         if self.count:
             offset = self.table[0] - other.table[0]
-            for power in range(1, 5):
+            for power in range(1, len(self.table)):
                 self.table[power] += other._sum_about(offset, power)
         else:
             self.table[...] = other.table
         self.count += other.count
-        self.changes += other.changes
 
     def _central_sum(self, power: int) -> Array:
         return self._sum_about(self.table[1] / self.count, power)
@@ -119,7 +145,9 @@ class Moments:
         return total
 
 
-def saved_moments(saved: SavedFields, key: str, size: int, xp: Any) -> Moments | None:
+def saved_moments(
+    saved: SavedFields, key: str, size: int, xp: Any, powers: int = 4
+) -> Moments | None:
     """The moments under a key of a checkpoint, if it has any there."""
-    table = None if saved[key] is None else saved.array(key, shape=(6, size))
+    table = None if saved[key] is None else saved.array(key, shape=(2 + powers, size))
     return Moments.from_saved(table, xp) if table is not None and table[0, 0] else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,10 @@ class PathSums(RunningSums):
         lengths: For each bin of steps, the fields of `StepLengths`. None if the first steps, from
             an older checkpoint, lack them.
         residuals: The moments of estimator − reference, over all the steps.
-        groups: If batched, those of each step's sum of residuals over √k. For independent rows,
-            that has the variance of a row.
+        groups: If batched, two moments of each step's sum of residuals over √k. For independent
+            rows, that has the variance of a row.
         reference_size: Each component of the reference, in magnitude, summed over the samples.
-        changes: For each component, in how many samples the estimator moved.
-        reference_changes: The same for the reference, if that is an estimator.
+        reference_changes: `changes` for the reference, if that is an estimator.
     """
 
     def __init__(self, layout: Layout, parts: Sequence[str]) -> None:
@@ -45,21 +44,23 @@ class PathSums(RunningSums):
         self.residuals: Moments | None = None
         self.groups: Moments | None = None
         self.reference_size = layout.xp.zeros(self.size)
-        self.changes = layout.xp.zeros(self.size, np.float32)
         self.reference_changes: Array | None = None
 
     def add(self, batch: Batch, exact: Array | None, reference: Batch | None, step: int) -> Array:
         """Take in one step's samples, and return each series' value at that step."""
         against = exact if reference is None else reference.samples.total
         rows, *parts = self._begin(batch, against)
-        k, scratch = len(rows), Moments.empty(self.size, namespace(rows))
-        moments = Moments(0, scratch.table, self.changes)
-        whole = moments.add(rows, exact, self.edges)
-        self.variance_sum += moments.table[2] / (k - 1)  # The origin is the step's mean.
+        k, table = len(rows), Moments.empty(self.size, namespace(rows)).table
+
+        def measure(rows: Array, target: Array | None = None) -> RowSums:
+            return Moments(0, table).add(rows, target)
+
+        whole = Moments(0, table).add(rows, exact, self.edges, self.changes)
+        self.variance_sum += table[2] / (k - 1)  # The origin is the step's mean.
         self.signal_sum += unbiased_square(whole.mean_square, whole, k)
 
         spreads = []
-        for sums in (whole, *(scratch.measure(part) for part in parts)):
+        for sums in (whole, *map(measure, parts)):
             norms = np.sqrt(sums.squares)
             norms -= norms[0]  # So that a constant has a variance of exactly zero.
             norms -= np.add.reduce(norms) / k
@@ -68,13 +69,20 @@ class PathSums(RunningSums):
         if self.leaf_bins is not None:
             self.leaf_bins.add_unit(step, whole.leaf_spreads)
         if self.step_bins is not None and batch.step_means is not None:
-            step_spreads = scratch.measure(batch.step_means).spreads / self.size
+            step_spreads = measure(batch.step_means).spreads / self.size
             self.step_bins.add_unit(step, step_spreads[None])
-        lengths = _lengths(batch, whole, exact, reference, scratch)
+        lengths = _lengths(batch, whole, exact, reference, measure)
         if self.lengths is not None and lengths is not None:
             self.lengths[step % BINS] += lengths
         if against is not None:
-            self._add_residuals(rows, against, scratch)
+            self._add_residuals(rows - against)
+        if reference is not None:
+            self.reference_size += abs(reference.samples.total).sum(axis=0)
+            if self.reference_changes is None:
+                self.reference_changes = namespace(rows).zeros_like(self.changes)
+            Moments(0, table).add(against, changes=self.reference_changes)
+        elif exact is not None:
+            self.reference_size += abs(exact) * k
         return variances
 
     def merge(self, other: PathSums) -> None:
@@ -102,14 +110,13 @@ class PathSums(RunningSums):
     def for_bias_test(self) -> Residuals | None:
         if self.residuals is None:
             return None
-        moments, groups = self.residuals.on_host(), self.groups and self.groups.on_host()
+        moments, sizes = self.residuals.on_host(), to_host(self.reference_size)
         return Residuals(
             moments,
             moments.mean,
-            moments.variance,
-            groups,
+            self.groups and self.groups.on_host(),
             group_rows=1,
-            reference=to_host(self.reference_size) / moments.count,
+            reference_size=lambda components: sizes[components] / moments.count,
             changes=to_host(self.changes),
             reference_changes=to_host(self.reference_changes),
             in_float32=self.in_float32,
@@ -123,25 +130,16 @@ class PathSums(RunningSums):
             "residual_table": self.residuals and self.residuals.saved(),
             "group_table": self.groups and self.groups.saved(),
             "reference_size": self.reference_size,
-            "changes": self.changes,
             "reference_changes": self.reference_changes,
         }
 
-    def _add_residuals(self, rows: Array, reference: Array, scratch: Moments) -> None:
-        xp, k = namespace(rows), len(rows)
-        differences = rows - reference
+    def _add_residuals(self, rows: Array) -> None:
+        xp = namespace(rows)
         self.residuals = self.residuals or Moments.empty(self.size, xp)
-        self.residuals.add(differences)
+        self.residuals.add(rows)
         if self.step_bins is not None:
-            self.groups = self.groups or Moments.empty(self.size, xp)
-            self.groups.add(differences.sum(0, np.float64)[None] / math.sqrt(k))
-        if reference.ndim == 1:
-            self.reference_size += abs(reference) * k
-            return
-        self.reference_size += abs(reference).sum(axis=0)
-        if self.reference_changes is None:
-            self.reference_changes = xp.zeros_like(self.changes)
-        Moments(0, scratch.table, self.reference_changes).add(reference)
+            self.groups = self.groups or Moments.empty(self.size, xp, powers=2)
+            self.groups.add_row(rows.sum(0, np.float64) / math.sqrt(len(rows)))
 
     def _load(self, saved: SavedFields, layout: Layout) -> None:
         super()._load(saved, layout)
@@ -155,22 +153,23 @@ class PathSums(RunningSums):
         shape = (BINS, len(StepLengths._fields))
         self.lengths = None if saved["lengths"] is None else saved.array("lengths", shape=shape)
         self.residuals = saved_moments(saved, "residual_table", self.size, xp)
-        self.groups = saved_moments(saved, "group_table", self.size, xp)
-        if saved["changes"] is not None:
-            self.changes = vector("changes", np.float32)
-        elif self.residuals is not None:
-            self.changes = self.residuals.changes.copy()
+        self.groups = saved_moments(saved, "group_table", self.size, xp, powers=2)
+        self._load_changes(saved, self.residuals)
         if saved["reference_changes"] is not None:
             self.reference_changes = vector("reference_changes", np.float32)
 
 
 def _lengths(
-    batch: Batch, whole: RowSums, exact: Array | None, reference: Batch | None, scratch: Moments
+    batch: Batch,
+    whole: RowSums,
+    exact: Array | None,
+    reference: Batch | None,
+    measure: Callable[..., RowSums],
 ) -> StepLengths | None:
     """One step's, if it has independent samples or calls. `whole` has measured its samples."""
     rows, sums = batch.samples.total, whole
     if batch.halves is not None:
-        rows, sums = batch.halves, scratch.measure(batch.halves, exact)
+        rows, sums = batch.halves, measure(batch.halves, exact)
     elif len(rows) < 2 or (batch.step_rows and not batch.first_is_apart):
         return None
 
@@ -187,5 +186,5 @@ def _lengths(
         bias, truth = squared_length(sums, about_target=True), float((exact * exact).sum())
     elif reference is not None:
         others = reference.samples.total if reference.halves is None else reference.halves
-        bias, truth = (squared_length(scratch.measure(each)) for each in (rows - others, others))
+        bias, truth = (squared_length(measure(each)) for each in (rows - others, others))
     return StepLengths(whole.variance, squared_length(sums), bias, truth, 1)

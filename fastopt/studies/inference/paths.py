@@ -1,12 +1,12 @@
 """What the replicates of a study along paths found, taken together."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastopt.stochastic.run import Run
-from fastopt.studies.arrays import deep_copy
 from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.confidence import (
     ENOUGH_ALONG_PATHS,
@@ -45,7 +45,7 @@ def findings_along_paths(
     replicates: Sequence[Replicate], steps: int, record_every: int
 ) -> Findings:
     """Pool one estimator's replicates, which have all taken so many steps."""
-    pooled = deep_copy(replicates[0].sums)
+    pooled = copy.deepcopy(replicates[0].sums)
     for replicate in replicates[1:]:
         pooled.merge(replicate.sums)
     all_sums = [replicate.sums for replicate in replicates]

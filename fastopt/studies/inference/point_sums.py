@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import numpy as np
 from fastopt._state.fields import SavedFields
 from fastopt.stochastic.layout import Layout
 from fastopt.studies.batch import Batch
-from fastopt.studies.inference.lengths import NoiseShape
+from fastopt.studies.inference.lengths import NoiseShape, SquaredLength
 from fastopt.studies.inference.moments import Moments, saved_moments
 from fastopt.studies.inference.sums import RunningSums
-from fastopt_kernels.arrays import Array, namespace, to_host
+from fastopt_kernels.arrays import Array, namespace
 from fastopt_kernels.interface.moments import RowSums
 
 
@@ -22,39 +23,55 @@ class VectorSums:
     """The moments of an estimator's samples, or of their differences from another's.
 
     Attributes:
-        calls: If batched, the moments of the calls' means. Only those are surely independent.
-        about_zero: For the squared length of the mean.
-        about_target: For its squared distance from the exact gradient.
+        calls: If batched, two moments of the calls' means. Only those are surely independent.
     """
 
     def __init__(self, rows: Moments) -> None:
         self.rows = rows
         self.calls: Moments | None = None
-        self.about_zero, self.about_target = NoiseShape(), NoiseShape()
+        self._about_zero, self._about_target = NoiseShape(), NoiseShape()
         self._latest_call: Array | None = None  # A chunk may have no other call to pair with.
 
-    def add_rows(
-        self, rows: Array, target: Array | None, edges: tuple[int, ...], *, batched: bool
-    ) -> RowSums:
-        sums = self.rows.add(rows, target, edges)
-        if not batched:
-            self._add_noise(sums, self.rows.count, 0, target)
-        return sums
+    def add_noise(self, sums: RowSums, target: Array | None, first: int = 0) -> None:
+        """Take in what was measured of the latest independent vectors: calls' means, or rows."""
+        n = (self.calls or self.rows).count
+        self._about_zero.add(sums, n, first, about_target=False)
+        if target is not None:
+            self._about_target.add(sums, n, first, about_target=True)
 
-    def add_calls(self, means: Array, target: Array | None) -> Array:
+    def add_calls(self, means_in: Callable[[slice], Array], target: Array | None) -> Array:
         """Take in calls' means. Return each one's squared distance from the mean of all."""
-        xp, first = namespace(means), int(self._latest_call is not None)
-        self.calls = self.calls or Moments.empty(means.shape[1], xp)
-        if first:
-            means = xp.concatenate([self._latest_call, means])
-        sums = self.calls.add(means, target, first=first)
-        self._latest_call = means[-1:].copy()
-        self._add_noise(sums, self.calls.count, first, target)
+        xp, size = namespace(self.rows.table), self.rows.table.shape[1]
+        first = int(self._latest_call is not None)
+        latest = self._latest_call = self._latest_call if first else xp.empty((1, size))
+
+        def after_latest(block: slice) -> Array:
+            means = means_in(block)
+            rows = xp.concatenate([latest[:, block], means]) if first else means
+            latest[:, block] = means[-1:]
+            return rows
+
+        self.calls = self.calls or Moments.empty(size, xp, powers=2)
+        sums = self.calls.add_by_blocks(after_latest, target, first)
+        self.add_noise(sums, target, first)
         return sums.spreads[first:]
+
+    def on_host(self, batched: bool) -> VectorSums:
+        """A copy to be read. If the only call was cut short, it stands for itself."""
+        other = copy.copy(self)
+        other.rows, other.calls = self.rows.on_host(), self.calls and self.calls.on_host()
+        if batched and other.calls is None:
+            other.calls = Moments(1, other.rows.table[:3])
+        return other
+
+    def squared_length(self, target: Array | None = None) -> SquaredLength:
+        """That of the mean, or of its distance from the exact gradient. Call it `on_host`."""
+        shape = self._about_zero if target is None else self._about_target
+        return shape.squared_length(self.calls or self.rows, target)
 
     def state_dict(self) -> dict[str, Any]:
         """All but `rows`."""
-        shapes = [dataclasses.astuple(shape) for shape in (self.about_zero, self.about_target)]
+        shapes = [dataclasses.astuple(shape) for shape in (self._about_zero, self._about_target)]
         return {
             "call_table": self.calls and self.calls.saved(),
             "latest_call": self._latest_call,
@@ -62,17 +79,12 @@ class VectorSums:
         }
 
     def load(self, saved: SavedFields, layout: Layout) -> None:
-        self.calls = saved_moments(saved, "call_table", layout.size, layout.xp)
+        self.calls = saved_moments(saved, "call_table", layout.size, layout.xp, powers=2)
         if saved["latest_call"] is not None:
             latest = saved.array("latest_call", shape=(1, layout.size), dtype="float64")
             self._latest_call = layout.xp.asarray(latest)
         shapes = saved.array("noise_shapes", shape=(2, 5)).tolist()
-        self.about_zero, self.about_target = (NoiseShape(*shape) for shape in shapes)
-
-    def _add_noise(self, sums: RowSums, n: int, first: int, target: Array | None) -> None:
-        self.about_zero.add(sums, n, first, about_target=False)
-        if target is not None:
-            self.about_target.add(sums, n, first, about_target=True)
+        self._about_zero, self._about_target = (NoiseShape(*shape) for shape in shapes)
 
 
 class PointSums(RunningSums):
@@ -95,10 +107,11 @@ class PointSums(RunningSums):
     def add(self, batch: Batch, exact: Array | None, reference: Batch | None) -> None:
         """Take in a chunk of samples, with the exact gradient or the reference's chunk."""
         rows, *parts = self._begin(batch, exact if reference is None else reference.samples.total)
-        units, batched = self.count + np.arange(len(rows)), self.step_bins is not None
-        if batched:
-            units //= batch.step_rows
-        whole = self.gradient.add_rows(rows, exact, self.edges, batched=batched)
+        units = self.count + np.arange(len(rows))
+        call_rows = 0 if self.step_bins is None else batch.step_rows
+        if call_rows:
+            units //= call_rows
+        whole = self.gradient.rows.add(rows, exact, self.edges, self.changes)
         found = [whole, *map(Moments.add, self.vectors[1:], parts)]
         spreads = []
         for sums, norms in zip(found, self.norms, strict=True):
@@ -106,29 +119,34 @@ class PointSums(RunningSums):
         self.bins.deal(units, np.array(spreads))
         if self.leaf_bins is not None:
             self.leaf_bins.deal(units, whole.leaf_spreads)
-        if self.step_bins is not None and batch.step_means is not None:
-            call_spreads = self.gradient.add_calls(batch.step_means, exact) / self.size
-            self.step_bins.deal(units[0] + np.arange(len(call_spreads)), call_spreads[None])
+        if self.step_bins is None:
+            self.gradient.add_noise(whole, exact)
+        elif len(rows) >= call_rows:
+            calls = self.gradient.add_calls(lambda block: _means(rows[:, block], call_rows), exact)
+            self.step_bins.deal(units[0] + np.arange(len(calls)), calls[None] / self.size)
         if reference is not None:
-            self._add_differences(batch, reference, batched)
+            self._add_differences(rows, reference.samples.total, call_rows)
 
     def state_dict(self) -> dict[str, Any]:
         differences = self.differences
         return super().state_dict() | {
             "vector_tables": np.stack([moments.saved() for moments in self.vectors]),
             "norm_tables": np.stack([moments.saved() for moments in self.norms]),
-            "changes": to_host(self.vectors[0].changes).copy(),
             "gradient": self.gradient.state_dict(),
             "residual_table": differences and differences.rows.saved(),
             "differences": differences and differences.state_dict(),
         }
 
-    def _add_differences(self, batch: Batch, reference: Batch, batched: bool) -> None:
-        rows = batch.samples.total - reference.samples.total
+    def _add_differences(self, rows: Array, others: Array, call_rows: int) -> None:
+        def differences(block: slice) -> Array:
+            return rows[:, block] - others[:, block]
+
         self.differences = self.differences or VectorSums(Moments.empty(self.size, namespace(rows)))
-        self.differences.add_rows(rows, None, self.edges, batched=batched)
-        if batched and batch.step_means is not None:
-            self.differences.add_calls(batch.step_means - reference.step_means, None)
+        sums = self.differences.rows.add_by_blocks(differences)
+        if not call_rows:
+            self.differences.add_noise(sums, None)
+        elif len(rows) >= call_rows:
+            self.differences.add_calls(lambda block: _means(differences(block), call_rows), None)
 
     def _load(self, saved: SavedFields, layout: Layout) -> None:
         super()._load(saved, layout)
@@ -137,9 +155,7 @@ class PointSums(RunningSums):
         self.vectors = [Moments.from_saved(table, xp) for table in vectors]
         norms = saved.array("norm_tables", shape=(channels, 6, 1))
         self.norms = [Moments.from_saved(table) for table in norms]
-        if saved["changes"] is not None:
-            changes = saved.array("changes", shape=(self.size,)).astype(np.float32)
-            self.vectors[0].changes = xp.asarray(changes)
+        self._load_changes(saved, self.vectors[0])
         self.gradient = VectorSums(self.vectors[0])
         if saved["gradient"] is not None:
             self.gradient.load(saved.section("gradient"), layout)
@@ -149,3 +165,9 @@ class PointSums(RunningSums):
             self.differences = VectorSums(rows)
             if saved["differences"] is not None:
                 self.differences.load(saved.section("differences"), layout)
+
+
+def _means(rows: Array, call_rows: int) -> Array:
+    """The mean of each whole call."""
+    calls = len(rows) // call_rows
+    return rows[: calls * call_rows].reshape(calls, call_rows, -1).sum(1, np.float64) / call_rows

@@ -13,7 +13,8 @@ from fastopt.stochastic.layout import Layout
 from fastopt.stochastic.samples import require_same_parts
 from fastopt.studies.batch import Batch
 from fastopt.studies.inference.bins import Bins
-from fastopt_kernels.arrays import Array
+from fastopt.studies.inference.moments import Moments
+from fastopt_kernels.arrays import Array, namespace
 
 
 class RunningSums:
@@ -23,6 +24,7 @@ class RunningSums:
         bins: Of `mean_variance` then `norm_variance`, first for the whole and then for each part.
         leaf_bins: For a tree, of each leaf's variance, summed over its components.
         step_bins: Of `step_variance`, if it has been measured from the first sample on.
+        changes: For each component, in how many samples the estimator moved.
         in_float32: Whether the estimator or the reference seems to work in float32.
     """
 
@@ -32,6 +34,7 @@ class RunningSums:
         self.bins = Bins(2 * (1 + len(parts)))
         self.leaf_bins = Bins(len(layout.leaves)) if layout.is_tree else None
         self.step_bins: Bins | None = None
+        self.changes = layout.xp.zeros(layout.size, np.float32)
         self.cost = Cost()
         self.in_float32 = True
 
@@ -47,6 +50,7 @@ class RunningSums:
             "cost": np.array(costs),
             "leaf_bins": self.leaf_bins and self.leaf_bins.state_dict(),
             "step_bins": self.step_bins and self.step_bins.state_dict(),
+            "changes": self.changes,
             "in_float32": self.in_float32,
             **self.bins.state_dict(),
         }
@@ -65,6 +69,14 @@ class RunningSums:
             self.step_bins = Bins.from_state(saved.section("step_bins"), 1)
         self.cost = Cost(*saved.array("cost", shape=(2, 2)).ravel().tolist())
         self.in_float32 = bool(saved["in_float32"])
+
+    def _load_changes(self, saved: SavedFields, moments: Moments | None) -> None:
+        """Where a file lacks them, a component that ever varied is taken to have always done so."""
+        if saved["changes"] is not None:
+            changes = saved.array("changes", shape=(self.size,))
+            self.changes[...] = namespace(self.changes).asarray(changes)
+        elif moments is not None:
+            self.changes[...] = (moments.table[2] > 0) * moments.count
 
     def _begin(self, batch: Batch, reference: Array | None) -> list[Array]:
         """Take in a batch's cost and precision, and return its rows: the whole, then each part."""

@@ -4,53 +4,65 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fastopt._state.fields import SavedFields
 from fastopt.stochastic.layout import Layout
-from fastopt.studies.arrays import deep_copy
 from fastopt.studies.estimate import Estimate
+from fastopt.studies.inference.bins import Bins
 from fastopt.studies.inference.findings import MEASURES, Findings
 from fastopt.studies.inference.lengths import SquaredLength
-from fastopt.studies.inference.moments import Moments
+from fastopt.studies.inference.moments import Moments, blocks
 from fastopt.studies.inference.path_sums import PathSums
+from fastopt.studies.inference.residuals import Residuals
 from fastopt.studies.inference.sizes import Lengths, sizes_at_point
 from fastopt.studies.intervals import Curve, Interval
-from fastopt_kernels.arrays import Array, ieee_silently, to_host
+from fastopt_kernels.arrays import ieee_silently, namespace, to_host
 
 
-class TrackedSums(NamedTuple):
-    """One estimator's records so far. It is replaced, never changed.
+@dataclass
+class TrackedSums:
+    """One estimator's records so far.
 
     Sample i of every record goes to the same bin, so the bins stay independent and alike however
     the points differ, and the average over the points has an interval as one point has.
 
     Attributes:
+        pooled: The sums of a path that has a step at each record.
         lengths: Each record's.
         curves: By quantity, each record's interval.
     """
 
     pooled: PathSums
-    lengths: list[Lengths]
-    curves: dict[str, list[Interval]]
-
-    @classmethod
-    def of(cls, found: Findings, estimate: Estimate, layout: Layout) -> TrackedSums:
-        """A single record."""
-        intervals = {name: getattr(estimate, name) for name in (*MEASURES, "noise_scale")}
-        if estimate.relative_bias is not None:
-            intervals["relative_bias"] = estimate.relative_bias
-        curves = {name: [interval] for name, interval in intervals.items()}
-        return cls(_as_one_step(found, layout), [found.lengths] if found.lengths else [], curves)
+    lengths: list[Lengths] = field(default_factory=list)
+    curves: dict[str, list[Interval]] = field(default_factory=dict)
 
     @ieee_silently
-    def followed_by(self, later: TrackedSums) -> TrackedSums:
-        pooled = deep_copy(self.pooled)
-        pooled.merge(later.pooled)
-        curves = {name: earlier + later.curves[name] for name, earlier in self.curves.items()}
-        return TrackedSums(pooled, self.lengths + later.lengths, curves)
+    def add(self, found: Findings, estimate: Estimate) -> None:
+        """Take in a record, in place. Its entry in `lengths` comes first, and shows it began."""
+        assert found.lengths is not None
+        self.lengths.append(found.lengths)
+        for name in (*MEASURES, "noise_scale", "relative_bias"):
+            if (interval := getattr(estimate, name)) is not None:
+                self.curves.setdefault(name, []).append(interval)
+
+        pooled, sums = self.pooled, found.sums
+        pooled.bins.merge(sums.bins.scaled_to(found.evidence))
+        if pooled.leaf_bins and sums.leaf_bins:
+            pooled.leaf_bins.merge(sums.leaf_bins.scaled_to(found.leaf_evidence))
+        if sums.step_bins and found.step_evidence:
+            pooled.step_bins = pooled.step_bins or Bins(1)
+            pooled.step_bins.merge(sums.step_bins.scaled_to([found.step_evidence]))
+        pooled.cost += sums.cost
+        pooled.in_float32 &= sums.in_float32
+        pooled.signal_sum += found.signal
+        pooled.variance_sum += namespace(pooled.variance_sum).asarray(found.variance)
+        pooled.changes += sums.changes
+        if found.residuals is not None:
+            _add_residuals(pooled, found.residuals)
 
     @ieee_silently
     def findings(self, steps: Sequence[float]) -> Findings:
@@ -92,30 +104,26 @@ class TrackedSums(NamedTuple):
         )
 
 
-@ieee_silently
-def _as_one_step(found: Findings, layout: Layout) -> PathSums:
-    """The sums of a path that has only been to this point. They share no memory with `found`."""
-    xp, source, sums = layout.xp, found.sums, PathSums(layout, found.sums.parts)
-    sums.bins = source.bins.scaled_to([each.value for each in found.evidence])
-    if source.leaf_bins is not None:
-        sums.leaf_bins = source.leaf_bins.scaled_to([each.value for each in found.leaf_evidence])
-    if source.step_bins is not None and found.step_evidence is not None:
-        sums.step_bins = source.step_bins.scaled_to([found.step_evidence.value])
-    sums.cost, sums.in_float32, sums.lengths = source.cost, source.in_float32, None
-    sums.variance_sum, sums.signal_sum = xp.array(found.variance), found.signal
-    if (residuals := found.residuals) is None:
-        return sums
+def _add_residuals(pooled: PathSums, residuals: Residuals) -> None:
+    xp, rows = namespace(pooled.changes), residuals.moments
 
-    def of_differences(moments: Moments, times: float) -> Moments:
-        table: Array = moments.table * times ** np.array([[1], [1], [2], [3], [4]])
-        table[0] -= (residuals.moments.mean - residuals.mean) * times
-        return Moments(moments.count, xp.asarray(table), xp.array(moments.changes))
+    def merged(total: Moments | None, moments: Moments, times: float) -> Moments:
+        """With the moments of `times` the differences, which `moments` are a constant away from."""
+        powers = len(moments.table) - 1
+        total = total or Moments.empty(pooled.size, xp, powers)
+        scales = times ** np.array([1, *range(1, powers + 1)])[:, None]
+        for block in blocks(pooled.size):
+            table = moments.table[:, block] * scales
+            table[0] -= (rows.columns(block).mean - residuals.mean[block]) * times
+            total.columns(block).merge(Moments(moments.count, xp.asarray(table)))
+        return Moments(total.count + moments.count, total.table)
 
-    sums.residuals = of_differences(residuals.moments, 1.0)
+    pooled.residuals = merged(pooled.residuals, rows, 1.0)
     if residuals.groups is not None:
-        sums.groups = of_differences(residuals.groups, math.sqrt(residuals.group_rows))
-    sums.reference_size = xp.asarray(abs(residuals.reference) * residuals.moments.count)
-    sums.changes = xp.array(residuals.changes)
+        pooled.groups = merged(pooled.groups, residuals.groups, math.sqrt(residuals.group_rows))
+    for block in blocks(pooled.size):
+        pooled.reference_size[block] += xp.asarray(residuals.reference_size(block) * rows.count)
     if residuals.reference_changes is not None:
-        sums.reference_changes = xp.array(residuals.reference_changes)
-    return sums
+        if pooled.reference_changes is None:
+            pooled.reference_changes = xp.zeros_like(pooled.changes)
+        pooled.reference_changes += xp.asarray(residuals.reference_changes)

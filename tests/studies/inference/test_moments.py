@@ -29,8 +29,8 @@ def test_rows_are_measured_across_tiles_and_leaves(backend, first, k):
     earlier, rows = (rng.integers(0, 3, (count, 4300)).astype("float32") for count in (3, k))
     target, moments = rng.standard_normal(4300), Moments.empty(4300, backend.xp)
     moments.add(backend.array(earlier))
-    before = backend.host(moments.changes)
-    found = moments.add(backend.array(rows), backend.array(target), edges, first)
+    changes = backend.array(np.ones(4300, "float32"))
+    found = moments.add(backend.array(rows), backend.array(target), edges, changes, first)
 
     new = rows[first:]
     seen = np.vstack([earlier, new]).astype(float)
@@ -40,7 +40,7 @@ def test_rows_are_measured_across_tiles_and_leaves(backend, first, k):
     assert_allclose(on_host.mean, mean, atol=1e-14)
     assert_allclose(on_host.variance, seen.var(0, ddof=1), atol=1e-14)
     changed = np.diff(new, axis=0) != 0 if len(new) > 1 else new != 0
-    assert (on_host.changes - before == changed.sum(axis=0)).all()
+    assert (backend.host(changes) - 1 == changed.sum(axis=0)).all()
     assert found.variance == pytest.approx(seen.var(0, ddof=1).sum())
     assert found.mean_square == pytest.approx(mean @ mean)
     assert found.error_square == pytest.approx((mean - target) @ (mean - target))

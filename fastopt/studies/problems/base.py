@@ -33,6 +33,11 @@ def normal_cdf(u: Any) -> Any:
     return ndtr(u)
 
 
+def normal_rows(rng: Generator, k: int, size: int) -> Array:
+    """k rows of ε, stored by column: NumPy is several times as fast along the long axis."""
+    return np.asfortranarray(rng.standard_normal((k, size)))
+
+
 class AbstractProblem(ABC):
     """An evidence lower bound to maximise, with three ways to estimate its gradient."""
 
@@ -122,7 +127,7 @@ class AbstractMeanField(AbstractProblem):
     @ieee_silently
     def _score(self, x: Any, rng: Generator, k: int) -> Array:
         q = self._gaussian(x)
-        noise = rng.standard_normal((k, len(q.mu)))
+        noise = normal_rows(rng, k, len(q.mu))
         squares = noise * noise
         log_q = -(0.5 * squares + (np.log(q.sigma) + HALF_LOG_2PI)).sum(axis=1)
         weight = (self._log_joint(q.mu + q.sigma * noise) - log_q)[:, None] / q.sigma
@@ -142,14 +147,14 @@ class AbstractMeanField(AbstractProblem):
         return interleave(by_mu + flux, q.slope * (by_sigma + flux * noise))
 
     def _pathwise(self, q: Gaussian, rng: Generator, k: int) -> tuple[Array, Array]:
-        noise = rng.standard_normal((k, len(q.mu)))
+        noise = normal_rows(rng, k, len(q.mu))
         by_z = self._log_joint_gradient(q.mu + q.sigma * noise)
         return by_z, noise * by_z + 1 / q.sigma
 
 
 def interleave(by_mu: Array, by_rho: Array) -> Array:
     """Arrange the last axes as (μ₁, ρ₁, μ₂, ρ₂, …)."""
-    both = np.empty((*by_mu.shape[:-1], 2 * by_mu.shape[-1]))
+    both = np.empty((*by_mu.shape[:-1], 2 * by_mu.shape[-1]), order="F")
     both[..., 0::2], both[..., 1::2] = by_mu, by_rho
     return both
 

@@ -74,10 +74,9 @@ class ChangePoint(AbstractMeanField):
         self._thresholds = ndtri(days / (len(counts) + 1))
         self._log_factorials = float(gammaln(self._observed + 1).sum())
 
-        # Row j describes a change after the j-th observation: what falls under each of the rates.
+        # Column j describes a change after the j-th observation: what falls under each rate.
         events, periods = np.append(0.0, np.cumsum(self._observed)), np.arange(len(days) + 1.0)
-        self._events = np.column_stack([events, events[-1] - events])
-        self._periods = np.column_stack([periods, periods[-1] - periods])
+        self._exposure = np.array([events, events[-1] - events, periods, periods[-1] - periods])
 
         log_rate = math.log(counts.mean()) - 0.5 * math.log(2)
         self._prior_mean = np.array([log_rate, log_rate, 0.0])
@@ -115,25 +114,30 @@ class ChangePoint(AbstractMeanField):
         margins = (q.mu[2] - self._thresholds) / q.sigma[2]
         early = normal_cdf(margins)
         early_events, early_periods = early @ self._observed, early.sum()
-        events = np.array([early_events, self._events[-1, 0] - early_events])
+        events = np.array([early_events, self._exposure[0, -1] - early_events])
         periods = np.array([early_periods, len(early) - early_periods])
         return margins, events, periods, np.exp(q.mu[:2] + 0.5 * q.sigma[:2] ** 2)
 
+    def _events_and_periods(self, z: Array) -> tuple[Array, Array]:
+        """For each row of z, those under the early rate and those under the late one."""
+        exposure = self._exposure.take(self._thresholds.searchsorted(z[:, 2]), axis=1)
+        return exposure[:2].T, exposure[2:].T
+
     def _log_joint(self, z: Array) -> Array:
-        change, log_rates = self._thresholds.searchsorted(z[:, 2]), z[:, :2]
-        likelihood = self._events[change] * log_rates - self._periods[change] * np.exp(log_rates)
+        (events, periods), log_rates = self._events_and_periods(z), z[:, :2]
+        likelihood = events * log_rates - periods * np.exp(log_rates)
         distance = (z - self._prior_mean) ** 2 / self._prior_variance
         constant = self._log_factorials + self._log_prior_scale
         return likelihood.sum(axis=1) - 0.5 * distance.sum(axis=1) - constant
 
     def _log_joint_gradient(self, z: Array) -> Array:
-        change = self._thresholds.searchsorted(z[:, 2])
+        events, periods = self._events_and_periods(z)
         by_z = (self._prior_mean - z) / self._prior_variance
-        by_z[:, :2] += self._events[change] - self._periods[change] * np.exp(z[:, :2])
+        by_z[:, :2] += events - periods * np.exp(z[:, :2])
         return by_z
 
     def _on_boundary(self, q: Gaussian, rng: Generator, k: int) -> tuple[Array, Array]:
-        noise, flux = np.empty((k, 3)), np.zeros((k, 3))
+        noise, flux = np.empty((k, 3), order="F"), np.zeros((k, 3), order="F")
         noise[:, :2] = rng.standard_normal((k, 2))
         day = rng.integers(len(self._thresholds), size=k)
         noise[:, 2] = (self._thresholds[day] - q.mu[2]) / q.sigma[2]

@@ -25,25 +25,17 @@ def accumulate(
 ) -> Array:
     tiles = tiles_of(edges, _TILE)
     partials = np.empty(tiles.partials_shape(len(rows)))
-    threads = thread_count(rows.size, _THREADED_FROM)
-    _accumulate(rows, first, count, table, changes, target, tiles.edges, partials, threads)
+    arguments = rows, first, count, table, changes, target, tiles.edges, partials
+    if rows.size < _THREADED_FROM:  # Then the threads' code need not even be compiled.
+        _sweep(*arguments, 0, len(partials))
+    else:
+        _sweep_on_threads(arguments, thread_count(rows.size, _THREADED_FROM))
     return tiles.by_leaf(partials)
 
 
 @kernel
-def _accumulate(
-    rows: Array,
-    first: int,
-    count: int,
-    table: Array,
-    changes: Array,
-    target: Array,
-    edges: Array,
-    partials: Array,
-    threads: int,
-) -> None:
-    arguments = rows, first, count, table, changes, target, edges, partials
-    parallel_for(threads, len(partials), _sweep, arguments)
+def _sweep_on_threads(arguments: tuple[Array, ...], threads: int) -> None:
+    parallel_for(threads, len(arguments[-1]), _sweep, arguments)
 
 
 @kernel

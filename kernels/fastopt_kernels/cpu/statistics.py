@@ -19,12 +19,23 @@ Pair = tuple[float, float]
 def gradient_stats(samples: Array) -> tuple[Array, Array, Array]:
     n, summary = samples.shape[1], np.empty(2)
     mean, variance = np.empty(n, samples.dtype), np.empty(n, samples.dtype)
-    _statistics(samples, mean, variance, summary, thread_count(samples.size, _THREADED_FROM))
+    if n <= _BLOCK:  # Then the threads' code need not even be compiled.
+        _of_one_block(samples, mean, variance, summary)
+    else:
+        _of_blocks(samples, mean, variance, summary, thread_count(samples.size, _THREADED_FROM))
     return mean, variance, summary
 
 
 @kernel
-def _statistics(samples: Array, mean: Array, variance: Array, summary: Array, threads: int) -> None:
+def _of_one_block(samples: Array, mean: Array, variance: Array, summary: Array) -> None:
+    k, n = samples.shape
+    norms, total_variance = np.empty((k, 1)), np.empty(1)
+    _reduce(samples, mean, variance, norms, total_variance, np.int64(0), np.int64(1))
+    _summarise(norms, total_variance, n, summary)
+
+
+@kernel
+def _of_blocks(samples: Array, mean: Array, variance: Array, summary: Array, threads: int) -> None:
     k, n = samples.shape
     blocks = -(-n // _BLOCK)
     block_norms, block_variances = np.empty((k, blocks)), np.empty(blocks)

@@ -43,7 +43,7 @@ class Estimate:
         squared_bias: (E g − reference)², averaged over the components, likewise without the noise.
             Zero for the reference itself, and None without one.
         bias_p_value: The chance of so large a `bias`, in any component or in length, were the
-            estimator unbiased. NaN where `bias` is None.
+            estimator unbiased and its samples typical of it. NaN where `bias` is None.
         bias_doubt: Why `bias_verdict` is "inconclusive", if it is.
         mean: From `measure`, the samples' mean, shaped like x.
         objective: From `compare`, the objective after the last step, if this estimator drove.
@@ -93,8 +93,10 @@ class Estimate:
     def bias_verdict(self) -> Literal["biased", "none found", "inconclusive"] | None:
         """The bias test's outcome, or None where `bias` is.
 
-        It is "biased" for p < 0.01. It is "inconclusive" if the mean differs from the reference,
-        but a rare draw that was missed, or rounding, could be the cause.
+        It is "biased" if the samples' mean is off, at p < 0.01. That holds for the draws that
+        are common enough to be seen: n samples can miss all those rarer than about 5 in n, and
+        large enough ones would make up for any bias. It is "inconclusive" if the mean is off, but
+        the samples hint at such draws, or rounding could be the cause.
         """
         if self.bias is None:
             return None

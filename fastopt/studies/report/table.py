@@ -215,10 +215,26 @@ def _notes(study: StudyFigures) -> list[str]:
     if constant := [printable(name) for name in study if study[name].mean_variance.value == 0]:
         notes.append(f"Never varied, though a rare draw might: {', '.join(constant)}.")
     if settings["reference_kind"] is not None:
-        notes.append(
-            f'BIASED means p < {BIASED_BELOW}. "At most" is how large a bias could have hidden.'
-        )
+        notes.append('"At most" is how large a bias could have hidden in the noise.')
+    if any(found.bias_verdict == "biased" for found in study.values()):
+        notes.append(_what_biased_means(study))
     return notes + [f"Warning: {text}" for text in study.warnings]
+
+
+def _what_biased_means(study: StudyFigures) -> str:
+    """No test can see a draw that never came up, so this says how rare one would have to be."""
+    settings = study.settings
+    if "steps" in settings:
+        n = settings["n_variance_samples"] * settings["steps"] * settings["replicates"]
+    else:
+        n = settings["n_samples"] * settings.get("records", 1)
+    # A draw of this chance is missed n times running as often as the test may be wrong.
+    chance = -math.expm1(math.log(BIASED_BELOW) / n)
+    return (
+        f"BIASED means that the samples' mean is off (p < {BIASED_BELOW}). "
+        f"{_counted(n, 'independent sample')} can miss draws as rare as 1 in {1 / chance:,.0f}, "
+        "and large enough ones would make up for it."
+    )
 
 
 def _misleading_winner(study: StudyFigures) -> list[str]:

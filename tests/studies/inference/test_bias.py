@@ -71,6 +71,18 @@ def test_the_skew_of_a_small_normal_sample_is_no_excuse():
     assert verdicts(normal_rows, [5.0], np.zeros_like, 16, repeats=100) == {"biased": 100}
 
 
+def test_a_conviction_says_which_draws_it_could_not_see():
+    def spiky(x, rng):  # Unbiased, but until a spike comes it is a shifted normal.
+        return rng.standard_normal(1) + 1000 * (rng.random() < 0.01) - 10
+
+    study = studies.measure({"g": spiky}, [0.0], n_samples=16, reference=np.copy, seed=0)
+    assert study["g"].bias_verdict == "biased"
+    assert "16 independent samples can miss draws as rare as 1 in 4," in " ".join(
+        str(study).split()
+    )
+    assert verdicts(lambda x, rng, k: [spiky(x, rng)], [0.0], np.copy, 500, 4, 1)["biased"] == 0
+
+
 def test_rare_features_in_the_reference_are_no_sign_of_bias():
     digits = Digits()
     exact = digits.exact(digits.x)

@@ -134,7 +134,7 @@ def awkward_estimators():
         return 1e3 * (rng.random((k, 20)) < 1e-3)
 
     def buried(x, rng, k):
-        return 100 * (rng.random((k, 1)) < 0.01) + rng.standard_normal((k, 1))
+        return 100 * (rng.random((k, x.size)) < 0.01) + rng.standard_normal((k, x.size))
 
     def skewed(x, rng, k):
         return rng.lognormal(-4.5, 3, (k, 20))
@@ -143,6 +143,7 @@ def awkward_estimators():
     yield "1 draw in 1,000 is not zero", rare, np.ones(20)
     yield "lognormal, σ = 3", skewed, np.ones(20)
     yield "one component, 1 spike in 100, under noise", buried, np.ones(1)
+    yield "four such components", buried, np.ones(4)
     yield "digits, clipped (biased)", lambda x, rng, k: rng.choice(clipped, k), rows.mean(axis=0)
 
 

@@ -76,39 +76,55 @@ def study_command(steps: int) -> Contest:
         # With 16, setting up the sums and summarising them count for much.
         for samples in (16, 64)
     ),
-    Case(
-        AtMost("bytes_per_parameter", 100),
-        once=True,
-        long=True,
-        n=Size(1_000_000),
-        samples=Size(16, tiny=8, power=0),
-        reference="estimator",
+    *(
+        Case(
+            AtMost("bytes_per_parameter", most),
+            once=True,
+            long=True,
+            n=Size(1_000_000),
+            samples=Size(16, tiny=8, power=0),
+            **settings,
+        )
+        # Batches add 32 bytes of sums for the calls' means, and a Tracker 60 for its records.
+        for most, settings in [
+            (100, {"reference": "estimator"}),
+            (130, {"reference": "exact", "kind": "batched"}),
+            (150, {"reference": "exact", "kind": "tracker"}),
+        ]
     ),
 )
 def large_study(
     n: int,
     samples: int,
     reference: Literal["exact", "estimator"],
+    kind: Literal["measure", "batched", "tracker"] = "measure",
     dtype: Literal["float32", "float64"] = "float32",
 ) -> Contest:
-    """`measure` of two normal estimators of n parameters, with a reference.
+    """`measure`, or two records of a `Tracker`, of two normal estimators of n parameters.
 
     The bookkeeping is all the time outside the estimators, as a share of that inside them. The
     bytes are the peak, with the result, for each parameter and estimator.
     """
     x, drawing = np.zeros(n, dtype), []
 
-    def normal(x: Any, rng: np.random.Generator) -> Any:
+    def normal(x: Any, rng: np.random.Generator, *rows: int) -> Any:
         began = time.perf_counter()
-        sample = rng.standard_normal(x.size, dtype=x.dtype)
+        sample = rng.standard_normal((*rows, x.size), dtype=x.dtype)
         drawing.append(time.perf_counter() - began)
         return sample
 
     def study(samples: int) -> None:
         with warnings.catch_warnings(action="ignore", category=studies.ReliabilityWarning):
-            options: dict[str, Any] = {"seed": 0, "progress": False}
+            estimators = {"a": normal, "b": normal}
+            options: dict[str, Any] = {"n_samples": samples, "seed": 0, "progress": False}
             options["reference"] = np.copy if reference == "exact" else "a"
-            studies.measure({"a": normal, "b": normal}, x, n_samples=samples, **options)
+            if kind == "tracker":
+                tracker = studies.Tracker(estimators, **options)
+                for step in range(2):
+                    tracker.record(step, x)
+                tracker.result()
+            else:
+                studies.measure(estimators, x, batched=kind == "batched", **options)
 
     def ours() -> Trial:
         study(2)  # Loads the kernels.

@@ -33,6 +33,7 @@ _SKEW_ALLOWANCE_IF_DOMINATED = 3.0
 _ENOUGH_CHANGES, _ENOUGH_GROUPS = 40, 32
 _MISSED_PER_SKEW, _MISSED_IF_OTHERS_SPIKY, _SHOW_A_TAIL = 25, 20, 100
 _FEW_DRAWS, _SPIKY_KURTOSIS, _MANY_COMPONENTS, _DWARFED = 20, 6, 8, 10
+_TWO_VALUED = 0.98
 
 _ALARM = 0.05  # A larger p-value needs no excuse, and is reported as it is.
 _LENGTH_SHARE = 0.1  # The test of the bias's length adds at most this share to the false alarms.
@@ -197,7 +198,7 @@ class _ComponentTest:
         draws = _MISSED_PER_SKEW * np.minimum(skew, 2) * max(1, _SHOW_A_TAIL / n)
         missed = np.where(skewed, draws * large_draw / n, 0)
         n_spiky, spike = self._spikes
-        if self._size < _MANY_COMPONENTS or not n_spiky:
+        if not n_spiky:
             return missed
         suspect = (n_spiky >= _MANY_COMPONENTS) | (large_draw < spike / _DWARFED)
         return np.maximum(missed, suspect * _MISSED_IF_OTHERS_SPIKY * spike / worth)
@@ -211,6 +212,10 @@ class _ComponentTest:
             moments = self._residuals.moments.columns(block)
             kurtosis = moments.kurtosis
             spiky = (self._worth(block) / kurtosis < _FEW_DRAWS) & (kurtosis > least)
+            if self._size < _MANY_COMPONENTS:
+                # Among so few, one long tail says little of the rest. A rare event does: it makes
+                # a component nearly two-valued, where alone skew² + 1 reaches the kurtosis.
+                spiky &= moments.skewness**2 + 1 > _TWO_VALUED * kurtosis
             found.append(np.sqrt(moments.variance[spiky] * kurtosis[spiky]))
         spikes = np.concatenate(found)
         return len(spikes), float(np.median(spikes)) if len(spikes) else 0.0

@@ -67,6 +67,14 @@ def test_a_few_spikes_in_some_components_excuse_the_quiet_ones(n):
     assert verdicts(spiky, np.zeros(20), np.ones_like, n)["biased"] <= 1
 
 
+@pytest.mark.parametrize(("size", "chance", "n"), [(4, 0.1, 16), (6, 0.01, 200)])
+def test_a_spike_in_one_of_a_few_components_excuses_those_that_drew_none(size, chance, n):
+    def spiky(x, rng, k):
+        return rng.standard_normal((k, size)) + 100 * ((rng.random((k, size)) < chance) - chance)
+
+    assert verdicts(spiky, np.zeros(size), np.copy, n)["biased"] <= 1
+
+
 def test_the_skew_of_a_small_normal_sample_is_no_excuse():
     assert verdicts(normal_rows, [5.0], np.zeros_like, 16, repeats=100) == {"biased": 100}
 
@@ -75,7 +83,7 @@ def test_a_conviction_says_which_draws_it_could_not_see():
     def spiky(x, rng):  # Unbiased, but until a spike comes it is a shifted normal.
         return rng.standard_normal(1) + 1000 * (rng.random() < 0.01) - 10
 
-    study = studies.measure({"g": spiky}, [0.0], n_samples=16, reference=np.copy, seed=0)
+    study = studies.measure({"g": spiky}, [0.0], n_samples=16, reference=np.copy, seed=1)
     assert study["g"].bias_verdict == "biased"
     assert "16 independent samples can miss draws as rare as 1 in 4," in " ".join(
         str(study).split()

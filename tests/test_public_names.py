@@ -22,7 +22,7 @@ from fastopt._minimize.driver import MinimizeResult, MinimizeState
 from fastopt.cli import info, study
 from fastopt.primal_dual.results import Result, State
 from fastopt.stochastic.run import SamplingState
-from fastopt.studies.rounds import StudyState
+from fastopt.studies.path_job import StudyState
 from fastopt_bench.cli import make_parser
 from tests.support.optional import need
 

@@ -105,7 +105,7 @@ def stochastic_adam(
         raise ValueError(f"workers is {workers}, but a batched grad runs here only; it must be 1")
     workers = layout.usable_workers(workers)
     with open_checkpoint(checkpoint, "stochastic_adam") as file, layout.entered():
-        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        seed = resolve_seed(seed, file)
         return _AdamJob(grad, x, steps, settings, seed, callback, file).run(workers, progress)
 
 

@@ -13,13 +13,16 @@ import numpy as np
 
 from fastopt import _checks
 from fastopt._intake import Tree, is_array, is_tensor
+from fastopt._state.checkpoint import Checkpoint
 
 _SEED_BITS = 53  # A seed that we choose survives being read as a float, from JSON or a spreadsheet.
 _globals_lock = threading.RLock()
 
 
-def resolve_seed(seed: int | None) -> int:
-    """The seed, checked, or a fresh one from the operating system for None."""
+def resolve_seed(seed: int | None, checkpoint: Checkpoint | None = None) -> int:
+    """The seed, checked. For None, any saved one, or else one from the operating system."""
+    if seed is None and checkpoint is not None:
+        seed = checkpoint.saved("settings", "seed")
     if seed is None:
         return random.SystemRandom().getrandbits(_SEED_BITS)
     return _checks.count("seed", seed, at_least=0)
@@ -40,7 +43,6 @@ class Streams:
     """
 
     def __init__(self, seed: int) -> None:
-        self._seed = seed
         self._counter = [0, 0, 0, 0]
         self._spawner = _Spawner(seed, self._counter)
         np.random.bit_generator.ISpawnableSeedSequence.register(_Spawner)

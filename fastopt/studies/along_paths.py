@@ -13,9 +13,9 @@ from fastopt.stochastic.settings import AdamSettings, TrajectoryEvery
 from fastopt.stochastic.streams import resolve_seed
 from fastopt.studies.inference.summary import issue_warnings
 from fastopt.studies.measured_path import PathPlan
+from fastopt.studies.path_job import Callback, PathJob
 from fastopt.studies.plan import Estimators, Reference, StudyPlan
 from fastopt.studies.result import Study
-from fastopt.studies.rounds import Callback, CompareJob
 
 _CURVE_POINTS = 50
 _VARIANCE_SAMPLES = 16
@@ -103,14 +103,14 @@ def compare(
         _checks.function("callback", callback)
     workers = layout.usable_workers(workers)
     with open_checkpoint(checkpoint, "studies.compare") as file, layout.entered():
-        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        seed = resolve_seed(seed, file)
         record_every = record_every or file.saved("state", "progress", "record_every")
         record_every = _checks.count("record_every", record_every or -(-steps // _CURVE_POINTS))
         plan = PathPlan(study, x, adam, steps, drive, objective, record_every)
         # A mistake in either shows now, before workers start.
         study.exact_gradient(x)
         plan.objective_at(x)
-        job = CompareJob(plan, _settings(plan, replicates, seed), callback, file)
+        job = PathJob(plan, _settings(plan, replicates, seed), callback, file)
         return issue_warnings(job.run(workers, progress))
 
 

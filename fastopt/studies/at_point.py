@@ -79,7 +79,7 @@ def measure(
     batch_size = checked_batch_size(batch_size, batched)
     workers = layout.usable_workers(workers)
     with open_checkpoint(checkpoint, "studies.measure") as file, layout.entered():
-        seed = resolve_seed(file.saved("settings", "seed") if seed is None else seed)
+        seed = resolve_seed(seed, file)
         if batched and batch_size is None:
             resuming = file.saved("kind") is not None
             default = default_batch_size(plan, n_samples)

@@ -19,7 +19,7 @@ from fastopt.studies.inference.point_sums import PointSums
 from fastopt.studies.inference.summary import summarise
 from fastopt.studies.plan import ESTIMATOR_LABEL, StudyPlan
 from fastopt.studies.result import Study
-from fastopt.studies.saving import StudyJob
+from fastopt.studies.study_job import StudyJob
 from fastopt_kernels.arrays import Array, ieee_silently
 
 # Samples are reduced in chunks whose size depends only on the size of x. These fix the bits.
@@ -113,7 +113,7 @@ class PointJob(StudyJob):
         term_size = partial(plan.term_size, self._x, self.exact)
         return summarise(self.findings, settings, plan.layout, term_size)
 
-    def progress(self) -> dict[str, Any]:
+    def saved_progress(self) -> dict[str, Any]:
         earlier = self._at_whole_chunk
         return {
             "tallies": _states(self._whole()),

@@ -21,7 +21,7 @@ from fastopt.studies.inference.tracked import TrackedSums
 from fastopt.studies.plan import Estimators, Reference, StudyPlan
 from fastopt.studies.point_job import PointJob, default_batch_size
 from fastopt.studies.result import Study
-from fastopt.studies.saving import binding_settings
+from fastopt.studies.study_job import binding_settings
 from fastopt_kernels.arrays import Array
 
 _KIND = "studies.Tracker"
@@ -171,8 +171,7 @@ class Tracker:
         return issue_warnings(study)
 
     def _settings(self, plan: StudyPlan, file: Checkpoint) -> dict[str, Any]:
-        seed = resolve_seed(file.saved("settings", "seed") if self._seed is None else self._seed)
-        rows = self._batch_size
+        seed, rows = resolve_seed(self._seed, file), self._batch_size
         if plan.batched and rows is None:
             rows = default_batch_size(plan, self._n_samples)
         return plan.settings(seed, n_samples=self._n_samples, batch_size=rows)

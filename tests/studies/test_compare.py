@@ -8,7 +8,7 @@ from scipy import stats
 
 import fastopt
 from fastopt import studies
-from fastopt.studies import rounds
+from fastopt.studies import path_job
 from tests.support.study_helpers import (
     assert_same_bits,
     figures,
@@ -99,8 +99,8 @@ def test_a_reference_estimator_is_drawn_on_each_ones_own_path():
 
 def test_the_length_of_the_rounds_changes_nothing(monkeypatch):
     usual = toy_study(reference=TOY.gradient)
-    monkeypatch.setattr(rounds, "_ROUND_SECONDS", 1e-9)
-    monkeypatch.setattr(rounds, "_SECONDS_PER_PAST_STEP", 0)
+    monkeypatch.setattr(path_job, "_ROUND_SECONDS", 1e-9)
+    monkeypatch.setattr(path_job, "_SECONDS_PER_PAST_STEP", 0)
     assert_same_bits(usual, toy_study(reference=TOY.gradient))
 
 

@@ -103,6 +103,18 @@ def test_a_record_that_cannot_be_saved_keeps_nothing(tmp_path, monkeypatch):
         path.unlink(missing_ok=True)
 
 
+def test_sums_that_took_half_a_record_are_never_reported(monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    _, tracker = tracked()
+    monkeypatch.setattr("fastopt.studies.inference.moments.Moments.merge", out_of_memory)
+    with pytest.raises(MemoryError):
+        tracker.record(3, [1.0, 1.0])
+    with pytest.raises(RuntimeError, match="spoilt the sums"):
+        tracker.result()
+
+
 @pytest.mark.parametrize("options", [{}, {"batched": True}], ids=str)
 @pytest.mark.parametrize("reference", [np.copy, "scaled"])
 def test_blocks_of_components_give_the_figures_of_the_whole(reference, options, monkeypatch):

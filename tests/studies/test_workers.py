@@ -79,9 +79,13 @@ def worker_ids():
     return {child.pid for child in active_children()}
 
 
-def test_a_tracker_keeps_its_processes_and_sends_them_each_records_estimators():
+def test_a_tracker_keeps_its_processes_and_sends_them_each_records_estimators(monkeypatch):
     scale = [1.0]
-    options = {"estimators": {"g": lambda x, rng: scale[0] * normal(x, rng)}, "n_samples": 20}
+
+    def grad(x, rng):
+        return scale[0] * normal(x, rng) + float(os.environ.get("STUDY_SHIFT", 0))
+
+    options = {"estimators": {"g": grad}, "n_samples": 20}
     serial, tracker = (studies.Tracker(**options, seed=0, workers=count) for count in (1, 2))
 
     def record(step):
@@ -97,6 +101,8 @@ def test_a_tracker_keeps_its_processes_and_sends_them_each_records_estimators():
     second = record(3)
     assert len(second) == 2
     assert second.isdisjoint(first)
+    monkeypatch.setenv("STUDY_SHIFT", "5")
+    assert record(4).isdisjoint(second)
     tracker = None
     assert not worker_ids()
 

@@ -41,6 +41,11 @@ def normal_rows(x, rng, k):
     return x + rng.standard_normal((k, *x.shape))
 
 
+def held(intervals, truth):
+    """The share of the intervals that hold the truth."""
+    return np.mean([low <= truth <= high for _, low, high in intervals])
+
+
 def figures(study):
     """Every number of a study but its times, as a tree to compare bit for bit."""
     tree = {name: dataclasses.asdict(estimate) for name, estimate in study.items()}

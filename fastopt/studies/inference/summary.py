@@ -58,7 +58,8 @@ def _estimate(
     def export(flat: Array) -> Any:
         return layout.hand_over(layout.xp.asarray(flat))
 
-    sums, (noise_scale, squared_bias, relative_bias, _) = found.sums, found.sizes
+    sums, squared_bias = found.sums, found.sizes.squared_bias
+    relative_bias = found.sizes.relative_bias
     if is_reference:
         squared_bias = Interval(0.0, 0.0, 0.0)
     if squared_bias and relative_bias and not test.p_value < BIASED_BELOW:
@@ -82,7 +83,7 @@ def _estimate(
         effective_samples=found.evidence[0].effective_samples,
         seconds_per_sample=sums.cost.seconds_per_sample,
         variance_times_seconds=variances[0].value * sums.cost.seconds_per_sample,
-        noise_scale=noise_scale,
+        noise_scale=found.sizes.noise_scale,
         leaves=_leaves(found, layout),
         bias=None if found.residuals is None else export(found.residuals.mean),
         squared_bias=squared_bias and squared_bias.times(1 / layout.size),

@@ -149,8 +149,7 @@ def _new_figure(**options: Any) -> Any:
 
 
 class _Png:
-    """Notebooks learn to show figures only once pyplot is loaded. This class, unlike a closure,
-    leaves the figure picklable."""
+    """Shows a figure in a notebook without pyplot. A closure would make the figure unpicklable."""
 
     def __init__(self, figure: Any) -> None:
         self._figure = figure

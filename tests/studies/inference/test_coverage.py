@@ -6,6 +6,7 @@ import pytest
 from fastopt import studies
 from tests.support.study_helpers import (
     NEAR_THE_FIT,
+    held,
     normal_rows,
     small_samples,
     text_messages,
@@ -20,8 +21,7 @@ def repeated(estimators, x, n, repeats, reference=None):
 
 
 def coverage(results, name, quantity, truth):
-    intervals = np.array([getattr(result[name], quantity) for result in results])
-    return np.mean((intervals[:, 1] <= truth) & (truth <= intervals[:, 2]))
+    return held([getattr(result[name], quantity) for result in results], truth)
 
 
 def assert_about_95(share, repeats):

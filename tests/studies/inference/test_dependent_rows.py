@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastopt import studies
-from tests.support.study_helpers import normal_rows, small_samples
+from tests.support.study_helpers import held, normal_rows, small_samples
 
 pytestmark = small_samples
 
@@ -32,10 +32,6 @@ def study(kind, seed, estimators=ESTIMATORS, **options):
         return studies.measure(estimators, np.ones(3), n_samples=320, batch_size=8, **options)
     options |= {"n_samples": 8, "drive": "plain", "replicates": 1, "record_every": 40}
     return studies.compare(estimators, np.ones(3), 40, **options)
-
-
-def held(intervals, truth):
-    return np.mean([low <= truth <= high for _, low, high in intervals])
 
 
 @pytest.mark.parametrize("kind", ["measure", "compare"])

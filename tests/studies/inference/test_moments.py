@@ -4,7 +4,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from fastopt.studies.inference.moments import Moments
-from fastopt_kernels.interface.moments import RowSums
 
 
 def test_merged_moments_match_scipy_beside_a_large_mean():
@@ -36,7 +35,6 @@ def test_rows_are_measured_across_tiles_and_leaves(backend, first, k):
     seen = np.vstack([earlier, new]).astype(float)
     mean = seen.mean(axis=0)
     centred, on_host = rows - mean, moments.on_host()
-    assert isinstance(found, RowSums)
     assert_allclose(on_host.mean, mean, atol=1e-14)
     assert_allclose(on_host.variance, seen.var(0, ddof=1), atol=1e-14)
     changed = np.diff(new, axis=0) != 0 if len(new) > 1 else new != 0

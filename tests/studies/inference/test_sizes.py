@@ -8,15 +8,11 @@ import pytest
 
 from fastopt import studies
 from tests.studies.inference.test_dependent_rows import shared
-from tests.support.study_helpers import ROOT, normal, normal_rows, small_samples
+from tests.support.study_helpers import ROOT, held, normal, normal_rows, small_samples
 
 pytestmark = small_samples
 
 SCRIPT = runpy.run_path(str(ROOT / "examples" / "interval_coverage.py"))
-
-
-def held(intervals, truth):
-    return np.mean([low <= truth <= high for _, low, high in intervals])
 
 
 @pytest.mark.parametrize(

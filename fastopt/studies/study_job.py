@@ -27,7 +27,7 @@ class StudyJob(Job[Study]):
     warning = ReliabilityWarning
 
     @abstractmethod
-    def progress(self) -> dict[str, Any]:
+    def saved_progress(self) -> dict[str, Any]:
         """The study's own part of the saved state."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class StudyJob(Job[Study]):
     def resume(
         self, settings: Mapping[str, Any], x: Array, *, free: Sequence[str]
     ) -> tuple[SavedFields, list[Witnesses]] | None:
-        """Any saved `progress` and `witnesses`. The caller checks the `free` settings itself."""
+        """Any `saved_progress` and `witnesses`. The caller checks the `free` settings itself."""
         plan = self.plan
         saved = self.checkpoint.resume(plan.binding(x) | binding_settings(settings, free))
         if saved is None:
@@ -50,7 +50,7 @@ class StudyJob(Job[Study]):
     def state_dict(self) -> dict[str, Any]:
         witnesses = [group.state_dict() for group in self.witnesses()]
         return {
-            "progress": self.progress(),
+            "progress": self.saved_progress(),
             "witnesses": witnesses,
             "n_witnesses": len(witnesses),
             "data": self.resume_check.saved_data(),

@@ -21,7 +21,7 @@ from fastopt.studies.inference.paths import findings_along_paths
 from fastopt.studies.inference.summary import summarise
 from fastopt.studies.measured_path import Advanced, MeasuredPath, PathDrawer, PathPlan
 from fastopt.studies.result import Study
-from fastopt.studies.saving import StudyJob
+from fastopt.studies.study_job import StudyJob
 
 _ROUND_SECONDS = 0.25  # For each path.
 # A path's records grow with its steps and travel in each round, so later rounds last longer.
@@ -42,7 +42,7 @@ class StudyState:
 Callback = Callable[[StudyState], object]
 
 
-class CompareJob(StudyJob):
+class PathJob(StudyJob):
     """The paths of a study, all at one step. They are replaced, never changed."""
 
     label = "Study"
@@ -123,7 +123,7 @@ class CompareJob(StudyJob):
         settings = {**self._settings, "steps": self.done}
         return summarise(findings, settings, self.plan.layout, lambda: self.plan.term_size(plan.x0))
 
-    def progress(self) -> dict[str, Any]:
+    def saved_progress(self) -> dict[str, Any]:
         plan = self._path_plan
         paths = [path.state_dict(plan) for path in self._paths]
         return {"step": self.done, "record_every": plan.record_every, "paths": paths}

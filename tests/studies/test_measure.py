@@ -192,6 +192,22 @@ def test_arrays_on_any_device(backend):
     assert_allclose(along.mean_variance, expected.mean_variance)
 
 
+@only("cuda-generic", "cuda-card")
+def test_batched_records_on_a_device_are_those_on_the_host(backend):
+    def tracked(array):
+        def grad(x, rng, k):
+            return x + array(rng.standard_normal((k, 2)))
+
+        estimators = {"g": grad, "long": lambda x, rng, k: 2 * grad(x, rng, k)}
+        tracker = studies.Tracker(estimators, n_samples=1100, reference="g", batched=True, seed=0)
+        for step in range(2):
+            tracker.record(step, array(np.ones(2)))
+        found = tracker.result()["long"]
+        return found.relative_bias, found.step_variance
+
+    assert_allclose(tracked(backend.array), tracked(np.array))
+
+
 @pytest.mark.parametrize("fault", [np.nan, KeyboardInterrupt, ZeroDivisionError])
 def test_a_fault_carries_the_finished_chunks(fault):
     calls = itertools.count()

@@ -43,7 +43,9 @@ class VectorSums:
         """Take in calls' means. Return each one's squared distance from the mean of all."""
         xp, size = namespace(self.rows.table), self.rows.table.shape[1]
         first = int(self._latest_call is not None)
-        latest = self._latest_call = self._latest_call if first else xp.empty((1, size))
+        if self._latest_call is None:
+            self._latest_call = xp.empty((1, size))
+        latest = self._latest_call
 
         def after_latest(block: slice) -> Array:
             means = means_in(block)

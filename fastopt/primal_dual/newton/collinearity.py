@@ -62,7 +62,7 @@ def weak_directions(A: Predictors) -> Array:
         return none
     if np.linalg.eigvalsh(A.gram(None) / norms / norms[:, None])[0] > _WEAK**2:
         return none
-    triangle = none
+    triangle: Array = none
     for rows in bands(A.n, A.size, fewest_rows=4 * A.size):
         triangle = np.linalg.qr(np.vstack([triangle, A.dense_rows(rows) / norms]), mode="r")
     _, values, directions = np.linalg.svd(triangle, full_matrices=False)

@@ -8,7 +8,7 @@ from fastopt import SolverStatus
 from fastopt.primal_dual import GraphFusedLasso, path, solve
 from fastopt.primal_dual.newton import denoising
 from fastopt.primal_dual.newton.lagrangian import Lagrangian
-from tests.primal_dual.oracles import assert_optimal, random_blocks
+from tests.primal_dual.oracles import Blocks, assert_optimal, random_blocks
 
 PIXELS = np.arange(144).reshape(12, 12)
 GRID = np.r_[
@@ -37,6 +37,18 @@ def test_weights_repeated_samples_and_zeros(spread, rounds, monkeypatch):
     A = np.eye(150)[np.r_[:150, :40]] * 10 ** rng.uniform(-spread, spread, (190, 1))
     b, blocks = 3 * rng.standard_normal(190), random_blocks("graph", 150, rng, free_share=0.1)
     assert_optimal(solve(scipy.sparse.csr_array(A), b, blocks.at(0.5)), A, b, blocks)
+
+
+@pytest.mark.parametrize("kind", ["grid", "graph"])
+@pytest.mark.parametrize("share", [0.7, 0.05])
+def test_missing_pixels(share, kind):
+    rng = np.random.default_rng(0)
+    seen, blocks = rng.random(144) < share, random_blocks("graph", 144, rng)
+    if kind == "grid":
+        D, rows = np.eye(144)[GRID[:, 0]] - np.eye(144)[GRID[:, 1]], np.c_[: len(GRID)]
+        blocks = Blocks(D, rows, np.ones(len(GRID)), lambda lam, _: GraphFusedLasso(lam, GRID))
+    A, b = np.eye(144)[seen], IMAGE[seen]
+    assert_optimal(solve(scipy.sparse.csr_array(A), b, blocks.at(0.1)), A, b, blocks)
 
 
 def test_a_path_from_a_flat_image():

@@ -94,7 +94,7 @@ def certify(
 def _pull_of(problem: Regression, change: Array) -> float:
     """A bound on how hard this change in the scores pulls a column of length 1."""
     if problem.A.is_orthogonal:
-        return float((abs(problem.A.adjoint(change)) / problem.column_norms).max())
+        return float((abs(problem.A.adjoint(change)) / np.sqrt(problem.masses)).max())
     return math.sqrt(dot(change, change))
 
 

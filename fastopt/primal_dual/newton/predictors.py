@@ -89,10 +89,10 @@ class Predictors:
 
     @functools.cached_property
     def is_orthogonal(self) -> bool:
-        """Whether A is sparse with no column empty and no row shared, as the identity is."""
+        """Whether A is sparse and no two columns share a row, as in some rows of the identity."""
         if not self.sparse or self.intercept or self.stored > self.n:
             return False
-        return bool(self.norms2.all() and np.diff(self.sparse_columns.indptr).max() <= 1)
+        return bool(self.norms2.any() and np.diff(self.sparse_columns.indptr).max() <= 1)
 
     def dense_rows(self, rows: slice) -> Array:
         band = self.source.take(rows, self.chosen)

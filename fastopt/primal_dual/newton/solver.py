@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt._status import SolverStatus
 from fastopt.primal_dual.newton.certificate import Certificate, bearable_drift, certify, exact_fit
-from fastopt.primal_dual.newton.denoising import dual_ascent, suits_dual_ascent
+from fastopt.primal_dual.newton.denoising import dual_ascent, has_settled, suits_dual_ascent
 from fastopt.primal_dual.newton.lagrangian import Lagrangian
 from fastopt.primal_dual.newton.working_set import WorkingSet
 from fastopt.primal_dual.runs import RunOptions
@@ -23,7 +23,6 @@ _MOST_RETRIES = 15  # After certificates that failed although the steps had conv
 _FINEST_AIM = 1e-16
 _WITH_FACTORS = 1e-3
 _BEFORE_GROWING = 0.15  # A rough point has too many non-zeros, which would swell the working set.
-_NEAR_GAP = 1e-6  # With less, the point that dual ascent leaves is near.
 _FEW = 2  # Blocks that may enter a solution which is then still near.
 
 
@@ -59,12 +58,12 @@ class NewtonRun:
             return status
         if suits_dual_ascent(self.active.whole):
             self.active = WorkingSet.everything(self.active.whole)
-            for certificate in dual_ascent(self.active, self.lam, self.checked.y):
+            for certificate in dual_ascent(self.active, self.lam, self.checked):
+                self._is_near = has_settled(self.checked, certificate)
                 step = self.checked_at + 1
                 status = self._verdict(certificate, step, report, stopped=False, may_end=True)
                 if status is not None:
                     return status
-            self._is_near = self.checked.gap < _NEAR_GAP * self.checked.fun
         return self._finish_by_newton(report)
 
     def _finish_by_newton(self, report: Report) -> SolverStatus:

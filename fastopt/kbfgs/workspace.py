@@ -11,7 +11,7 @@ from fastopt._torch_threads import on_torch_threads
 from fastopt_kernels.arrays import Array, address, ieee_silently
 from fastopt_kernels.interface.kbfgs import KBFGS_KERNELS, KBFGSKernels
 
-_BAND = 128  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
+_BAND = 96  # Narrower bands skip more of the triangle, but run further below BLAS's peak.
 _ROW_ALIGNMENT = 16  # In elements: a cache line of float32, and two of float64.
 
 
@@ -67,11 +67,11 @@ class Workspace:
         if not self._uses_torch:
             return self.matmul(rows.T, rows, out)
         # PyTorch has no symmetric product, so compute a triangle in bands and mirror it.
-        h, gram = _tensor(rows), _tensor(out[:, :n])
+        h, gram, mm = _tensor(rows), _tensor(out[:, :n]), sys.modules["torch"].mm
         for start in range(0, n, _BAND):
             stop = start + _BAND
-            sys.modules["torch"].mm(h[:, :stop].T, h[:, start:stop], out=gram[:stop, start:stop])
-            gram[start:stop, :start] = gram[:start, start:stop].T
+            mm(h[:, start:].T, h[:, start:stop], out=gram[start:, start:stop])
+            gram[start:stop, stop:] = gram[stop:, start:stop].T
         return out
 
     def _matrix_in(self, buffer: Array, rows: int, columns: int) -> Array:

@@ -318,6 +318,14 @@ def test_a_non_finite_pass_leaves_no_trace(call, where):
     assert not problem.model[0]._forward_hooks
 
 
+def test_an_input_that_is_not_finite_in_the_second_pass_alone_is_caught():
+    model, batches = stack(2, 2), iter([torch.ones(3, 2), torch.full((3, 2), torch.inf)])
+    before = frozen(list(model.parameters()))
+    with pytest.raises(FloatingPointError, match=r"pre-activation of layer '0' .* second pass"):
+        KBFGS(model, lr=0.3).step(descending(model, lambda: model(next(batches)).tanh()))
+    assert frozen(list(model.parameters())) == before
+
+
 @pytest.mark.parametrize("route", ["torch.save", "save_state", "deepcopy"])
 def test_resuming_gives_the_same_bits(tmp_path, route):
     problem = Problem(made_up_run())

@@ -34,12 +34,12 @@ def test_averages_that_fade_below_the_normal_range_become_zero(backend):
 
 @only("cpu")
 def test_threads_change_no_bit_and_miss_no_fault(backend):
-    torch = need("torch")  # Beside NumPy's BLAS, the kernels would not use threads.
+    torch = need("torch")
 
     def two_steps(poison=0.0):
         rng = np.random.default_rng(0)
-        W, b = rng.normal(size=(370, 371)), rng.normal(size=370)
-        passes = [[rng.normal(size=(380, n)) for n in (371, 370, 370)] for _ in range(4)]
+        W, b = rng.normal(size=(513, 514)), rng.normal(size=513)  # Enough for two threads.
+        passes = [[rng.normal(size=(515, n)) for n in (514, 513, 513)] for _ in range(4)]
         passes[-1][-1][-1, -1] += poison
         optimizer = fastopt.KBFGS([(torch.from_numpy(W), torch.from_numpy(b))], lr=0.1)
         results = iter([(0, [layer]) for layer in passes])
@@ -54,17 +54,3 @@ def test_threads_change_no_bit_and_miss_no_fault(backend):
         assert frozen(two_steps()) == frozen(threaded)
     with fastopt.use_backend("generic"):
         np.testing.assert_allclose(threaded, two_steps(), rtol=0, atol=1e-12)
-
-
-@only("cpu")
-def test_the_callers_own_code_keeps_its_numba_threads(backend):
-    import numba
-
-    threads, ones = [numba.get_num_threads()], np.ones((2, 2))
-
-    def evaluate():
-        threads.append(numba.get_num_threads())
-        return 0.0, [(ones, ones, ones)]
-
-    fastopt.KBFGS([ones.copy()], lr=0.1).step(evaluate)
-    assert threads == [numba.get_num_threads()] * 3

@@ -269,7 +269,7 @@ class _Team:
     def borrow(self, team: OpenMPTeam | None) -> None:
         """Say whose threads this thread's next job is to run on. Only the last to borrow does."""
         if team and team.process == os.getpid():
-            self._loan[:] = _thread.get_ident(), team.start, team.size
+            self._loan[:] = [_thread.get_ident(), team.start, team.size]
         elif self._loan[0] == _thread.get_ident():
             self._loan[0] = 0
 

@@ -14,7 +14,7 @@ _MOST_GROWN = 1_000_000  # Ten times a larger case would take a minute, or most 
 def growth_runs(runs: Sequence[Run]) -> list[Run]:
     """One case of each operation, at two sizes ten times apart.
 
-    It is the largest that can afford to grow. If none can, the smallest grows to its usual size.
+    A small, quick case grows from its usual size, and any other grows up to it.
     """
     cases: dict[str, list[Run]] = {}
     for run in runs:
@@ -24,12 +24,12 @@ def growth_runs(runs: Sequence[Run]) -> list[Run]:
         raise ValueError("no selected case has a size that grows")
     pairs: list[Run] = []
     for choices in cases.values():
-        if small := [run for run in choices if _extent(run) <= _MOST_GROWN]:
-            usual = max(small, key=_extent)
-            pairs += (usual, usual._replace(scale=_FACTOR))
+        small = [run for run in choices if _extent(run) <= _MOST_GROWN]
+        usual = max(small, key=_extent) if small else min(choices, key=_extent)
+        if small and not usual.case.long:
+            pairs += [usual, usual._replace(scale=_FACTOR)]
         else:
-            usual = min(choices, key=_extent)
-            pairs += (usual._replace(scale=1 / _FACTOR), usual)
+            pairs += [usual._replace(scale=1 / _FACTOR), usual]
     return pairs
 
 

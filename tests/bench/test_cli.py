@@ -205,10 +205,11 @@ def test_growth_times_one_case_of_each_operation_at_two_sizes(bench, monkeypatch
     assert bench("--load run.json --growth") == (0, out, "")
 
 
-def test_a_case_too_large_to_grow_starts_from_a_tenth():
-    names = ["adam_step", "clipped_adamw", "variance_study"]
+def test_a_case_too_large_or_slow_to_grow_starts_from_a_tenth():
+    names = ["adam_step", "clipped_adamw", "total_variation", "variance_study"]
     runs = growth_runs(selection.Selection(names).cases(discover(), device="cpu", long=True))
-    assert [run.case.name(run.scale) for run in runs] == ["n=1e6", "n=1e7", "n=3e6", "n=3e7"]
+    sizes = " ".join(run.case.name(run.scale) for run in runs)
+    assert sizes == "n=1e6 n=1e7 n=3e6 n=3e7 n=1000 n=1e4"
 
 
 def test_the_installed_command_starts_with_one_table_of_the_headline(bench, monkeypatch, capsys):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -103,7 +103,7 @@ _AHEAD_OF_RESTARTED = Speedup(1.5, over="fastopt restarted")
     Case(_AHEAD_OF_RESTARTED, WITHIN_GAP, graph="image", n=Size(65_536, tiny=100), long=True),
     Case(_AHEAD_OF_RESTARTED, WITHIN_GAP, graph="random", n=Size(20_000, tiny=100), long=True),
 )
-def graph_denoising(graph: str, n: int) -> Contest:
+def graph_denoising(graph: Literal["image", "random"], n: int) -> Contest:
     """Total variation of two rectangles in noise, or of noise on a random graph of degree 6."""
     signal = normal(n, "float64", seed=0)
     if graph == "random":

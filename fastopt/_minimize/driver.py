@@ -210,8 +210,9 @@ def minimize(
             return MinimizeState(descent.nit, x, descent.value, gradient, objective.nfev)
 
         after_iteration = None if callback is None else lambda: callback(current())
-        status, message = run_until_stopped(descent, line, after_iteration, gtol, maxiter)
+        status, reason = run_until_stopped(descent, line, after_iteration, gtol, maxiter)
         last = current()
+    measure = "max|g|" if box is None else "max|projected g|"
     return MinimizeResult(
         x=last.x,
         fun=last.fun,
@@ -220,7 +221,7 @@ def minimize(
         nfev=last.nfev,
         success=bool(status),
         status=status,
-        message=message,
+        message=f"{reason} ({measure} = {descent.gradient_size:.3g}, gtol = {gtol:.3g})",
         _descent=descent,
         _packing=packing,
     )

@@ -16,25 +16,7 @@ def run_until_stopped(
     gtol: float,
     maxiter: int,
 ) -> tuple[SolverStatus, str]:
-    """Iterate a run that has been started, and give its status and message."""
-    status, reason = _iterate(descent, line, after_iteration, gtol, maxiter)
-    bounds = line.open_bounds
-    if status and bounds and bounds.remaining_fall(descent.x, descent.gradient) > gtol:
-        return SolverStatus.NON_FINITE, (
-            f"the value still falls steeply at the last {descent.x.dtype} before a bound on which "
-            "it is undefined: the objective may be unbounded below"
-        )
-    measure = "max|g|" if descent.box is None else "max|projected g|"
-    return status, f"{reason} ({measure} = {descent.gradient_size:.3g}, gtol = {gtol:.3g})"
-
-
-def _iterate(
-    descent: Descent,
-    line: SearchLine,
-    after_iteration: Callable[[], object] | None,
-    gtol: float,
-    maxiter: int,
-) -> tuple[SolverStatus, str]:
+    """Iterate a run that has been started, and give its status and the reason for it."""
     if not descent.is_finite:
         return SolverStatus.NON_FINITE, "the value or the gradient at x0 is infinite or NaN"
     while descent.gradient_size > gtol:
@@ -56,6 +38,11 @@ def _iterate(
                 after_iteration()
         except StopIteration:
             return SolverStatus.STOPPED, "`callback` raised `StopIteration`"
+    if line.open_bounds and line.open_bounds.remaining_fall(descent.x, descent.gradient) > gtol:
+        return SolverStatus.NON_FINITE, (
+            f"the value still falls steeply at the last {descent.x.dtype} before a bound on which "
+            "it is undefined: the objective may be unbounded below"
+        )
     return SolverStatus.CONVERGED, "converged"
 
 

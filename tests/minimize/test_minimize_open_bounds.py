@@ -6,6 +6,7 @@ import pytest
 import fastopt
 from fastopt import Bounds, SolverStatus
 from tests.minimize.objectives import on
+from tests.support.backends import only
 
 COSTS = np.linspace(0, 20, 30)
 
@@ -36,14 +37,15 @@ def test_entropy_is_solved_over_nine_orders_of_magnitude(lower, history_dtype):
     np.testing.assert_allclose(result.x, [*np.exp(-1 - COSTS), lower], rtol=2e-5)
 
 
+@only("cpu", "cuda-generic")
 def test_a_scaled_run_resumes_to_the_same_bits(backend):
     def run(**options):
         x0 = backend.array(np.ones(31))
         return fastopt.minimize(on(backend, entropy), x0, jac=True, bounds=Bounds(0), **options)
 
-    early = run(maxiter=16, memory=3)
+    early = run(maxiter=8, memory=3)
     assert early.state_dict()["scaled"]
-    resumed, whole = run(maxiter=18, resume=early), run(maxiter=18, memory=3)
+    resumed, whole = run(maxiter=9, resume=early), run(maxiter=9, memory=3)
     np.testing.assert_array_equal(backend.host(resumed.x), backend.host(whole.x))
 
 

@@ -129,7 +129,7 @@ def _product(
     parallel_for_backwards(threads, blocks, _combine, (rows, weights, gamma, v, out))
 
 
-@register_jitable(forceinline=True)
+@register_jitable(forceinline=True)  # type: ignore[untyped-decorator]
 def _two_pairs(rows: Array, first: int, second: int, start: int) -> tuple[Array, ...]:
     """The pairs that begin at these rows, from a column on: four streams to fetch at once."""
     return (

@@ -47,7 +47,7 @@ def step_array(
     elif (views := as_plain_bfloat16(grad, written)) and backend_for(on_device=False) == "cpu":
         grad, *arrays = views
         key = _rounding_key(rule, step, seed, arrays, names)
-        FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, FLOAT32), grad, arrays, key=key)
+        FIRST_ORDER.on("cpu").step(rule.coefficients(lr, number, FLOAT32), grad, arrays, key)
     elif are_plain_on_device([grad, *written]) and backend_for(on_device=True) == "cuda":
         FIRST_ORDER.on("cuda").step(rule.coefficients(lr, number, grad.dtype), grad, written)
     else:
@@ -71,7 +71,7 @@ def _step_in_any_layout(
     kernels = FIRST_ORDER.on(backend := call.backend)
     if dense and backend != "generic":
         is_wide = plain or not any_16_bit([grad, *arrays])
-        kernels.step(coefficients, grad, arrays, key=None if is_wide else key)
+        kernels.step(coefficients, grad, arrays, None if is_wide else key)
     else:
         with uninterrupted():  # These may write one array after another.
             kernels.step_strided(coefficients, grad, arrays, 1.0, key)

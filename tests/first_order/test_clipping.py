@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 import fastopt
 from tests.support.backends import only
-from tests.support.layouts import dtypes, laid_out, layouts, seeds, shapes, untouched_around
+from tests.support.layouts import (
+    dtypes,
+    laid_out,
+    layouts,
+    read_only,
+    seeds,
+    shapes,
+    untouched_around,
+)
 from tests.support.optional import need
 
 
@@ -84,6 +92,15 @@ def test_an_array_is_never_clipped_twice_and_a_late_refusal_changes_nothing():
         fastopt.clip_by_global_norm([grad, grad], 1.0)
     with pytest.raises(TypeError, match=r"arrays\[1\] has dtype int64"):
         fastopt.clip_by_global_norm([grad, np.ones(2, int)], 1.0)
+    assert (grad == 10).all()
+
+
+def test_an_array_beside_its_own_view_or_a_read_only_one_is_not_clipped():
+    grad = np.full(2, 10.0)
+    with pytest.raises(ValueError, match=r"arrays\['b'\] overlaps arrays\['a'\]"):
+        fastopt.clip_by_global_norm({"a": grad, "b": grad[1:]}, 1.0)
+    with pytest.raises(ValueError, match=r"arrays\[1\] is read-only"):
+        fastopt.clip_by_global_norm([grad, read_only(np.ones(2))], 1.0)
     assert (grad == 10).all()
 
 

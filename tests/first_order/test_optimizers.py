@@ -154,7 +154,7 @@ def test_clipping_alone_refuses_a_norm_that_is_not_finite():
             r"grads\[1\] has dtype complex",
         ),
         (lambda a, b: [np.ones(2), b], ValueError, r"grads\[1\] overlaps params\[1\]"),
-        (lambda a, b: [np.ones(2), a[::-1]], ValueError, r"grads\[1\] overlaps params\[0\]"),
+        (lambda a, b: [np.ones(4)[::2], a[::-1]], ValueError, r"grads\[1\] overlaps params\[0\]"),
     ],
 )
 def test_a_bad_gradient_is_refused_even_after_good_ones(make, spoil, error, message):

@@ -117,8 +117,7 @@ def test_yellowfin_averages_huge_gradients_of_opposite_signs(backend, beta):
 
 
 def test_a_momentum_beyond_float32_is_infinite_as_in_pytorch_if_no_norm_is_taken():
-    setting = next(s for s in SETTINGS.values() if s.name == "SGD")
-    setting = setting._replace(keywords={"lr": 0.1, "momentum": 0.9})
+    setting = SETTINGS["sgd"]._replace(keywords={"lr": 0.1, "momentum": 0.9})
     x, grad = np.ones(2, "float32"), np.array([0.5, 0.75], "float32") * LARGEST
     (expected,) = pytorch_result(need("torch"), setting, [x], [[grad], [grad]])
     optimizer = setting.optimizer(x)

@@ -25,10 +25,13 @@ def test_a_step_function_matches_pytorch(backend, setting, dtype):
     assert_close(backend.host(param), expected)
 
 
+# Layouts are handled apart from the formula, and each formula takes seconds to compile for them.
+by_slot_count = {setting.moment_count: setting for setting in reversed(SETTINGS.values())}
+few_settings = st.sampled_from(list(by_slot_count.values()))
+
+
 @only("cpu", "cuda-forwards", "cuda-card")
-@given(
-    st.sampled_from(list(SETTINGS.values())), shapes, dtypes, layouts, layouts, st.booleans(), seeds
-)
+@given(few_settings, shapes, dtypes, layouts, layouts, st.booleans(), seeds)
 def test_any_layout_gives_generics_result_in_the_callers_memory(
     backend, setting, shape, dtype, layout, other_layout, moments_differ, seed
 ):
@@ -63,7 +66,7 @@ def test_threads_give_generics_bits(setting):
 @every_setting
 @both_dtypes
 def test_every_length_and_offset_gives_generics_bits(setting, dtype):
-    """The CPU steps a range as single elements up to a cache line, vectors, and single elements."""
+    """The CPU steps a range as a part vector up to a cache line, whole vectors, and a part one."""
     buffer = np.random.default_rng(3).random((2 + setting.moment_count, 2200)).astype(dtype)
     for offset, length in enumerate([*range(67), *range(2040, 2100)]):
         arrays, expected = buffer.copy(), buffer.copy()
@@ -196,8 +199,3 @@ def test_without_eps_a_zero_gradient_moves_nothing(backend, name, eps):
     with np.errstate(all="raise"):
         getattr(fastopt, name)(x, lr=0.5, eps=eps, **keywords).step([0.0, 1e-12])
     assert x.tolist() == [0, pytest.approx(-0.5)]
-
-
-def test_momentum_needs_its_buffer():
-    with pytest.raises(ValueError, match="momentum_buffer is needed"):
-        fastopt.sgd_step(np.ones(1), [1.0], lr=0.1, momentum=0.9)

@@ -41,7 +41,7 @@ Tags = tuple[Any, ...]
 
 
 def step(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], key: int | None = None
 ) -> None:
     size = grad.size
     threads = 1 if size < _THREADED_FROM else thread_count(size, _THREADED_FROM)

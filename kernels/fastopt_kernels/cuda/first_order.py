@@ -55,7 +55,7 @@ _C_ORDER = ((0, 1),)  # The outermost axis's length is never needed.
 
 
 def step(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], key: int | None = None
 ) -> None:
     if key is not None:
         _step_dense(coefficients, [grad, *written], 1.0, key, _C_ORDER)

@@ -14,7 +14,7 @@ from fastopt_kernels.interface.first_order import Coefficients, split_scale
 
 
 def step(
-    coefficients: Coefficients, grad: Array, written: Sequence[Array], *, key: int | None = None
+    coefficients: Coefficients, grad: Array, written: Sequence[Array], key: int | None = None
 ) -> None:
     step_strided(coefficients, grad, written, 1.0, key or 0)
 

@@ -28,7 +28,6 @@ class FirstOrder(Protocol):
         coefficients: Coefficients,
         grad: Array,
         written: Sequence[Array],
-        *,
         key: int | None = None,
     ) -> None:
         """Apply a rule to one tensor. Its arrays share a dtype, unless it has a `key`.

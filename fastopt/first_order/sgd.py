@@ -40,6 +40,7 @@ class SGDRule(Rule):
             gain=1 - self.dampening,
             first_step=float(step == 1),
             nesterov=float(self.nesterov),
+            lr_momentum=lr * self.momentum,
         )
 
 

@@ -112,6 +112,7 @@ class SGDCoefficients(NamedTuple):
     gain: float  # One minus the dampening.
     first_step: float  # If not zero, the buffer becomes the gradient.
     nesterov: float
+    lr_momentum: float  # Their product, which the back ends would each round in their own way.
 
 
 @formula(SGDCoefficients)
@@ -124,7 +125,7 @@ def sgd_momentum(c: SGDCoefficients, g: Array, x: Array, z: Array) -> Values:
     g = _decayed(c, g, x)
     z = g if c.first_step else c.momentum * z + c.gain * g
     if c.nesterov and c.lr < constants(g).one:  # The sum could overflow before lr shrinks it.
-        return x - (c.lr * g + c.lr * c.momentum * z), z
+        return x - (c.lr * g + c.lr_momentum * z), z
     return x - c.lr * (g + c.momentum * z if c.nesterov else z), z
 
 
@@ -221,4 +222,4 @@ def yellowfin(c: YellowFinCoefficients, g: Array, x: Array, z: Array, average: A
     z = c.momentum * z + c.clip * g
     if c.moderate:  # In this form a constant gradient is its own average, however the gain rounds.
         return x - c.lr * z, z, average + c.average_gain * (g - average)
-    return x - c.lr * z, z, (constants(g).one - c.average_gain) * average + c.average_gain * g
+    return x - c.lr * z, z, (average - c.average_gain * average) + c.average_gain * g

@@ -32,7 +32,8 @@ class TileTable(NamedTuple):
 def tile_table(*roles: Sequence[Array]) -> TileTable:
     """Each role holds every tensor's dense array."""
     columns, cupy = list(map(Column.of, roles)), device_module()
-    contents = b"".join([columns[0].sizes, *[column.addresses for column in columns]])
+    addresses = [column.addresses.tobytes() for column in columns]
+    contents = b"".join([columns[0].sizes.tobytes(), *addresses])
     # Every thread's own default stream goes by the same pointer.
     device = cupy.cuda.runtime.getDevice()
     stream = device, cupy.cuda.get_current_stream(device).ptr, get_ident()

@@ -25,7 +25,7 @@ from fastopt_kernels.interface.lbfgs import Ring
 
 # The columns of a vector that stay in the cache while all rows go by. Rows that come from main
 # memory are read faster in long runs, as the prefetcher has to find each run anew.
-_BLOCK, _LONG_BLOCK = 1024, 8192
+_BLOCK, _LONG_BLOCK = 1024, 16384
 _LONG_FROM = 1 << 18
 _THREADED_FROM = 3 << 16
 # The sums of a new pair, which follow those of the rows. Above the least, none has underflowed.

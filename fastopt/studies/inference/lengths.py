@@ -16,9 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastopt.studies.inference.confidence import student, student_p_value, unskewed
-from fastopt.studies.inference.moments import Moments, blocks
 from fastopt.studies.intervals import UNKNOWN, Interval
-from fastopt_kernels.arrays import Array
 from fastopt_kernels.interface.moments import RowSums
 
 _SKEW = 6.0  # That of a lognormal variable with σ = 1. The skew along a mean is not measured.
@@ -27,6 +25,14 @@ _SKEW = 6.0  # That of a lognormal variable with σ = 1. The skew along a mean i
 def unbiased_square(mean_square: float, sums: RowSums, n: int) -> float:
     """‖μ‖², or ‖μ − target‖², from that of the mean of n independent vectors."""
     return mean_square - float(sums.variance) / n
+
+
+class Spread(NamedTuple):
+    """Of n vectors: the sum of the components' variances, and the sum of their squares."""
+
+    n: int
+    trace: float
+    diagonal: float
 
 
 @dataclass
@@ -60,17 +66,9 @@ class NoiseShape:
         self.along_pairs += weight / (n - 2)
         self.along_length += weight * unbiased_square(square, sums, n)
 
-    def squared_length(self, moments: Moments, target: Array | None) -> SquaredLength:
-        """That of the mean, less any target, of vectors with these moments. All are on the host."""
-        n, square, trace, diagonal = moments.count, 0.0, 0.0, 0.0
-        for block in blocks(moments.table.shape[1]):
-            some = moments.columns(block)
-            mean, variance = some.mean, some.variance
-            if target is not None:
-                mean -= target[block]
-            square += float(np.einsum("i,i", mean, mean))
-            trace += float(variance.sum())
-            diagonal += float(np.einsum("i,i", variance, variance))
+    def squared_length(self, square: float, spread: Spread) -> SquaredLength:
+        """What vectors show whose mean has this squared length."""
+        n, trace, diagonal = spread
         value = square - trace / n
         # tr Σ² is at least its diagonal's share, which a few pairs of sparse vectors could miss.
         trace_of_square = max(self.pair_squares / self.pairs, diagonal) if self.pairs else math.inf

@@ -103,14 +103,16 @@ class Moments:
         self, rows_in: Callable[[slice], Array], target: Array | None = None, first: int = 0
     ) -> RowSums:
         """`add` for rows that are computed a block at a time, and for a table of two powers."""
-        sums = []
-        for block in blocks(self.table.shape[1]):
+        sums, (height, size) = [], self.table.shape
+        if height == 5 and size <= _NARROWEST_BLOCK:  # The kernel can work on the table itself.
+            return self.add(rows_in(slice(None)), target, first=first)
+        for block in blocks(size):
             rows, own = rows_in(block), self.table[:, block]
             some = Moments(self.count, namespace(rows).zeros((5, rows.shape[1])))
             if self.count:
-                some.table[: len(own)] = own
+                some.table[:height] = own
             sums.append(some.add(rows, None if target is None else target[block], first=first))
-            own[...] = some.table[: len(own)]
+            own[...] = some.table[:height]
         self.count = some.count
         return RowSums(np.concatenate([each.by_leaf for each in sums]))
 

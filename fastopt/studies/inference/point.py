@@ -22,10 +22,11 @@ def findings_at_point(
     batched = any(each.step_bins is not None for each in sums.values())
     gradients = {name: each.gradient.on_host(batched) for name, each in sums.items()}
     exact, reference_length, reference_changes = to_host(exact), None, None
+    squared = {name: each.squared_lengths(exact) for name, each in gradients.items()}
     if exact is not None:
         reference_length = SquaredLength(float(np.einsum("i,i", exact, exact)))
     elif reference is not None:
-        reference_length = gradients[reference].squared_length()
+        reference_length = squared[reference][0]
         reference_changes = to_host(sums[reference].changes)
 
     def reference_size(components: Array | slice) -> Array:
@@ -37,14 +38,16 @@ def findings_at_point(
     findings = {}
     for name, each in sums.items():
         errors, residuals = gradients[name], None
-        lengths = Lengths(errors.squared_length())
+        signal, squared_bias = squared[name]
+        lengths = Lengths(signal)
         if reference_length is not None and name != reference:
             if exact is None and each.differences is not None:
                 errors = each.differences.on_host(batched)
+                squared_bias, _ = errors.squared_lengths(None)
             bias = errors.rows.mean
             if exact is not None:
                 bias -= exact
-            lengths = Lengths(lengths.signal, errors.squared_length(exact), reference_length)
+            lengths = Lengths(signal, squared_bias, reference_length)
             residuals = Residuals(
                 errors.rows,
                 bias,

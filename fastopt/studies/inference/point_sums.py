@@ -12,8 +12,8 @@ import numpy as np
 from fastopt._state.fields import SavedFields
 from fastopt.stochastic.layout import Layout
 from fastopt.studies.batch import Batch
-from fastopt.studies.inference.lengths import NoiseShape, SquaredLength
-from fastopt.studies.inference.moments import Moments, saved_moments
+from fastopt.studies.inference.lengths import NoiseShape, Spread, SquaredLength
+from fastopt.studies.inference.moments import Moments, blocks, saved_moments
 from fastopt.studies.inference.sums import RunningSums
 from fastopt_kernels.arrays import Array, namespace
 from fastopt_kernels.interface.moments import RowSums
@@ -66,10 +66,21 @@ class VectorSums:
             other.calls = Moments(1, other.rows.table[:3])
         return other
 
-    def squared_length(self, target: Array | None = None) -> SquaredLength:
-        """That of the mean, or of its distance from the exact gradient. Call it `on_host`."""
+    def squared_lengths(self, target: Array | None) -> tuple[SquaredLength, SquaredLength]:
+        """That of the mean, and that of its distance from any target. Call it `on_host`."""
+        moments, sums = self.calls or self.rows, np.zeros(4)
+        for block in blocks(moments.table.shape[1]):
+            some = moments.columns(block)
+            mean, variance = some.mean, some.variance
+            error = mean if target is None else mean - target[block]
+            sums += [variance.sum(), *(np.einsum("i,i", v, v) for v in (variance, mean, error))]
+        trace, diagonal, mean_square, error_square = sums.tolist()
+        spread = Spread(moments.count, trace, diagonal)
         shape = self._about_zero if target is None else self._about_target
-        return shape.squared_length(self.calls or self.rows, target)
+        return (
+            self._about_zero.squared_length(mean_square, spread),
+            shape.squared_length(error_square, spread),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """All but `rows`."""

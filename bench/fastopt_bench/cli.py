@@ -58,8 +58,8 @@ def _obey(options: argparse.Namespace, command: str) -> int:
             raise ValueError(f"nothing was timed, because {first.skipped[first.subject]}")
     if options.growth:
         print(terminal.growth_table(found.cases))
-    else:
-        print(terminal.summary(found.cases, first_look=selection.headline))
+    elif summary := terminal.summary(found.cases, first_look=selection.headline):
+        print(summary)
     _write_outputs(found, options)
     return int(any(case.failures for case in found.cases))
 
@@ -139,7 +139,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
         if path.suffix == ".py":  # As in `--json mine.py`, with the file's own name forgotten.
             raise ValueError(f"will not write results to {path}, which is a program's name")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib, which is not installed")
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if options.plot and options.plot.suffix.lower() not in _PICTURES:
         raise ValueError(f"cannot draw {options.plot}: it must end in {', '.join(_PICTURES)}")
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
@@ -26,6 +27,8 @@ class Overrides:
             items = [item.strip() for item in listed.split(",")]
             if not (name and all(items)):
                 raise ValueError(f"--set takes NAME=VALUE or NAME=A,B,C; got {assignment!r}")
+            if re.search(r",0\d\d\b", listed):  # As a list, 1,048,576 would be three tiny sizes.
+                raise ValueError(f"in --set a comma separates values; write {listed} without any")
             if name == "device":
                 raise ValueError("choose the device with --device, not with --set")
             values.setdefault(name, []).extend(items)

@@ -229,6 +229,8 @@ def _judge(target: Target, result: CaseResult) -> Verdict:
 def _failures_kept(result: CaseResult, part: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:  # The size is at fault, not the line that met it.
+        result.failures[part] = f"out of memory. {error}"
     except Exception as error:
         # The frames that led here say nothing of the fault.
         trace = error.__traceback__

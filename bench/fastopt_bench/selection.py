@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from fastopt_bench.overrides import Overrides
@@ -79,7 +80,8 @@ class Selection:
                     continue
             chosen += [Run(operation, case, scale) for case in cases]
         if not chosen:
-            hint = hints[0] if hints else "--list shows them all"
+            unmatched = f"no title holds {self.text!r}; " if self.text else ""
+            hint = hints[0] if hints else f"{unmatched}--list shows them all"
             raise ValueError(f"no {device} case is selected; {hint}")
         return chosen
 
@@ -106,6 +108,8 @@ class Selection:
 def _advice(name: str, known: Collection[str]) -> str:
     if "=" in name:
         return f"to change a parameter, write --set {name}"
+    if Path(f"{name}.py").is_file():
+        return f"to time your file, write {name}.py"
     near = sorted(other for other in known if name in other)
     near = near or difflib.get_close_matches(name, known)
     return f"did you mean {', '.join(near)}?" if near else "--list shows them all"

@@ -15,6 +15,7 @@ from fastopt_kernels.arrays import Array, ieee_silently, namespace, to_host
 from fastopt_kernels.formulas.box import is_held
 
 _TINY_BOUND = 1e-5
+_NEAR_ZERO = 1e-3  # Of the largest variable.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +50,11 @@ class Box(NamedTuple):
         """The gradient, with zeros where it holds a variable on its bound."""
         return namespace(x).where(is_held(x, gradient, *self), 0, gradient)
 
-    def has_tiny_bound(self) -> bool:
-        """Whether a bound is just beside 0, which is how callers keep away from log 0 or 1/0."""
+    def nears_tiny_bound(self, x: Array) -> bool:
+        """Whether a variable is near a bound just beside 0, such as keeps it from log 0 or 1/0."""
         lower, upper = self
         tiny = ((lower > 0) & (lower <= _TINY_BOUND)) | ((upper < 0) & (upper >= -_TINY_BOUND))
-        return bool(tiny.any())
+        return bool((tiny & (abs(x) <= _NEAR_ZERO * float(abs(x).max()))).any())
 
 
 class _Side(NamedTuple):

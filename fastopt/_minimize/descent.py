@@ -20,7 +20,7 @@ _PATIENCE = 20
 _LEAST_SHARE = 1e-4
 # Against a cliff, searches fall short but creep on. To gain this share of the value is no progress.
 _CREEPING = 1e-8
-_FIRST_SCALING_CHECK = 8
+_SCALING_REVIEW = 8  # Iterations.
 
 
 class Descent:
@@ -109,7 +109,8 @@ class Descent:
         self.gradient_size = line.gradient_size
         self._has_open_bounds = line.open_bounds is not None
         self.nit += 1
-        self._is_scaled = self._is_scaled or self._needs_scaling()
+        if self.nit % _SCALING_REVIEW == 0 and (self._is_scaled or self.nit.bit_count() == 1):
+            self._is_scaled = self._needs_scaling()
         if line.last.step == line.bend < _LEAST_SHARE * step:
             self._aim(projected)
         elif self._is_scaled:
@@ -129,10 +130,8 @@ class Descent:
             self.inverse.apply(projected, self._direction)
 
     def _needs_scaling(self) -> bool:
-        """Look at each power of two, if the bounds suggest a singularity."""
-        if self.box is None or self.nit < _FIRST_SCALING_CHECK or self.nit.bit_count() > 1:
-            return False
-        if not (self._has_open_bounds or self.box.has_tiny_bound()):
+        """Whether the bounds suggest a singularity, and a diagonal fits the present pairs."""
+        if self.box is None or not (self._has_open_bounds or self.box.nears_tiny_bound(self.x)):
             return False
         return isinstance(self.inverse, LimitedInverse) and is_worth_scaling(self.inverse)
 

@@ -37,6 +37,20 @@ def test_entropy_is_solved_over_nine_orders_of_magnitude(lower, history_dtype):
     np.testing.assert_allclose(result.x, [*np.exp(-1 - COSTS), lower], rtol=2e-5)
 
 
+@pytest.mark.parametrize(("level", "most"), [(0.5, 1.0), (0, 1.5)])
+def test_a_tiny_bound_hardly_slows_a_smooth_objective(level, most):
+    A = np.r_[10 * np.diff(np.eye(100), axis=0), 0.1 * np.eye(100)]
+    b = np.r_[np.zeros(99), np.sin(np.arange(100) / 9) + level]
+
+    def fun(x):
+        return np.sum((A @ x - b) ** 2) / 2, (A @ x - b) @ A
+
+    plain, tiny = (
+        fastopt.minimize(fun, np.ones(100), jac=True, bounds=Bounds(lower)) for lower in (0, 1e-8)
+    )
+    assert tiny.success and tiny.nfev <= most * plain.nfev
+
+
 @only("cpu", "cuda-generic")
 def test_a_scaled_run_resumes_to_the_same_bits(backend):
     def run(**options):

@@ -51,6 +51,13 @@ class Guard(CheckedSettings):
         "skip_nonfinite": FLAG,
     }
 
+    def __new__(cls, *fields: object) -> Guard:
+        """Optimizers that the first release pickled hold their guard as a tuple of two fields."""
+        guard = super().__new__(cls)
+        if len(fields) == len(cls.SETTINGS):
+            cls.__init__(guard, dict(zip(cls.SETTINGS, fields, strict=True)))
+        return guard
+
     @property
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 
@@ -369,3 +370,21 @@ def test_pytorchs_state_is_loaded_into_the_storage_that_was_asked_for():
     optimizer.load_state_dict(saved)
     optimizer.step()
     assert optimizer.state[param]["exp_avg"].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad"])
+def test_an_optimizer_that_the_first_release_pickled_goes_on(name):
+    """It had taken two clipped steps down ½‖w‖²."""
+    file = Path(__file__).parents[1] / "data" / "torch_optimizers_pickled_by_0.1.pt"
+    resumed = torch.load(file, weights_only=False)[name]
+    (found,), expected = resumed.param_groups[0]["params"], torch.tensor([1.0, -2, 3]).double()
+    settings = {"lr": 0.1, "momentum": 0.9} if name == "SGD" else {"lr": 0.1}
+    oracle = getattr(torch.optim, name)([expected], **settings)
+    for _ in range(3):
+        expected.grad = expected * 1.5 / expected.norm()
+        oracle.step()
+    resumed.add_param_group({"params": [torch.ones(1)]})
+    for gradient in (found.detach() * torch.inf, found.detach().clone()):
+        found.grad = gradient
+        resumed.step()
+    torch.testing.assert_close(found.detach(), expected, rtol=1e-6, atol=0)

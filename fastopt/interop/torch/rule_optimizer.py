@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from fastopt import _checks
+from fastopt._atomic import StepLock
 from fastopt._state.fields import SavedFields
 from fastopt._state.format import ADDED_LATER
 from fastopt.first_order.guard import Guard, StepInfo, in_one_process
@@ -46,6 +47,13 @@ class RuleOptimizer(FusedOptimizer):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._guard = Guard(arguments)
         super().__init__(arguments["params"], self._defaults(arguments))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_lock"):  # The first release pickled it. A load adds what it lacks.
+            self._lock, pickled = StepLock(), self.param_groups[0]
+            self.load_state_dict(torch.optim.Optimizer.state_dict(self))
+            self.defaults |= {k: it for k, it in self.param_groups[0].items() if k not in pickled}
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -51,6 +51,20 @@ def test_missing_pixels(share, kind):
     assert_optimal(solve(scipy.sparse.csr_array(A), b, blocks.at(0.1)), A, b, blocks)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("side", [3, 4, 5, 6])
+@pytest.mark.parametrize("lam", [0.03, 0.1, 0.3])
+def test_an_intercept_that_the_pixels_could_supply_changes_no_fit(lam, side, convert):
+    edges = GRID[np.isin(GRID, PIXELS[:side, :side]).all(axis=1)]
+    edges, b = edges // 12 * side + edges % 12, np.random.default_rng(1).random(side**2)
+    found, expected = (
+        solve(convert(np.eye(b.size)), b, GraphFusedLasso(lam, edges), intercept=intercept)
+        for intercept in (True, False)
+    )
+    assert found.success
+    np.testing.assert_allclose(found.x + found.intercept, expected.x, atol=1e-6)
+
+
 def test_a_path_from_a_flat_image():
     found, expected = (
         path(A, IMAGE, GraphFusedLasso(1, GRID), n_lams=4)

@@ -23,6 +23,7 @@ _REMEMBERED_VALUES = 5
 _MOST_HALVINGS = 60
 _PROGRESS = 1e-9
 _ROUNDING = 1e-13  # Of the function's value.
+_EPSILON = 2.0**-52
 _COLLAPSE, _MOST_COLLAPSING = 0.4, 5
 
 
@@ -205,11 +206,19 @@ class Lagrangian:
             # Less damping than is needed would let rounding drive x along A's null space.
             if (H.damping * H.masses * abs(d.step) > self.noise / 4).any():
                 self._damping = max(self._damping / 100, _LEAST_DAMPING)
+            elif self._damping < _FIRST_DAMPING and self._strains_edges(H, d):
+                self._damping *= 100
         else:
             shortfall = 1 / max(length, 1e-6)
             self._caution = min(max(self._caution * shortfall, _LEAST_RAISED_CAUTION), 1.0)
             if shortfall > 100:  # H is singular, or nearly.
                 self._damping = min(self._damping * shortfall, _MOST_DAMPING)
+
+    def _strains_edges(self, H: Hessian, d: Direction) -> bool:
+        """Whether x drifts so far along A's null space that rounding unbalances its stiff edges."""
+        if not H.D.has_edges or H.damping * dot(H.masses * d.step, d.step) <= dot(d.step, d.normal):
+            return False
+        return bool((_EPSILON * abs(d.step) * H.D.sum_by_unknown(H.stiffness) > self.noise).any())
 
     def _take_gradient(self, scores: Array) -> None:
         self._gradient = self._problem.A.adjoint(self._problem.loss.slopes(scores))

@@ -51,6 +51,14 @@ def test_missing_pixels(share, kind):
     assert_optimal(solve(scipy.sparse.csr_array(A), b, blocks.at(0.1)), A, b, blocks)
 
 
+def test_a_weak_penalty_fills_missing_pixels_quickly():
+    seen, penalty = np.random.default_rng(0).random(144) < 0.5, GraphFusedLasso(1e-5, GRID)
+    A, b = np.eye(144)[seen], IMAGE[seen]
+    result = solve(scipy.sparse.csr_array(A), b, penalty, maxiter=15)
+    assert result.success
+    assert result.fun == pytest.approx(solve(A, b, penalty).fun, rel=1e-6)
+
+
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("side", [3, 4, 5, 6])
 @pytest.mark.parametrize("lam", [0.03, 0.1, 0.3])

@@ -23,6 +23,7 @@ _ROUND = 100  # Iterations between certificates, each of which costs as much as 
 _MOST_ROUNDS = 30  # By then, Newton's method would have been as quick.
 _REVIEW_EVERY = 20  # Iterations between restarts of the momentum, and moves of the unseen.
 _UNSEEN_MASS = 0.1  # Of a typical one.
+_LEAST_PULL = 0.1  # Of the fit's spread. Even a weak edge can move an unseen unknown so far.
 _SETTLED = 1e-6  # F's relative change in a round.
 _STEP = 1.3  # On a quadratic, FISTA is stable up to 4/3.
 
@@ -45,11 +46,14 @@ def dual_ascent(everything: WorkingSet, lam: float, start: Certificate) -> Itera
     A, D, radii = problem.A, problem.D, problem.radii(lam)
     unseen = np.flatnonzero(A.norms2 == 0)
     masses = problem.masses.copy()
-    masses[unseen] *= _UNSEEN_MASS
     fit = A.adjoint(problem.loss.b) / masses
     misfit = problem.loss.scores(A.apply(fit))
     misfit -= A.apply(A.adjoint(misfit) / masses)  # Or b's rounding would leave an imbalance.
-    fit[unseen] = start.x[unseen] if start.x.any() else fit[A.norms2 > 0].mean()
+    seen = fit[A.norms2 > 0]
+    fit[unseen] = start.x[unseen] if start.x.any() else seen.mean()
+    masses[unseen] *= _UNSEEN_MASS
+    if spread := seen.std():
+        masses[unseen] = np.minimum(masses[unseen], radii.mean() / (_LEAST_PULL * spread))
 
     rounds, last = _rounds_of_fista(D, masses, fit, unseen, radii, start.y), start
     for y in itertools.islice(rounds, _MOST_ROUNDS):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fastopt import LBFGS, UpdateStatus, load_state, save_state
+from fastopt.quasi_newton.limited import LimitedInverse
 from fastopt_kernels.formulas.pairs import to_float32_digits
 from tests.quasi_newton.curvature_support import (
     HOST,
@@ -79,6 +80,17 @@ def test_a_stiff_pair_takes_the_two_loop_form_with_its_scales(backend):
     S = np.array([[0.25, 0, 0], [0, 0.5, 0]])
     H = filled(backend, S, S * [2.0**70, 1, 1], history_dtype="float32")
     np.testing.assert_allclose(backend.host(H @ backend.array(np.ones(3))), [2.0**-70, 1, 1])
+
+
+def test_a_fused_update_and_product_gives_the_bits_of_the_two_apart(backend):
+    apart, fused = (LimitedInverse(backend.xp, 9, 2, "float64", None, "float32") for _ in range(2))
+    S, Y = pairs(np.random.default_rng(3), 4, 9)
+    for vectors in zip(S, Y, S[::-1], np.empty((4, 9)), strict=True):
+        s, y, v, expected = map(backend.array, vectors)
+        assert apart.update(s, y)
+        apart.apply(v, expected)
+        assert fused.update_and_apply(s, y, v, s)
+        assert np.array_equal(backend.host(s), backend.host(expected))
 
 
 def test_resuming_gives_the_same_bits_and_needs_the_same_history_dtype(backend, tmp_path):

@@ -186,6 +186,7 @@ def test_a_program_can_start_the_helpers_as_it_exits_or_exit_while_they_work():
     """
     assert run_script(WORK, at_exit, NUMBA_NUM_THREADS="3") == "1000.0"
     while_busy = """
+        import threading
         ones = np.ones(10**6)
         def forever():
             while fastopt.global_norm(ones): pass

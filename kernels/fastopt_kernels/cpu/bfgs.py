@@ -53,7 +53,7 @@ def factors_from_product(
     diagonal: Array, Hy: Array, s: Array, y: Array, grad: Array
 ) -> tuple[DenseSummary, Array]:
     factors, (eps, tiny, margin, _) = np.empty((3, s.size), s.dtype), PRECISION[s.dtype]
-    summary = _factor(diagonal, Hy, s, y, grad, True, factors, eps, tiny, margin)
+    summary = _factor(diagonal, Hy.copy(), s, y, grad, True, factors, eps, tiny, margin)
     return DenseSummary(*summary), factors
 
 
@@ -109,9 +109,12 @@ def _factor(
     tiny: float,
     margin: float,
 ) -> tuple[float, ...]:
-    """Fill the factors, whose last row may be `diagonal`, and return a summary's fields."""
+    """Fill the factors, whose last row may be `diagonal`, and return a summary's fields.
+
+    Hy is overwritten.
+    """
     n = s.size
-    u, scaled_s, scaled_y = np.empty(n), np.empty(n), np.empty(n)
+    u, scaled_s, scaled_y = Hy, np.empty(n), np.empty(n)
     largest_s = largest_y = largest_h = 0.0
     for i in range(n):
         largest_s, largest_y = max(largest_s, abs(s[i])), max(largest_y, abs(y[i]))

@@ -147,6 +147,18 @@ def test_parameters_on_two_devices_are_clipped_together_and_step_together(backen
         assert stepped("cpu", "cuda", "cpu") == pytest.approx([-5.25, -4, -6])
 
 
+def test_a_momentum_that_would_overflow_on_one_device_stops_the_step_on_both(backend):
+    with card_of(backend):
+        params = [torch.zeros(1, device=device) for device in ("cpu", "cuda")]
+        for param, value in zip(params, (1.0, 3e38), strict=True):
+            param.grad = torch.full_like(param, value)
+        optimizer = optim.SGD(params, lr=0.5, momentum=0.9, skip_nonfinite=True)
+        optimizer.step()
+        optimizer.step()
+        assert not optimizer.last_step.applied
+        assert [param.cpu().item() for param in params] == pytest.approx([-0.5, -1.5e38])
+
+
 def test_a_later_step_is_one_launch_that_neither_waits_nor_uploads(backend):
     with card_of(backend):
         training = Training(OPTIMIZERS["Adam"], "cuda")

@@ -142,6 +142,18 @@ def test_lr_factor_scales_the_update_alone():
     np.testing.assert_array_equal(y, x / 2)
 
 
+def test_lr_factor_can_be_set_between_steps():
+    x, y = np.zeros(2), np.zeros(2)
+    plain, changed = fastopt.YellowFin(x), fastopt.YellowFin(y)
+    changed.lr_factor = 0.5
+    with pytest.raises(ValueError, match="lr_factor"):
+        changed.lr_factor = -1
+    plain.step([1.0, 2.0])
+    changed.step([1.0, 2.0])
+    assert changed.lr_factor == 0.5 and y.all()
+    np.testing.assert_array_equal(y, x / 2)
+
+
 def test_untuned_it_minimises_a_noisy_quadratic():
     rng = np.random.default_rng(0)
     x, curvatures = np.ones(10), np.linspace(0.5, 5, 10)

@@ -1,5 +1,6 @@
 """`interop.torch.LBFGS`, beside `torch.optim.LBFGS` and `fastopt.minimize`."""
 
+import bisect
 import copy
 import io
 import itertools
@@ -365,6 +366,17 @@ def test_ctrl_c_leaves_a_whole_number_of_iterations(search):
             break
     # No closure runs before the last fixed step, so Ctrl-C waits for that one too.
     assert found == ({2, 3, 4, 5} if search else {2, 3, 5})
+
+
+def test_ctrl_c_as_a_step_starts_or_ends_leaves_autograd_on():
+    start = Fit(max_iter=1)
+    start.step()
+    end = bisect.bisect(
+        range(10**5), 0, key=lambda at: not interrupted(copy.deepcopy(start).step, at)
+    )
+    for moment in (*range(60), *range(end - 60, end)):
+        interrupted(copy.deepcopy(start).step, moment)
+        assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize(

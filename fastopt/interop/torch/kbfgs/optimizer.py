@@ -14,6 +14,7 @@ from fastopt.first_order.adam import AdamRule, plain_adam
 from fastopt.first_order.guard import Guard
 from fastopt.first_order.storage import Slot
 from fastopt.interop.torch.fused import FusedOptimizer
+from fastopt.interop.torch.grad_mode import restoring_grad_mode
 from fastopt.interop.torch.groups import Group, State, States, as_number, current_lr, labels_of
 from fastopt.interop.torch.kbfgs.hooks import LayerHooks
 from fastopt.interop.torch.kbfgs.model import SavedBuffers, trained_layers, trained_weights
@@ -114,6 +115,7 @@ class KBFGS(RuleOptimizer):
         layers = zip(self._layers, self._engine.layers, strict=True)
         return {name: layer.state.counts for name, layer in layers}
 
+    @restoring_grad_mode
     def warm_start(self, input_batches: Iterable[Any]) -> None:
         """Start each layer's A from a forward pass through the data, instead of the first batch.
 

@@ -17,6 +17,7 @@ from fastopt._minimize.box import read_box
 from fastopt._state.fields import SavedFields
 from fastopt._torch_threads import on_torch_threads
 from fastopt.interop.torch.base import CheckedOptimizer
+from fastopt.interop.torch.grad_mode import restoring_grad_mode
 from fastopt.interop.torch.groups import Group, State, States, current_lr
 from fastopt.interop.torch.lbfgs.descent import TooFlat, TorchDescent
 from fastopt.interop.torch.lbfgs.flat import FlatParameters
@@ -62,6 +63,7 @@ class LBFGS(CheckedOptimizer):
 
     _PICKLED = ("_bounds",)
 
+    @restoring_grad_mode
     def __init__(
         self,
         params: ParamsT,
@@ -96,6 +98,7 @@ class LBFGS(CheckedOptimizer):
                 box = read_box(bounds, Packing("params", FlatParameters(self._params).tensors))
             self._bounds = np.stack([to_host(side) for side in box], axis=1) if box else None
 
+    @restoring_grad_mode
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Make up to `max_iter` iterations, and return the loss from before them.
@@ -128,6 +131,7 @@ class LBFGS(CheckedOptimizer):
         if "descent" in (state := saved["state"].get(0, {})):
             saved["state"][0] = _torch_state(state)
 
+    @restoring_grad_mode
     @torch.no_grad()
     def _loaded_states(self, saved: SavedFields, groups: list[Group]) -> States:
         """From a state of ours, to go on bit for bit, or from one of `torch.optim.LBFGS`."""
